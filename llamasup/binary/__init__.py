@@ -1,0 +1,1 @@
+"""Building the pinned llama-server, and finding and probing any llama-server."""

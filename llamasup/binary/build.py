@@ -1,0 +1,121 @@
+"""Building the pinned server, once for each backend and set of CMake variables."""
+
+import hashlib
+import json
+import os
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from llamasup.binary import manifest, probe
+from llamasup.binary.backend import Backend, choose_backend, find_nvcc, has_nvidia_gpu
+from llamasup.binary.cmake import WorkFolder
+from llamasup.binary.pin import Pin
+from llamasup.binary.recipe import cmake_variables
+from llamasup.binary.source import prepare_source
+from llamasup.binary.toolchain import GIB, find_toolchain, job_count
+from llamasup.binary.verify import Evidence, differences
+from llamasup.errors import BuildError, InputError
+from llamasup.events import Level, Listener, Notice
+from llamasup.folders import exclusive
+
+BINARY_NAME = "llama-server"
+_BYTES_PER_JOB = {Backend.CPU: 2 * GIB, Backend.METAL: 2 * GIB, Backend.CUDA: 4 * GIB}
+
+
+@dataclass(frozen=True)
+class BuildRequest:
+    backend: Backend = Backend.AUTO
+    source: Path | None = None
+    cmake: dict[str, str] = field(default_factory=dict)
+    jobs: int | None = None
+    force: bool = False
+
+
+def build(pin: Pin, request: BuildRequest, listener: Listener) -> Path:
+    """Return the verified binary for this request, compiling it unless it is cached."""
+    if request.source and not request.source.exists():
+        raise InputError(f"--source {request.source} does not exist. Pass a folder or an archive.")
+    backend = choose_backend(request.backend)
+    variables = cmake_variables(pin, backend, request.cmake)
+    recipe = hashlib.sha256(json.dumps(variables, sort_keys=True).encode()).hexdigest()[:8]
+    binary = pin.folder / f"{backend}-{recipe}" / BINARY_NAME
+    with exclusive(binary.parent, "building the same server", listener):
+        if request.force or not _is_intact(binary):
+            _compile(pin, request, backend, variables, binary, listener)
+    return binary
+
+
+def make_default(binary: Path) -> None:
+    """Make this build the one that `llamasup run` uses."""
+    link = binary.parent.with_name(f"default.{os.getpid()}")
+    link.unlink(missing_ok=True)
+    link.symlink_to(binary.parent.name)
+    link.replace(link.with_name("default"))
+
+
+def default_build(pin: Pin) -> Path | None:
+    binary = pin.folder / "default" / BINARY_NAME
+    return binary.resolve() if binary.exists() else None
+
+
+def _is_intact(binary: Path) -> bool:
+    record = manifest.read_manifest(binary)
+    return bool(record and binary.exists() and record.sha256 == manifest.file_hash(binary))
+
+
+def _compile(
+    pin: Pin,
+    request: BuildRequest,
+    backend: Backend,
+    variables: dict[str, str],
+    binary: Path,
+    listener: Listener,
+) -> None:
+    compilers = _cuda_compiler(variables) if backend is Backend.CUDA else {}
+    tools = find_toolchain(listener)
+    source = prepare_source(pin, listener, request.source)
+    jobs = request.jobs or job_count(_BYTES_PER_JOB[backend])
+    listener(Notice(f"Building llama.cpp {pin.version} for {backend.name}, {jobs} jobs at a time"))
+    work = WorkFolder(binary.parent.with_suffix(".work"), source, tools, listener)
+    if request.force:
+        shutil.rmtree(work.folder, ignore_errors=True)
+    work.configure(compilers | variables, users=request.cmake)
+    built = work.compile(jobs)
+
+    evidence = Evidence(work.cache(), probe.read_commit(built), probe.read_devices(built))
+    if found := differences(backend, variables, evidence):
+        raise BuildError(
+            f"The build is not what was asked for: {'; '.join(found)}. It was not installed. "
+            f"See {work.folder}, or start afresh with `llamasup build --force`."
+        )
+    if backend is not Backend.CPU and not evidence.devices.gpus:
+        listener(Notice(f"Built for {backend.name}, no device here", Level.WARNING))
+    record = manifest.Manifest(
+        version=pin.version,
+        commit=pin.commit,
+        tree=pin.tree,
+        patches=pin.patch_hashes,
+        backend=backend,
+        cmake=variables,
+        compiler=evidence.cmake_cache["CMAKE_CXX_COMPILER"],
+        devices=[f"{gpu.name}: {gpu.description}" for gpu in evidence.devices.gpus],
+        sha256=manifest.file_hash(built),
+    )
+    # Renames, so that a running server keeps its file and a starting one gets a whole one.
+    staged = work.folder / manifest.FILE_NAME
+    staged.write_text(record.model_dump_json(indent=2))
+    binary.parent.mkdir(exist_ok=True)
+    built.replace(binary)
+    staged.replace(binary.with_name(manifest.FILE_NAME))
+    shutil.rmtree(work.folder)
+
+
+def _cuda_compiler(variables: dict[str, str]) -> dict[str, str]:
+    nvcc = variables.get("CMAKE_CUDA_COMPILER") or str(find_nvcc())
+    if "CMAKE_CUDA_ARCHITECTURES" not in variables and not has_nvidia_gpu():
+        raise InputError(
+            "There is no NVIDIA GPU here to compile for. Name the one that will run this build, "
+            "as in -DCMAKE_CUDA_ARCHITECTURES=89."
+        )
+    return {"CMAKE_CUDA_COMPILER": nvcc}

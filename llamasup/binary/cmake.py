@@ -1,0 +1,79 @@
+"""Configuring and compiling, in a work folder that an interrupted build resumes from."""
+
+import os
+import re
+import shutil
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+
+from llamasup.binary.toolchain import Toolchain
+from llamasup.errors import BuildError, InputError
+from llamasup.events import Listener, Notice, Progress
+from llamasup.tools import ToolError, run_tool
+
+
+class WorkFolder:
+    def __init__(self, folder: Path, source: Path, tools: Toolchain, listener: Listener) -> None:
+        self.folder = folder
+        self._source = source
+        self._tools = tools
+        self._listener = listener
+
+    def configure(self, variables: dict[str, str], users: Collection[str]) -> None:
+        """Configure, once. `users` names the variables that must not go unused."""
+        configured = self.folder / "configured"
+        if configured.exists():
+            self._listener(Notice("Resuming the interrupted build"))
+            return
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self.folder.mkdir()
+        lines: list[str] = []
+        command: list[str | Path] = [self._tools.cmake, "-S", self._source, "-B", self.folder]
+        command += ["-GNinja", f"-DCMAKE_MAKE_PROGRAM={self._tools.ninja}"]
+        command += [f"-D{name}={value}" for name, value in variables.items()]
+        self._run("Configuring", command, lines.append)
+        unused = "\n".join(lines).partition("variables were not used by the project")[2].split()
+        if ignored := [name for name in users if name in unused]:
+            shutil.rmtree(self.folder)
+            advice = "is not used by this build of llama.cpp. Check its spelling, or leave it out."
+            raise InputError(*(f"-D{name} {advice}" for name in ignored))
+        configured.touch()
+
+    def compile(self, jobs: int) -> Path:
+        def report(line: str) -> None:
+            if step := re.match(r"\[(\d+)/(\d+)\]", line):
+                self._listener(Progress("Compiling", int(step[1]) / int(step[2])))
+
+        command: list[str | Path] = [self._tools.ninja, "-C", self.folder, f"-j{jobs}"]
+        self._run("Compiling", [*command, "llama-server"], report)
+        return self.folder / "bin" / "llama-server"
+
+    def cache(self) -> dict[str, str]:
+        """The variables as CMake ended up with them."""
+        text = (self.folder / "CMakeCache.txt").read_text(errors="replace")
+        return dict(re.findall(r"^(\w+):[A-Z]+=(.*)$", text, re.MULTILINE))
+
+    def _run(
+        self, step: str, command: Sequence[str | Path], on_line: Callable[[str], None]
+    ) -> None:
+        variables = {
+            "NINJA_STATUS": "[%f/%t] ",
+            # Upstream uses ccache where it finds it; relative paths let other folders hit too.
+            "CCACHE_BASEDIR": os.path.commonpath([self._source, self.folder]),
+            # Upstream asks git for its commit, and must not be told that of an enclosing repo.
+            "GIT_CEILING_DIRECTORIES": str(self._source.parent),
+        }
+        log_path = self.folder / "build.log"
+        with log_path.open("a", buffering=1) as log:
+
+            def record(line: str) -> None:
+                print(line, file=log)
+                on_line(line)
+
+            try:
+                run_tool(command, variables=variables, on_line=record)
+            except ToolError as error:
+                raise BuildError(
+                    f"{step} failed; {error}\nThe whole output is in {log_path}. Mend the cause "
+                    "and run the command again; if a compiler was killed, lower --jobs."
+                ) from error

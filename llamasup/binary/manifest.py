@@ -1,0 +1,37 @@
+"""The record beside a built binary: what it was built from, and what was verified."""
+
+import hashlib
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from llamasup.binary.backend import Backend
+
+FILE_NAME = "manifest.json"
+
+
+class Manifest(BaseModel, frozen=True):
+    format: Literal[1] = 1
+    version: str
+    commit: str
+    tree: str
+    patches: dict[str, str]
+    backend: Backend
+    cmake: dict[str, str]
+    compiler: str
+    devices: list[str]
+    sha256: str
+
+
+def read_manifest(binary: Path) -> Manifest | None:
+    """The manifest of one of our builds; None for any other binary."""
+    try:
+        return Manifest.model_validate_json(binary.resolve().with_name(FILE_NAME).read_bytes())
+    except (OSError, ValidationError):
+        return None
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,57 @@
+"""The pinned llama.cpp and our patches, as vendor-build/ names them."""
+
+import hashlib
+import json
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+
+from llamasup.folders import cache_folder
+
+_PACKAGE = Path(__file__).parent.parent
+# A wheel carries vendor-build/ inside the package; a checkout has it alongside.
+_SHIPPED = _PACKAGE / "vendor-build"
+VENDOR_BUILD = _SHIPPED if _SHIPPED.is_dir() else _PACKAGE.parent / "vendor-build"
+
+
+@dataclass(frozen=True)
+class Pin:
+    version: str
+    repository: str
+    commit: str
+    tree: str
+    mirror_requirement: str
+    mirror_sha256: str
+    converter_torch: str
+    converter_requirements: tuple[str, ...]
+    patches: tuple[Path, ...]
+
+    @property
+    def short_commit(self) -> str:
+        return self.commit[:7]
+
+    @property
+    def patch_hashes(self) -> dict[str, str]:
+        return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in self.patches}
+
+    @property
+    def folder(self) -> Path:
+        """Holds the source and the builds. Other patches get another folder."""
+        identity = json.dumps([self.commit, self.tree, self.patch_hashes])
+        digest = hashlib.sha256(identity.encode()).hexdigest()[:8]
+        return cache_folder() / "llama.cpp" / f"{self.short_commit}-{digest}"
+
+
+def load_pin(folder: Path = VENDOR_BUILD) -> Pin:
+    table = tomllib.loads((folder / "pin.toml").read_text(encoding="utf-8"))
+    return Pin(
+        version=table["version"],
+        repository=table["repository"],
+        commit=table["commit"],
+        tree=table["tree"],
+        mirror_requirement=table["mirror"]["requirement"],
+        mirror_sha256=table["mirror"]["sha256"],
+        converter_torch=table["converter"]["torch"],
+        converter_requirements=tuple(table["converter"]["requirements"]),
+        patches=tuple(sorted((folder / "patches").glob("*.patch"))),
+    )

@@ -1,0 +1,97 @@
+"""Asking a llama-server binary about itself. None of this loads a model or binds a port."""
+
+import re
+import subprocess
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from llamasup.binary.environment import server_environment
+from llamasup.errors import InputError, ServerError, quoted
+from llamasup.options.flags import Flags, parse_help
+
+PROBE_SECONDS = 60  # a GPU driver's first start, or Metal compiling its shaders, is slow
+_GPU_BACKENDS = "cuda|hip|metal|vulkan|sycl|musa|opencl|cann"
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    description: str
+
+
+@dataclass(frozen=True)
+class Devices:
+    gpus: tuple[Device, ...]
+    gpu_backend: bool  # whether the binary showed any sign of being built for a GPU
+    output: str
+
+
+def read_flags(binary: Path) -> Flags:
+    text = _succeed(binary, "--help").stdout
+    try:
+        return parse_help(text)
+    except ValueError as error:
+        raise InputError(
+            f"{binary} --help is not llama-server's: {error}. Check --server or LLAMASUP_SERVER."
+        ) from error
+
+
+def read_commit(binary: Path) -> str | None:
+    result = _succeed(binary, "--version")
+    match = re.search(r"commit (\w+)", result.stderr + result.stdout)
+    return match[1] if match else None
+
+
+def read_devices(binary: Path) -> Devices:
+    result = _succeed(binary, "--list-devices")
+    listed = re.findall(r"^ +(\w+): (.*) \((\d+) MiB, \d+ MiB free\)", result.stdout, re.MULTILINE)
+    # BLAS is listed as a device too, with no memory.
+    gpus = tuple(Device(name, description) for name, description, mib in listed if int(mib))
+    # A backend that finds no device says so. One that cannot load leaves only its library.
+    libraries = " ".join(path.name for path in binary.resolve().parent.glob("libggml-*"))
+    signs = re.search(f"ggml[_-]({_GPU_BACKENDS})", f"{result.stderr} {libraries}")
+    return Devices(gpus, bool(gpus or signs), result.stderr)
+
+
+def dry_run(binary: Path, arguments: Sequence[str], environment: Mapping[str, str]) -> str | None:
+    """What the real parser has against these arguments, or None if it accepts them."""
+    # --help only sets a flag, so all else is still parsed. Last, it could be taken as a value.
+    result = _run(binary, ["--help", *arguments], environment)
+    return None if result.returncode == 0 else result.stderr or f"status {result.returncode}"
+
+
+def _succeed(binary: Path, argument: str) -> subprocess.CompletedProcess[str]:
+    result = _run(binary, [argument], server_environment())
+    if result.returncode != 0:
+        raise ServerError(
+            f"`{binary} {argument}` failed with status {result.returncode}:\n"
+            f"{quoted(result.stderr.splitlines()[-10:])}\nCheck that it is a llama-server built "
+            "for this machine, and that its libraries and GPU driver are installed."
+        )
+    return result
+
+
+def _run(
+    binary: Path, arguments: Sequence[str], environment: Mapping[str, str]
+) -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(
+            [binary, *arguments],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            env=environment,
+            timeout=PROBE_SECONDS,
+        )
+    except OSError as error:
+        raise InputError(
+            f"{binary} could not be run: {error.strerror}. Check that it is a llama-server "
+            "for this machine, and that no option's value is over 100 KB."
+        ) from error
+    except subprocess.TimeoutExpired:
+        raise ServerError(
+            f"`{binary} {arguments[0]}` gave no answer in {PROBE_SECONDS} s. "
+            "Check that it is a llama-server, and that the GPU driver responds."
+        ) from None

@@ -1,0 +1,44 @@
+"""Proving from evidence that a finished build is the one that was asked for."""
+
+from dataclasses import dataclass
+
+from llamasup.binary.backend import Backend
+from llamasup.binary.probe import Devices
+from llamasup.binary.recipe import ACCELERATORS, is_on
+
+_DEVICE_PREFIXES = {Backend.CUDA: "CUDA", Backend.METAL: "MTL"}
+
+
+@dataclass(frozen=True)
+class Evidence:
+    cmake_cache: dict[str, str]
+    commit: str | None
+    devices: Devices
+
+
+def differences(backend: Backend, variables: dict[str, str], evidence: Evidence) -> list[str]:
+    """Each way in which the evidence contradicts the request."""
+    found = []
+    for name, asked in variables.items():
+        kept = evidence.cmake_cache.get(name, "")
+        switch = kept.upper() in ("ON", "OFF")
+        if is_on(kept) != is_on(asked) if switch else kept != asked:
+            found.append(f"{name} is {kept!r} in CMake's cache, not {asked!r}")
+
+    linked = evidence.cmake_cache.get("GGML_AVAILABLE_BACKENDS", "").split(";")
+    for name in ACCELERATORS:
+        present = f"ggml-{name.lower()}" in linked
+        if present != (name == backend.name):
+            found.append(f"the {name} backend is {'linked in' if present else 'missing'}")
+
+    commit = variables["LLAMA_BUILD_COMMIT"]
+    if evidence.commit != commit:
+        found.append(f"the binary reports commit {evidence.commit}, not {commit}")
+
+    prefix = _DEVICE_PREFIXES.get(backend)
+    for gpu in evidence.devices.gpus:
+        if prefix is None or not gpu.name.startswith(prefix):
+            found.append(f"the binary lists the device {gpu.name}")
+    if prefix and not evidence.devices.gpu_backend:
+        found.append(f"the binary shows no sign of {backend.name}")
+    return found
