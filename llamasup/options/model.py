@@ -1,0 +1,157 @@
+"""`Options`: what a user asks of llama-server, shared by the CLI, TOML and Python."""
+
+import functools
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Self, TypeVar, Unpack, get_args
+
+from pydantic import BeforeValidator, ConfigDict, SecretStr, ValidationError
+
+from llamasup.errors import InputError
+from llamasup.options import readers
+from llamasup.options.drift import REPLACEMENTS, not_an_option
+from llamasup.options.flags import long_name
+from llamasup.options.generated import PINNED, Fields, Inputs
+
+FIELD_BY_SPELLING = {name: field for field, flag in PINNED.items() for name in flag.spellings}
+
+_Scalar = str | int | float | Path
+ExtraItems = tuple[tuple[str, bool | tuple[str, ...]], ...]
+Marker = TypeVar("Marker")
+
+
+def _read_extra(extra: object) -> ExtraItems:
+    if not isinstance(extra, Mapping | tuple):
+        raise ValueError('needs a mapping. Write it as {"--name": value, "--switch": True}.')
+    items: dict[str, bool | tuple[str, ...]] = {}
+    for key, value in dict(extra).items():
+        spelling = spelled(readers.text(key))
+        if spelling in FIELD_BY_SPELLING:
+            raise ValueError(f"{spelling} has a type. Set {FIELD_BY_SPELLING[spelling]} instead.")
+        values = value if isinstance(value, list | tuple) else [value]
+        if not all(isinstance(item, str | int | float | os.PathLike) for item in values):
+            raise ValueError(f"{spelling} needs text, a number, a path, or True for a switch.")
+        words = tuple(readers.text(str(item)) for item in values)
+        items[spelling] = value if isinstance(value, bool) else words
+    return tuple(items.items())
+
+
+class OptionInputs(Inputs, total=False):
+    extra: Mapping[str, bool | _Scalar | Sequence[_Scalar]]
+
+
+class Options(Fields, frozen=True):
+    """llama-server's options, each by its long name. One that is None is left to the server.
+
+    Values are checked here, and raise `InputError`. What depends on the binary, on files or on
+    other options is checked before a launch.
+    """
+
+    model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
+
+    extra: Annotated[ExtraItems, BeforeValidator(_read_extra)] = ()
+    """Options that only another binary has, as {"--name": value}; True sets a switch."""
+
+    def __init__(self, /, **values: Unpack[OptionInputs]) -> None:
+        fields, faults = _by_field(values)
+        try:
+            super().__init__(**fields)
+        except ValidationError as error:
+            faults += _explain(error).values()
+        if faults:
+            raise InputError(*faults)
+
+    def replace(self, /, **changes: Unpack[OptionInputs]) -> Self:
+        """A checked copy with these changes. None unsets an option."""
+        fields, faults = _by_field(changes)
+        if faults:
+            raise InputError(*faults)
+        return type(self)(**(given(self) | fields))
+
+    def __repr_args__(self) -> Iterator[tuple[str, Any]]:
+        yield from given(self).items()
+
+
+def given(options: Options) -> dict[str, Any]:
+    """The options that are set, by field."""
+    return {field: value for field, value in options if value is not None and value != ()}
+
+
+def salvage(fields: Mapping[str, Any]) -> tuple[Options, list[str]]:
+    """The valid options and the faults of the rest, so that later checks can add theirs."""
+    faults: dict[str, str] = {}
+    try:
+        Fields.model_validate({key: value for key, value in fields.items() if key != "extra"})
+    except ValidationError as error:
+        faults = _explain(error)
+    valid = {field: value for field, value in fields.items() if field not in faults}
+    return Options(**valid), list(faults.values())
+
+
+def spelled(name: str) -> str:
+    """`ctx_size`, `ctx-size` and `--ctx_size` as the flag `--ctx-size`; `ngl` as `-ngl`."""
+    if name in PINNED:
+        return flag_name(name)
+    if name.startswith("-") and not name.startswith("--"):
+        return name
+    if f"-{name}" in FIELD_BY_SPELLING:
+        return f"-{name}"
+    return "--" + name.removeprefix("--").replace("_", "-")
+
+
+def flag_name(field: str) -> str:
+    """The spelling that a field is named after."""
+    own = "--" + field.replace("_", "-")
+    return own if own in FIELD_BY_SPELLING else long_name(PINNED[field].names)
+
+
+def marker(field: str, kind: type[Marker]) -> Marker | None:
+    """The annotation of this kind in a field's type, such as how its list is written."""
+    return next((part for part in type_parts(field) if isinstance(part, kind)), None)
+
+
+def is_secret(field: str) -> bool:
+    return SecretStr in type_parts(field)
+
+
+@functools.cache
+def type_parts(field: str) -> tuple[object, ...]:
+    def walk(annotation: object) -> Iterator[object]:
+        yield annotation
+        for part in get_args(annotation):
+            yield from walk(part)
+
+    return tuple(walk(Fields.model_fields[field].annotation))
+
+
+def _by_field(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """Key values by field, whichever of an option's spellings they came under."""
+    fields: dict[str, Any] = {}
+    faults = []
+    for key, value in values.items():
+        spelling = spelled(key)
+        field = key if key == "extra" else FIELD_BY_SPELLING.get(spelling)
+        if field is None:
+            hint = "" if spelling in REPLACEMENTS else " Another binary's options go in `extra`."
+            faults.append(not_an_option(spelling, FIELD_BY_SPELLING) + hint)
+        elif field in fields:
+            faults.append(f"{spelling} is given twice, under two of its names. Keep one.")
+        elif field != "extra" and spelling in PINNED[field].negations:
+            if isinstance(value, bool):
+                fields[field] = not value
+            else:
+                faults.append(f"{spelling} is a switch. Set it to true or false.")
+        else:
+            fields[field] = value
+    return fields, faults
+
+
+def _explain(error: ValidationError) -> dict[str, str]:
+    """One fault for each field, in our readers' words."""
+    faults: dict[str, str] = {}
+    for detail in error.errors():
+        field = str(detail["loc"][0])
+        reason = detail["msg"].removeprefix("Value error, ")
+        faults.setdefault(field, f"{field if field == 'extra' else flag_name(field)} {reason}")
+    return faults

@@ -1,0 +1,142 @@
+"""Turning `Options` into the words that one binary takes, checked against its --help."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from llamasup.options import roles
+from llamasup.options.drift import not_an_option
+from llamasup.options.flags import Flag, Flags, long_name
+from llamasup.options.generated import PINNED
+from llamasup.options.model import Options, flag_name, given, marker
+from llamasup.options.readers import DECIMAL, LogitBias, ScaledFile
+from llamasup.options.values import Items
+
+_NOT_IN_ARGV = roles.PROXY | roles.LOG | roles.DOWNLOAD
+# Each sets several other options, so it goes first and what the user spelled out wins.
+_BUNDLES = ("spec_default", "agent")
+
+
+@dataclass(frozen=True)
+class Argument:
+    """One use of a flag. `option` is its field, or its spelling if it came through `extra`."""
+
+    option: str
+    words: tuple[str, ...]
+
+
+class _Inexpressible(Exception):
+    """This binary has no way to say what was asked for."""
+
+
+def render(options: Options, flags: Flags) -> tuple[list[Argument], list[str]]:
+    """The worker's arguments, and a fault for each option that this binary cannot take."""
+    fields = {key: value for key, value in given(options).items() if key not in _NOT_IN_ARGV}
+    extra = dict(fields.pop("extra", ()))
+    ordered = sorted(fields, key=lambda field: (field != "model", field not in _BUNDLES))
+    arguments: list[Argument] = []
+    faults = []
+    for option in [*ordered, *extra]:
+        try:
+            if option in fields:
+                uses = _typed(option, fields[option], flags)
+            else:
+                uses = _extra(option, extra[option], flags)
+        except _Inexpressible as error:
+            faults.append(str(error))
+        else:
+            arguments += [Argument(option, tuple(words)) for words in uses]
+    return arguments, faults
+
+
+def _typed(field: str, value: Any, flags: Flags) -> list[list[str]]:
+    pinned, name = PINNED[field], flag_name(field)
+    if value is False and pinned.arity == 0 and not pinned.negations:
+        return []
+    if reason := roles.refusal(long_name(pinned.names)):
+        raise _Inexpressible(f"{name} {reason}")
+    # Long spellings first; an older binary may know the option under another of them.
+    on = [word for word in (name, *pinned.names) if word in flags]
+    off = sorted((word for word in pinned.negations if word in flags), key=lambda w: w[1] != "-")
+    if not on and not off:
+        raise _Inexpressible(
+            f"{name} is not in this llama-server. Leave it out, or use the pinned build."
+        )
+    if pinned.arity == 0:
+        # Older binaries have only the spelling that departs from their default.
+        return [spellings[:1] for spellings in [on if value else off] if spellings]
+    flag = flags.by_spelling[on[0]]
+    if field in roles.SECRET_VARIABLES:
+        return []
+    items = marker(field, Items)
+    if items is None:
+        return _use(on[0], flag, _words(value, flag))
+    written = [_words(item, flag) for item in value]
+    if items.join_with:
+        for words in written:
+            _check_choice(on[0], flag, words[0])
+        return [[on[0], items.join_with.join(words[0] for words in written)]]
+    if items.quoted and "comma" in flag.description:
+        written = [[_csv_quoted(word) for word in words] for words in written]
+    return [use for words in written for use in _use(on[0], flag, words)]
+
+
+def _use(spelling: str, flag: Flag, values: list[str]) -> list[list[str]]:
+    if flag.arity == 0 and values in (["on"], ["off"]):  # it was a bare switch once
+        return [[spelling]] if values == ["on"] else []
+    if flag.arity != len(values):
+        raise _Inexpressible(
+            f"{spelling} {' '.join(values)} cannot be said to this llama-server, where the option "
+            f"takes {flag.arity or 'no'} values. Leave it out, or use the pinned build."
+        )
+    _check_choice(spelling, flag, values[0])
+    return [[spelling, *values]]
+
+
+def _check_choice(spelling: str, flag: Flag, value: str) -> None:
+    if flag.choices and value not in flag.choices:
+        raise _Inexpressible(
+            f"{spelling} {value} is not a choice of this llama-server. "
+            f"Use one of: {', '.join(flag.choices)}."
+        )
+
+
+def _words(value: Any, flag: Flag) -> list[str]:
+    match value:
+        case bool():
+            return [str(int(value))] if flag.hint == "<0|1>" else ["on" if value else "off"]
+        case Path():
+            return [str(value.absolute())]
+        case ScaledFile(path, scale):
+            words = [str(path.absolute()), str(scale)]
+            return words if flag.arity == 2 else [":".join(words)]
+        case LogitBias(token, bias):
+            return [f"{token}{bias:+}"]
+        case tuple():
+            return [str(part) for part in value]
+        case _:
+            return [str(value)]
+
+
+def _csv_quoted(word: str) -> str:
+    return '"' + word.replace('"', '""') + '"' if "," in word or word.startswith('"') else word
+
+
+def _extra(spelling: str, value: bool | tuple[str, ...], flags: Flags) -> list[list[str]]:
+    flag = flags.by_spelling.get(spelling)
+    if flag is None or flag.removed:
+        raise _Inexpressible(not_an_option(spelling, flags.by_spelling))
+    if reason := roles.refusal(long_name(flag.names)):
+        raise _Inexpressible(f"{spelling} {reason}")
+    if flag.arity == 0:
+        if not isinstance(value, bool):
+            raise _Inexpressible(f"{spelling} is a switch. Set it to true or false.")
+        opposite = flag.names if spelling in flag.negations else flag.negations
+        return [[spelling]] if value else [[long_name(opposite)]] if opposite else []
+    if isinstance(value, bool) or not value or len(value) % flag.arity:
+        raise _Inexpressible(f"{spelling} needs a value of the form {flag.hint}. Give one.")
+    if flag.hint == "N" and (bad := [word for word in value if not re.fullmatch(DECIMAL, word)]):
+        raise _Inexpressible(f"{spelling} {bad[0]!r} is not a number. Write plain digits.")
+    groups = [list(value[start : start + flag.arity]) for start in range(0, len(value), flag.arity)]
+    return [use for group in groups for use in _use(spelling, flag, group)]

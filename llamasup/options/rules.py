@@ -1,0 +1,115 @@
+"""Combinations that llama-server's parser accepts, and that then fail late or go unheeded."""
+
+import difflib
+import re
+from collections.abc import Iterator
+
+from llamasup.options.flags import Flags
+from llamasup.options.generated import CacheType, FlashAttn, Pooling, SplitMode
+from llamasup.options.grammar import grammar_fault
+from llamasup.options.model import Options, flag_name, given
+
+DEFAULT_UBATCH = 512
+DEFAULT_BATCH = 2048
+QUANTIZED = frozenset(kind for kind in CacheType if "q" in kind)
+
+# In each group, the last one given would silently replace the others.
+_ALTERNATIVES = (
+    ("model", "hf_repo", "model_url"),
+    ("spec_draft_model", "spec_draft_hf"),
+    ("mmproj", "mmproj_url"),
+    ("grammar", "grammar_file", "json_schema", "json_schema_file"),
+    ("chat_template", "chat_template_file"),
+    ("ui_config", "ui_config_file"),
+    ("samplers", "sampler_seq"),
+    ("rope_scale", "rope_freq_scale"),
+)
+
+
+def rule_faults(options: Options, flags: Flags) -> list[str]:
+    return [
+        *_alternatives(options),
+        *_flash_attention(options, flags),
+        *_slots_and_batches(options),
+        *_projector(options),
+        *_template(options, flags),
+        *_grammar(options),
+    ]
+
+
+def is_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text
+
+
+def _alternatives(options: Options) -> Iterator[str]:
+    fields = given(options)
+    for group in _ALTERNATIVES:
+        if len(named := [flag_name(field) for field in group if field in fields]) > 1:
+            yield f"{' and '.join(named)} set the same thing. Keep one."
+    if options.hf_file and not (options.hf_repo or isinstance(options.model, str)):
+        yield "--hf-file picks a file of a hub repository. Name one, as hf:OWNER/REPO."
+
+
+def _flash_attention(options: Options, flags: Flags) -> Iterator[str]:
+    flag = flags.by_spelling.get("--flash-attn")
+    off_by_default = flag is not None and flag.arity == 0
+    if options.flash_attn is FlashAttn.OFF or (options.flash_attn is None and off_by_default):
+        for field in ("cache_type_v", "spec_draft_type_v"):
+            if (kind := getattr(options, field)) in QUANTIZED:
+                yield (
+                    f"{flag_name(field)} {kind} is a quantized V cache, which needs flash "
+                    "attention. Use --flash-attn on, or f16 for the V cache."
+                )
+        if options.split_mode is SplitMode.TENSOR:
+            yield "--split-mode tensor needs flash attention. Use --flash-attn on."
+
+
+def _slots_and_batches(options: Options) -> Iterator[str]:
+    if options.kv_unified is False and options.parallel in (None, -1):
+        yield "--no-kv-unified is overridden while the slot count is automatic. Add --parallel N."
+    if options.rerank and options.pooling not in (None, Pooling.RANK):
+        yield f"--rerank needs rank pooling, not --pooling {options.pooling}. Leave --pooling out."
+    batch, ubatch = options.batch_size, options.ubatch_size
+    if (options.embedding or options.rerank) and batch and batch > (ubatch or DEFAULT_UBATCH):
+        yield (
+            f"--batch-size {batch} would be lowered to --ubatch-size, as an embedding takes one "
+            f"pass. Add --ubatch-size {batch}."
+        )
+    if ubatch and ubatch > (batch or DEFAULT_BATCH):
+        yield f"--ubatch-size {ubatch} would be lowered to --batch-size. Set --batch-size {ubatch}."
+
+
+def _projector(options: Options) -> Iterator[str]:
+    if not (options.mmproj or options.mmproj_url):
+        return
+    for field in ("context_shift", "cache_reuse"):
+        if getattr(options, field):
+            yield (
+                f"{flag_name(field)} is turned off when there is a projector. "
+                "Leave it out, or serve text only (no --mmproj; --no-mmproj for a hub model)."
+            )
+
+
+def _template(options: Options, flags: Flags) -> Iterator[str]:
+    """With Jinja on, any text is a template: a bare name becomes every request's whole prompt."""
+    name = options.chat_template
+    if name is None or is_jinja(name) or name == "chatml":
+        return
+    flag = flags.by_spelling.get("--chat-template")
+    listing = flag.description.partition("built-in templates:")[2] if flag else ""
+    built_in = re.findall(r"[\w.-]+", listing)
+    if name in built_in or not built_in:
+        if options.jinja or (options.jinja is None and "--no-jinja" in flags):
+            yield (
+                f"--chat-template {name} would be used as literal text, since names are looked up "
+                "only without Jinja. Add --no-jinja, or use --chat-template-file."
+            )
+        return
+    nearest = difflib.get_close_matches(name, built_in, n=1)
+    advice = f"Did you mean {nearest[0]}?" if nearest else "For a file, use --chat-template-file."
+    yield f"--chat-template {name!r} is neither a built-in name nor a Jinja template. {advice}"
+
+
+def _grammar(options: Options) -> Iterator[str]:
+    if options.grammar and (fault := grammar_fault(options.grammar)):
+        yield f"--grammar {fault}"

@@ -1,0 +1,145 @@
+"""Reading a command line's words, as llama-server would name them, into `Options`."""
+
+import re
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from llamasup.options import roles
+from llamasup.options.drift import not_an_option
+from llamasup.options.flags import Flag, Flags, long_name
+from llamasup.options.generated import PINNED
+from llamasup.options.model import (
+    FIELD_BY_SPELLING,
+    Options,
+    is_secret,
+    marker,
+    salvage,
+    spelled,
+    type_parts,
+)
+from llamasup.options.readers import HUB_PREFIX, Choice
+from llamasup.options.values import Items
+
+
+def parse_words(
+    words: Sequence[str], flags: Flags, ours: Sequence[str] = ()
+) -> tuple[Options, list[str]]:
+    """The valid options and every fault. `ours` names the command's own options, for typos."""
+    parser = _Parser(words, flags, ours)
+    parser.parse()
+    extra = {spelling: values or True for spelling, values in parser.extra.items()}
+    options, faults = salvage({**parser.fields, "extra": extra})
+    return options, parser.faults + faults
+
+
+def _is_flag(word: str) -> bool:
+    return re.match(r"--?[A-Za-z][\w.-]*(=|$)", word) is not None
+
+
+def _is_model(word: str) -> bool:
+    return word.lower().endswith(".gguf") or word.startswith(HUB_PREFIX)
+
+
+class _Parser:
+    def __init__(self, words: Sequence[str], flags: Flags, ours: Sequence[str]) -> None:
+        self.fields: dict[str, Any] = {}
+        self.extra: dict[str, list[str]] = {}
+        self.faults: list[str] = []
+        self._words = deque(words)
+        self._flags = flags
+        listed = (name for flag in flags if not flag.removed for name in flag.spellings)
+        self._known = {*FIELD_BY_SPELLING, *listed, *ours}
+
+    def parse(self) -> None:
+        loose: list[tuple[str, str | None]] = []  # each with the option that came before it
+        previous = None
+        while self._words:
+            word = self._words.popleft()
+            if _is_flag(word):
+                name, equals, attached = word.partition("=")
+                previous = spelled(name)
+                self._option(previous, [attached] if equals else [])
+            else:
+                loose.append((word, previous))
+        if loose and "model" not in self.fields:
+            model = min(loose, key=lambda entry: not _is_model(entry[0]))
+            self.fields["model"] = model[0]
+            loose.remove(model)
+        self.faults += [self._stray(word, after) for word, after in loose]
+
+    def _option(self, spelling: str, attached: list[str]) -> None:
+        field = FIELD_BY_SPELLING.get(spelling)
+        flag = self._flag(spelling)
+        if flag is None or flag.removed:
+            self.faults.append(self._unknown(spelling, flag))
+            # What follows is probably its value, and may be a secret: do not report it too.
+            following = self._words[0] if self._words and not attached else "--none"
+            if not (_is_flag(following) or _is_model(following)):
+                self._words.popleft()
+        elif reason := roles.refusal(long_name(flag.names)):
+            self.faults.append(f"{spelling} {reason}")
+            self._values(spelling, flag, attached)
+        elif flag.arity == 0 and attached:
+            self.faults.append(f"{spelling} is a switch. Write it without a value.")
+        elif (values := self._values(spelling, flag, attached)) is not None:
+            self._store(spelling, field, values)
+
+    def _flag(self, spelling: str) -> Flag | None:
+        """A typed option is written the same way for every binary."""
+        field = FIELD_BY_SPELLING.get(spelling)
+        return PINNED[field] if field else self._flags.by_spelling.get(spelling)
+
+    def _unknown(self, spelling: str, flag: Flag | None) -> str:
+        if flag is None and (reason := roles.refusal(spelling)):
+            return f"{spelling} {reason}"
+        if (glued := re.fullmatch(r"(-[A-Za-z]+)(\d\w*)", spelling)) and glued[1] in self._known:
+            return f"{spelling} needs a space before its value. Write {glued[1]} {glued[2]}."
+        return not_an_option(spelling, self._known)
+
+    def _values(self, spelling: str, flag: Flag, attached: list[str]) -> list[str] | None:
+        values = list(attached)
+        while len(values) < flag.arity and self._words and not _is_flag(self._words[0]):
+            values.append(self._words.popleft())
+        if len(values) >= flag.arity:
+            return values
+        fault = f"{spelling} needs {'a value' if flag.arity == 1 else 'two values'}"
+        advice = f"Add it, or write {spelling}=VALUE for one that starts with a dash."
+        if not self._words:
+            advice = "Add it, or leave the option out."
+        elif (following := self._words[0].partition("=")[0]) in self._known:
+            fault += f", but is followed by the option {following}"
+        else:
+            self._words.popleft()  # not repeated, as it may be a secret
+            fault += ", but what follows looks like an option"
+        if choices := _choices(FIELD_BY_SPELLING.get(spelling)):
+            advice = f"Follow it with one of: {', '.join(choices)}."
+        self.faults.append(f"{fault}. {advice}")
+        return None
+
+    def _store(self, spelling: str, field: str | None, values: list[str]) -> None:
+        if field is None:
+            if "" in values:
+                self.faults.append(f"{spelling} is empty. Give a value, or leave it out.")
+            else:
+                self.extra.setdefault(spelling, []).extend(values)
+        elif not values:
+            self.fields[field] = spelling not in PINNED[field].negations
+        elif items := marker(field, Items):
+            self.fields[field] = self.fields.get(field, []) + items.split(values[0])
+        else:  # as in llama-server, the last one wins
+            self.fields[field] = values[0] if len(values) == 1 else values
+
+    def _stray(self, word: str, after: str | None) -> str:
+        flag = self._flag(after) if after else None
+        if flag and flag.arity == 0 and not _is_model(word):
+            twin = f", or write {long_name(flag.negations)} for off" if flag.negations else ""
+            return f"{after} is a switch, but is followed by {word!r}. Remove that word{twin}."
+        if after in FIELD_BY_SPELLING and is_secret(FIELD_BY_SPELLING[after]):
+            return f"{after} is followed by more than one word. Quote its value."
+        return f"{word!r} belongs to no option, and the model is named already. Remove or quote it."
+
+
+def _choices(field: str | None) -> list[str]:
+    kinds = (part for part in type_parts(field) if isinstance(part, type)) if field else ()
+    return [choice for kind in kinds if issubclass(kind, Choice) for choice in kind]
