@@ -1,0 +1,33 @@
+# Each target sets up what it needs. `make run MODEL=model.gguf ARGS="-c 8k"` serves your own.
+PYTHON ?= python3
+MODEL ?= hf:HuggingFaceTB/SmolLM2-135M-Instruct
+BIN := .venv/bin
+
+# Handed over in the environment, so that the shell never reads a file's name as code.
+export MODEL
+
+.PHONY: run build test lint
+
+run: .venv/installed
+	@exec $(BIN)/llamasup run "$$MODEL" $(ARGS)
+
+build: .venv/installed
+	@$(BIN)/python scripts/build.py $(ARGS)
+
+test: .venv/installed-dev
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@

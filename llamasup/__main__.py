@@ -1,0 +1,3 @@
+from llamasup.cli.app import main
+
+main()

@@ -1,0 +1,1 @@
+"""Everything that is checked before a launch. The result is a `Plan`."""

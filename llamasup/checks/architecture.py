@@ -1,0 +1,44 @@
+"""Options that do not suit this model, as far as its header tells."""
+
+from collections.abc import Iterator
+
+from llamasup.models.gguf import Header
+from llamasup.options.generated import CacheType
+from llamasup.options.model import Options, flag_name
+from llamasup.options.rules import QUANTIZED
+
+QUANTIZED_BLOCK = 32  # values in a block, for every quantized cache type
+
+
+def model_faults(options: Options, header: Header) -> Iterator[str]:
+    if header.architecture == "clip" or header.metadata.get("general.type") == "adapter":
+        use = "--mmproj" if header.architecture == "clip" else "--lora"
+        yield f"{options.model} is not a model of its own. Name the model, and pass this as {use}."
+    kinds = {options.cache_type_k or CacheType.F16, options.cache_type_v or CacheType.F16}
+    if header.count(".attention.key_length_mla") and len(kinds) > 1:
+        yield "This model keeps K and V in one cache. Give --cache-type-k and -v the same type."
+    for field, key in (("cache_type_k", "key_length"), ("cache_type_v", "value_length")):
+        head = header.count(f".attention.{key}") or _head_size(header)
+        if (kind := getattr(options, field)) in QUANTIZED and head and head % QUANTIZED_BLOCK:
+            yield (
+                f"{flag_name(field)} {kind} stores blocks of {QUANTIZED_BLOCK}, which do not "
+                f"divide this model's head size, {head}. Use f16."
+            )
+
+
+def model_warnings(options: Options, header: Header) -> Iterator[str]:
+    # Not a fault: the slots share the context, so the excess still serves parallel requests.
+    trained = header.count(".context_length")
+    shared = options.kv_unified or options.parallel in (None, -1)
+    each = (options.ctx_size or 0) // (1 if shared else options.parallel or 1)
+    stretched = options.rope_scale or options.rope_freq_scale or options.override_kv
+    if trained and each > trained and not stretched:
+        yield (
+            f"--ctx-size {options.ctx_size} is more than the model was trained for, "
+            f"so one request can use {trained} tokens of it."
+        )
+
+
+def _head_size(header: Header) -> int | None:
+    width, heads = header.count(".embedding_length"), header.count(".attention.head_count")
+    return width // heads if width and heads else None

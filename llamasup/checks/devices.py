@@ -1,0 +1,54 @@
+"""Where the model will run. The CPU is never a silent fallback."""
+
+from dataclasses import dataclass
+
+from llamasup.binary.locate import Binary
+from llamasup.binary.probe import Device
+from llamasup.errors import InputError, ServerError, quoted
+from llamasup.options.model import Options, flag_name, given
+
+# The parser looks these up among the devices that it has at that moment.
+NAME_DEVICES = (
+    *("device", "spec_draft_device", "mmproj_device"),
+    *("override_tensor", "spec_draft_override_tensor"),
+)
+_USE_A_GPU = ("n_gpu_layers", "spec_draft_ngl", "tensor_split", "main_gpu", "moe_cache_mib")
+_NO_REQUEST = (None, 0, -1, "auto")
+
+
+@dataclass(frozen=True)
+class Placement:
+    gpus: tuple[Device, ...] = ()  # the local ones that the model may use
+    required: bool = False  # a load that leaves every device empty has failed
+    warning: str | None = None
+
+
+def place(options: Options, binary: Binary, allow_cpu: bool) -> Placement:
+    """Raises InputError for a GPU asked of a CPU build, and ServerError for a missing GPU."""
+    devices = binary.devices
+    if options.n_gpu_layers == 0 or options.device == ("none",):
+        return Placement()
+    if devices.gpus or options.rpc:
+        gpus = tuple(gpu for gpu in devices.gpus if gpu.name in (options.device or [gpu.name]))
+        return Placement(gpus, required=not allow_cpu)
+    asked = " and ".join(_gpu_requests(options))
+    if not (binary.is_gpu_build or asked):
+        return Placement()
+    if allow_cpu:
+        return Placement(warning="There is no GPU to use, so the model runs on the CPU.")
+    if binary.is_gpu_build:
+        # Not wrong input: under a service manager, the driver may simply not be up yet.
+        said = f"\n{quoted(devices.output.splitlines()[-5:])}" if devices.output else ""
+        raise ServerError(
+            f"This llama-server is a GPU build, but it finds no device.{said}\n"
+            "Check the driver and CUDA_VISIBLE_DEVICES, or add --allow-cpu to run on the CPU."
+        )
+    raise InputError(
+        f"{asked} asks for a GPU, but this llama-server is a CPU build. Build one that has it "
+        "(`llamasup build --backend cuda` or `metal`), or add --allow-cpu to run on the CPU."
+    )
+
+
+def _gpu_requests(options: Options) -> list[str]:
+    fields = given(options)
+    return [flag_name(field) for field in _USE_A_GPU if fields.get(field) not in _NO_REQUEST]

@@ -1,0 +1,99 @@
+"""The files and folders that options name."""
+
+import codecs
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from llamasup.errors import InputError
+from llamasup.models.gguf import read_header
+from llamasup.models.shards import read_model
+from llamasup.options.grammar import grammar_fault
+from llamasup.options.model import Options, flag_name, given, marker
+from llamasup.options.readers import json_object
+from llamasup.options.rules import is_jinja
+from llamasup.options.values import Needs
+
+MAX_TEXT_BYTES = 16 << 20
+_JSON_FILES = ("json_schema_file", "ui_config_file", "mcp_servers_config")
+# The server keeps a byte order mark as text, so such a file goes by its inline twin.
+_INLINE_TWINS = {"grammar_file": "grammar", "chat_template_file": "chat_template"}
+
+
+def file_faults(options: Options) -> dict[str, list[str]]:
+    """What is wrong with the paths, by field. Models are read as far as their headers."""
+    faults: dict[str, list[str]] = {}
+    for field, value in given(options).items():
+        needs = None if field == "extra" else marker(field, Needs)
+        for path in _paths(value) if needs else ():
+            try:
+                _check(field, path, needs, options)
+            except InputError as error:
+                label = "The model" if field == "model" else flag_name(field)
+                faults.setdefault(field, []).append(f"{label} {error}")
+    return faults
+
+
+def without_byte_order_marks(options: Options) -> Options:
+    changes: dict[str, Any] = {}
+    for field, twin in _INLINE_TWINS.items():
+        if (path := getattr(options, field)) and path.read_bytes().startswith(codecs.BOM_UTF8):
+            changes |= {field: None, twin: read_text(path)}
+    return options.replace(**changes)
+
+
+def read_text(path: Path) -> str:
+    """A user's UTF-8 text file, without its byte order mark."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_TEXT_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from error
+    if len(data) > MAX_TEXT_BYTES:
+        raise InputError(f"{path} is over {MAX_TEXT_BYTES >> 20} MiB. Check that it is the file.")
+    try:
+        if b"\0" not in data:
+            return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        pass
+    raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+
+
+def _paths(value: object) -> Iterator[Path]:
+    if isinstance(value, Path):
+        yield value
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from _paths(item)
+
+
+def _check(field: str, path: Path, needs: Needs | None, options: Options) -> None:
+    if needs is Needs.GGUF:
+        if field == "shard":
+            read_header(path)
+        else:
+            read_model(path, shards_are_listed=field == "model" and bool(options.shard))
+    elif not os.access(path, os.F_OK):
+        raise InputError(f"{path} does not exist. Check the path.")
+    elif needs is Needs.FOLDER:
+        if not path.is_dir():
+            raise InputError(f"{path} is not a folder. Name one.")
+    elif not path.is_file():  # a pipe would be drained by the dry run
+        raise InputError(f"{path} is not a regular file, and is read more than once. Name one.")
+    elif fault := _content_fault(field, path):
+        raise InputError(f"{path} {fault}")
+
+
+def _content_fault(field: str, path: Path) -> str | None:
+    if field == "grammar_file":
+        return grammar_fault(read_text(path))
+    if field == "chat_template_file" and not is_jinja(read_text(path)):
+        return "holds no Jinja, so every prompt would be the same text. Name a template."
+    if field in _JSON_FILES:
+        text = read_text(path)
+        try:
+            json_object(text)
+        except ValueError as error:
+            return str(error)
+    return None

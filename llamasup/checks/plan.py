@@ -1,0 +1,177 @@
+"""From what the user asked for to a launch that is known to be just that."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from llamasup.binary import environment
+from llamasup.binary.locate import Binary, build_server, describe, find_server
+from llamasup.checks.access import Access, check_access
+from llamasup.checks.architecture import model_faults, model_warnings
+from llamasup.checks.devices import NAME_DEVICES, Placement, place
+from llamasup.checks.files import file_faults, without_byte_order_marks
+from llamasup.checks.parser import parser_faults
+from llamasup.errors import InputError, ServerError
+from llamasup.events import Level, Listener, Notice
+from llamasup.models.gguf import read_header
+from llamasup.models.resolve import fetch_models
+from llamasup.options.flags import Flags
+from llamasup.options.generated import PINNED
+from llamasup.options.model import Options
+from llamasup.options.render import render
+from llamasup.options.roles import SECRET_VARIABLES
+from llamasup.options.rules import rule_faults
+from llamasup.options.words import parse_words
+
+SHORTEST_SECRET = 8  # shorter strings of a secret setting are words such as "stdio"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """llamasup's own options."""
+
+    server: Path | None = None
+    allow_cpu: bool = False
+    allowed_hosts: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Plan:
+    options: Options  # with every model a local file
+    binary: Binary
+    argv: tuple[str, ...]
+    environment: dict[str, str] = field(repr=False)
+    secrets: tuple[str, ...] = field(repr=False)  # to be kept out of the worker's log
+    placement: Placement
+    access: Access
+
+
+def plan_command(
+    words: Sequence[str], own_flags: Sequence[str], settings: Settings, listener: Listener
+) -> Plan:
+    """Check a command line, building the pinned server first if there is no other."""
+    path = find_server(settings.server, listener)
+    if path is None:
+        # Nobody should wait for a build to learn of a typo.
+        flags = Flags(PINNED.values())
+        options, faults = parse_words(words, flags, own_flags)
+        _raise([*faults, *_local_faults(options, flags)[1]])
+        path = build_server(listener)
+    binary = describe(path)
+    options, faults = parse_words(words, binary.flags, own_flags)
+    return make_plan(options, binary, settings, listener, faults)
+
+
+def make_plan(
+    options: Options,
+    binary: Binary,
+    settings: Settings,
+    listener: Listener,
+    earlier_faults: Sequence[str] = (),
+) -> Plan:
+    """Run every check, then fetch the models. Raises InputError with all the faults at once."""
+    secret_variables = {
+        variable: secret.get_secret_value()
+        for name, variable in SECRET_VARIABLES.items()
+        if (secret := getattr(options, name))
+    }
+    variables = environment.server_environment(binary.variables) | secret_variables
+    access, access_faults = check_access(options, settings.allowed_hosts)
+    sound, local_faults = _local_faults(options, binary.flags)
+    arguments, help_faults = render(sound, binary.flags)
+    faults = [*earlier_faults, *help_faults, *local_faults, *access_faults]
+    if not (options.model or options.hf_repo or options.model_url or earlier_faults):
+        faults.append("No model is named. Give a GGUF file or hf:OWNER/REPO[:QUANT].")
+
+    placement, missing_gpu = Placement(), None
+    try:
+        placement = place(options, binary, settings.allow_cpu)
+    except InputError as error:
+        faults += error.faults
+    except ServerError as error:
+        missing_gpu = error  # wrong input comes first, as no retry can mend it
+    if options.rpc or missing_gpu:  # the dry run would not know their devices
+        arguments = [argument for argument in arguments if argument.option not in NAME_DEVICES]
+    _raise(faults + parser_faults(binary.path, arguments, variables))
+    if missing_gpu:
+        raise missing_gpu
+
+    # Downloads come last, so that a typo costs none. What they bring is checked in turn.
+    fetched = fetch_models(sound, listener)
+    arguments, faults = render(fetched, binary.flags)
+    if fetched != sound:
+        faults += _local_faults(fetched, binary.flags)[1]
+    _raise(faults)
+    for warning in _warnings(fetched, binary, placement, access):
+        listener(Notice(warning, Level.WARNING))
+    words = [word for argument in arguments for word in argument.words]
+    return Plan(
+        options=fetched,
+        binary=binary,
+        argv=(str(binary.path), *words, *_verbosity(options)),
+        environment=variables,
+        secrets=tuple(part for text in secret_variables.values() for part in _secret_parts(text)),
+        placement=placement,
+        access=access,
+    )
+
+
+def _raise(faults: Sequence[str]) -> None:
+    if faults:
+        raise InputError(*faults)
+
+
+def _local_faults(options: Options, flags: Flags) -> tuple[Options, list[str]]:
+    """The faults that need no binary, and the options without the files that are at fault."""
+    by_field = file_faults(options)
+    faults = [
+        *rule_faults(options, flags),
+        *(fault for some in by_field.values() for fault in some),
+    ]
+    unset: dict[str, Any] = dict.fromkeys(by_field)
+    sound = without_byte_order_marks(options.replace(**unset))
+    if isinstance(sound.model, Path):
+        faults += model_faults(sound, read_header(sound.model))
+    return sound, faults
+
+
+def _verbosity(options: Options) -> list[str]:
+    """The worker is asked for more than its default, never for less: we diagnose from its log."""
+    if options.verbose:
+        return ["--verbose"]
+    more = options.verbosity is not None and options.verbosity > Level.INFO
+    return ["--verbosity", str(options.verbosity)] if more else []
+
+
+def _secret_parts(json_text: str) -> list[str]:
+    strings = re.finditer(r'("(?:[^"\\]|\\.)*")(\s*:)?', json_text)
+    values = [json.loads(string[1]) for string in strings if not string[2]]
+    return sorted((text for text in values if len(text) >= SHORTEST_SECRET), key=len, reverse=True)
+
+
+def _warnings(
+    options: Options, binary: Binary, placement: Placement, access: Access
+) -> Iterator[str]:
+    if ignored := environment.ignored_variables(binary.variables):
+        yield f"Ignoring {', '.join(ignored)}: options come only from the command line."
+    if config := environment.user_config():
+        yield f"Ignoring {config}: options come only from the command line."
+    if environment.SYSTEM_CONFIG.exists():
+        if binary.manifest:
+            yield f"Ignoring {environment.SYSTEM_CONFIG}: options come only from the command line."
+        else:
+            yield (
+                f"{environment.SYSTEM_CONFIG} cannot be hidden from this llama-server, and may "
+                "change its options. Remove the file, or use the pinned build."
+            )
+    if placement.warning:
+        yield placement.warning
+    if access.open_hosts and not access.keys:
+        yield f"Anyone who can reach {access.open_hosts[0]} can use the model. Set LLAMA_API_KEY."
+    if options.ui and binary.manifest and not options.path:
+        yield "--ui has no page to show: the pinned build has none. Serve one with --path."
+    assert isinstance(options.model, Path)
+    yield from model_warnings(options, read_header(options.model))

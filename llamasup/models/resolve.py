@@ -1,0 +1,43 @@
+"""Replacing each way of naming a remote model with the path of a local file."""
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+from llamasup.events import Listener
+from llamasup.options.model import Options
+from llamasup.options.readers import HUB_PREFIX
+from llamasup.options.roles import DOWNLOAD
+
+if TYPE_CHECKING:
+    from llamasup.models.hub import Hub
+
+
+def fetch_models(options: Options, listener: Listener) -> Options:
+    """The same options, naming only files. The server itself never downloads."""
+
+    @functools.cache
+    def hub() -> "Hub":
+        from llamasup.models.hub import Hub  # slow to import, and most launches do without
+
+        token = options.hf_token.get_secret_value() if options.hf_token else None
+        return Hub(token, bool(options.offline), listener)
+
+    changes: dict[str, Any] = dict.fromkeys(DOWNLOAD)
+    if name := hub_name(options.model) or options.hf_repo:
+        wanted = options.mmproj_auto is not False and not (options.mmproj or options.mmproj_url)
+        files = hub().fetch(name, file=options.hf_file, projector=wanted)
+        changes["model"] = files.model
+        changes["mmproj"] = options.mmproj or files.projector
+        changes["alias"] = options.alias or [name]  # or clients would see a path in the cache
+    if name := hub_name(options.spec_draft_model) or options.spec_draft_hf:
+        changes["spec_draft_model"] = hub().fetch(name).model
+    for field, address in (("model", options.model_url), ("mmproj", options.mmproj_url)):
+        if address:
+            from llamasup.models.download import download
+
+            changes[field] = download(address.get_secret_value(), bool(options.offline), listener)
+    return options.replace(**changes)
+
+
+def hub_name(source: object) -> str | None:
+    return source.removeprefix(HUB_PREFIX) if isinstance(source, str) else None

@@ -1,0 +1,41 @@
+"""Split models: NAME-00001-of-00003.gguf and its siblings."""
+
+import re
+from pathlib import Path
+
+from llamasup.errors import InputError
+from llamasup.models.gguf import Header, read_header
+
+_NUMBERED = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
+
+
+def shard_names(name: str) -> list[str]:
+    """All the files of the model that this file belongs to, the first one first."""
+    match = _NUMBERED.fullmatch(name)
+    if match is None or int(match[3]) == 0:
+        return [name]
+    return [f"{match[1]}-{index:05}-of-{match[3]}.gguf" for index in range(1, int(match[3]) + 1)]
+
+
+def read_model(path: Path, *, shards_are_listed: bool = False) -> Header:
+    """A model's header, once each of its files is known to be whole."""
+    header = read_header(path)
+    count = header.count("split.count") or 1
+    if count == 1:
+        return header
+    shards = [path.with_name(name) for name in shard_names(path.name)]
+    if header.count("split.no"):
+        first = f", {shards[0]}" if len(shards) > 1 else ""
+        raise InputError(f"{path} is a later part of a split model. Name the first{first}.")
+    if shards_are_listed:
+        return header
+    if len(shards) != count or shards[0] != path:
+        raise InputError(
+            f"{path} is the first of {count} parts, and the others are found by its name. "
+            f"Name it NAME-00001-of-{count:05}.gguf, or list them with --shard."
+        )
+    if missing := [shard.name for shard in shards if not shard.exists()]:
+        raise InputError(f"{path} is split, and lacks {', '.join(missing)}. Put all in one folder.")
+    for shard in shards[1:]:
+        read_header(shard)
+    return header

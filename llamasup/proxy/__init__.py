@@ -1,0 +1,1 @@
+"""The HTTP front: it guards access, and relays everything else to the worker unchanged."""

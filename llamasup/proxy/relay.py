@@ -1,0 +1,97 @@
+"""Passing one HTTP request to a worker, and its answer back as the bytes arrive."""
+
+import asyncio
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import httptools
+
+from llamasup.proxy.reply import Headers, Reply
+from llamasup.supervisor.worker import Worker
+
+READ_BYTES = 64 << 10
+
+_HOP_BY_HOP = {
+    *(b"connection", b"keep-alive", b"proxy-authorization", b"proxy-connection"),
+    *(b"te", b"trailer", b"transfer-encoding", b"upgrade"),
+}
+# We have acted on these. Keys in particular must not reach a process that may log them.
+_SPENT = {b"host", b"content-length", b"expect", b"authorization", b"x-api-key", b"origin"}
+
+
+@dataclass(frozen=True)
+class Request:
+    method: str
+    target: bytes  # the path and query, still encoded as the client sent them
+    headers: Headers
+    body: list[bytes]
+
+
+def forwarded(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
+    """The client's headers that are meant for the worker."""
+    return [
+        (name, value)
+        for name, value in headers
+        if name not in _HOP_BY_HOP and name not in _SPENT and not name.startswith(b"sec-")
+    ]
+
+
+async def relay(request: Request, worker: Worker, reply: Reply) -> None:
+    try:
+        async with worker.connect() as (reader, writer):
+            writer.writelines([_head(request), *request.body])
+            await _pass_answer(reader, reply, head_only=request.method == "HEAD")
+    except (OSError, EOFError, httptools.HttpParserError):
+        await reply.fail(502, await worker.why_cut())
+
+
+def _head(request: Request) -> bytes:
+    headers = [(b"host", b"localhost"), (b"connection", b"close"), *forwarded(request.headers)]
+    size = sum(map(len, request.body))
+    if size or request.method not in ("GET", "HEAD"):
+        headers.append((b"content-length", b"%d" % size))
+    lines = [b"%s %s HTTP/1.1" % (request.method.encode(), request.target)]
+    return b"\r\n".join([*lines, *(b"%s: %s" % header for header in headers), b"", b""])
+
+
+async def _pass_answer(reader: asyncio.StreamReader, reply: Reply, head_only: bool) -> None:
+    answer = _Answer()
+    parser = httptools.HttpResponseParser(answer)
+    started = False
+    while not answer.complete:
+        # The reader stops taking from the socket while its small buffer is full.
+        if not (data := await reader.read(READ_BYTES)):
+            raise EOFError
+        parser.feed_data(data)
+        if answer.has_head and not started:
+            started = True
+            answer.complete |= head_only  # its length is that of a body that never comes
+            await reply.start(parser.get_status_code(), answer.headers)
+        if answer.body or answer.complete:
+            body = b"".join(answer.body)
+            answer.body.clear()
+            await reply.write(body, last=answer.complete)
+
+
+class _Answer:
+    """Collects what httptools finds."""
+
+    def __init__(self) -> None:
+        self.headers: Headers = []
+        self.body: list[bytes] = []
+        self.has_head = False
+        self.complete = False
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        name = name.lower()
+        if name not in _HOP_BY_HOP and not name.startswith(b"access-control-"):
+            self.headers.append((name, value))
+
+    def on_headers_complete(self) -> None:
+        self.has_head = True
+
+    def on_body(self, body: bytes) -> None:
+        self.body.append(body)
+
+    def on_message_complete(self) -> None:
+        self.complete = True

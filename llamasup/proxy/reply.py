@@ -1,0 +1,83 @@
+"""What we say to clients ourselves, in the dialect of the route that they called."""
+
+import json
+from collections.abc import Sequence
+
+from starlette.types import Send
+
+Headers = list[tuple[bytes, bytes]]
+
+_OPENAI_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    502: "server_error",
+    503: "unavailable_error",
+}
+_ANTHROPIC_TYPES = _OPENAI_TYPES | {413: "request_too_large", 502: "api_error", 503: "api_error"}
+
+
+class Refusal(Exception):
+    """Ends a request with this error."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def error_body(path: str, status: int, message: str) -> bytes:
+    if _is_anthropic(path):
+        kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error")
+        return json.dumps({"type": "error", "error": {"type": kind, "message": message}}).encode()
+    kind = _OPENAI_TYPES.get(status, "invalid_request_error")
+    return json.dumps({"error": {"code": status, "message": message, "type": kind}}).encode()
+
+
+def _is_anthropic(path: str) -> bool:
+    return path.startswith("/v1/messages")
+
+
+class Reply:
+    """One response on its way to a client. It knows how to fail at any point."""
+
+    def __init__(self, send: Send, path: str, extra_headers: Headers, kind: str = "http") -> None:
+        self._send = send
+        self._path = path
+        self._extra_headers = extra_headers
+        self._kind = kind  # a WebSocket's handshake is refused with "websocket.http" messages
+        self._started = False
+        self._is_event_stream = False
+        self._between_events = True
+
+    async def start(self, status: int, headers: Sequence[tuple[bytes, bytes]]) -> None:
+        self._started = True
+        self._is_event_stream = dict(headers).get(b"content-type", b"").startswith(b"text/event-")
+        all_headers = [*headers, *self._extra_headers]
+        await self._send(
+            {"type": f"{self._kind}.response.start", "status": status, "headers": all_headers}
+        )
+
+    async def write(self, data: bytes, *, last: bool = False) -> None:
+        """Returns when the client can take more, which is what slows the worker down."""
+        self._between_events = data.endswith(b"\n\n")
+        await self._send(
+            {"type": f"{self._kind}.response.body", "body": data, "more_body": not last}
+        )
+
+    async def whole(self, status: int, body: bytes, headers: Headers | None = None) -> None:
+        framing = [
+            (b"content-type", b"application/json; charset=utf-8"),
+            (b"content-length", b"%d" % len(body)),
+        ]
+        await self.start(status, framing + (headers or []))
+        await self.write(body, last=True)
+
+    async def fail(self, status: int, message: str) -> None:
+        """Never lets a cut answer pass for a whole one: the SDKs accept a stream that just ends."""
+        body = error_body(self._path, status, message)
+        if not self._started:
+            await self.whole(status, body, [(b"retry-after", b"1")] if status == 503 else None)
+        elif self._is_event_stream and self._between_events:
+            name = b"event: error\n" if _is_anthropic(self._path) else b""
+            await self.write(b"%sdata: %s\n\n" % (name, body), last=True)
+        # Otherwise the response stays unfinished, and the HTTP server breaks the transfer.

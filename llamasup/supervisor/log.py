@@ -1,0 +1,51 @@
+"""A worker's output. It is always read, because a full pipe freezes inference."""
+
+import asyncio
+import re
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from llamasup.events import Level, Listener, WorkerLine
+
+TAIL_LINES = 200
+LINE_BYTES = 16 << 10  # the rest of a longer line is dropped
+
+_PREFIX = re.compile(r"\d+\.\d\d\.\d{3}\.\d{3} ([DIWE]) ")
+_LEVELS = {"D": Level.DEBUG, "I": Level.INFO, "W": Level.WARNING, "E": Level.ERROR}
+# Untrue of the list options that we repeat: their values add up.
+_FALSE_ALARM = "specified multiple times, use comma-separated values"
+
+
+class WorkerLog(asyncio.Protocol):
+    def __init__(
+        self, secrets: Sequence[str], listener: Listener, on_output: Callable[[], None]
+    ) -> None:
+        self.tail: deque[WorkerLine] = deque(maxlen=TAIL_LINES)
+        self.ended = asyncio.Event()
+        self._secrets = secrets
+        self._listener = listener
+        self._on_output = on_output
+        self._partial = b""
+
+    def data_received(self, data: bytes) -> None:
+        self._on_output()
+        *lines, partial = (self._partial + data).split(b"\n")
+        self._partial = partial[:LINE_BYTES]
+        for line in lines:
+            self._record(line[:LINE_BYTES])
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._record(self._partial)
+        self.ended.set()
+
+    def _record(self, raw: bytes) -> None:
+        text = raw.decode(errors="replace").rstrip()
+        if not text or _FALSE_ALARM in text:
+            return
+        for secret in self._secrets:
+            text = text.replace(secret, "***")
+        line = WorkerLine(text, Level.INFO)
+        if prefix := _PREFIX.match(text):
+            line = WorkerLine(text[prefix.end() :], _LEVELS[prefix[1]])
+        self.tail.append(line)
+        self._listener(line)

@@ -1,0 +1,65 @@
+"""Following a worker's load until it can serve."""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+POLL_SECONDS = 0.01
+
+
+@dataclass(frozen=True)
+class Loaded:
+    # The devices that hold part of the model or its cache; None if the binary does not say.
+    devices: tuple[str, ...] | None = None
+
+
+async def wait_until_loaded(socket: Path, on_progress: Callable[[float], None]) -> Loaded:
+    """Never gives up: the caller watches for the worker's exit, and for a stall."""
+    transport = httpx.AsyncHTTPTransport(uds=str(socket), verify=False)  # no CA file to load
+    async with httpx.AsyncClient(
+        transport=transport, base_url="http://localhost", trust_env=False, timeout=None
+    ) as client:
+        while True:
+            with contextlib.suppress(httpx.TransportError):  # not listening yet, or exiting
+                if loaded := await _follow_events(client, on_progress):
+                    return loaded
+                # Older binaries have no event stream.
+                while (await client.get("/health")).status_code != httpx.codes.OK:
+                    await asyncio.sleep(POLL_SECONDS)
+                return Loaded()
+            await asyncio.sleep(POLL_SECONDS)
+
+
+async def _follow_events(
+    client: httpx.AsyncClient, on_progress: Callable[[float], None]
+) -> Loaded | None:
+    async with client.stream("GET", "/models/sse") as response:
+        async for line in response.aiter_lines():
+            if not line.startswith("data: "):
+                continue
+            data = json.loads(line.removeprefix("data: ")).get("data") or {}
+            if data.get("status") == "loaded":
+                return Loaded(_devices_in_use(data.get("memory")))
+            if progress := data.get("progress"):
+                on_progress(_overall(progress))
+    return None
+
+
+def _overall(progress: dict[str, Any]) -> float:
+    """A draft model or a projector is a further stage, each counted from 0 to 1."""
+    stages, current = progress.get("stages") or [None], progress.get("current")
+    done = stages.index(current) if current in stages else 0
+    return (done + float(progress.get("value", 0))) / len(stages)
+
+
+def _devices_in_use(memory: dict[str, Any] | None) -> tuple[str, ...] | None:
+    if memory is None:
+        return None
+    devices = [row for row in memory["devices"] if row["kind"] == "device"]
+    return tuple(row["name"] for row in devices if row["model"] or row["context"])

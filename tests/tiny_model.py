@@ -1,0 +1,58 @@
+"""A random-weight llama of 1.6 MB: the real server loads it at once, and it never stops early."""
+
+import gguf
+import numpy as np
+
+WORDS = ["▁red", "▁green", "▁blue", "▁cat", "▁dog", "▁sun", "▁moon", "▁sea"]
+WIDTH, LAYERS = 128, 2
+TRAINED_CONTEXT = 32768
+
+
+def write_tiny_model(path, *, heads=2, architecture="llama", tensors_per_shard=0):
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *WORDS]
+    kind = gguf.TokenType
+    kinds = [kind.UNKNOWN, kind.CONTROL, kind.CONTROL, *[kind.BYTE] * 256]
+    writer = gguf.GGUFWriter(path, architecture, split_max_tensors=tensors_per_shard)
+    writer.add_context_length(TRAINED_CONTEXT)
+    writer.add_embedding_length(WIDTH)
+    writer.add_block_count(LAYERS)
+    writer.add_feed_forward_length(2 * WIDTH)
+    writer.add_head_count(heads)
+    writer.add_head_count_kv(heads)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(tokens)
+    writer.add_token_scores([0.0] * len(tokens))
+    writer.add_token_types(kinds + [kind.NORMAL] * len(WORDS))
+    writer.add_bos_token_id(1)
+    writer.add_eos_token_id(2)
+    writer.add_add_space_prefix(False)
+
+    random = np.random.default_rng(0)
+
+    def weights(rows, columns, scale=0.1):
+        return (random.standard_normal((rows, columns)) * scale).astype(np.float32)
+
+    # Only words can win: each word's opposite is a word too, so one always scores far above 0.
+    half = weights(len(WORDS) // 2, WIDTH, scale=5)
+    output = np.concatenate([np.zeros((len(kinds), WIDTH), np.float32), half, -half])
+    ones = np.ones(WIDTH, np.float32)
+    writer.add_tensor("token_embd.weight", weights(len(tokens), WIDTH))
+    writer.add_tensor("output_norm.weight", ones)
+    writer.add_tensor("output.weight", output)
+    for layer in range(LAYERS):
+        tensors = {
+            "attn_norm": ones,
+            "ffn_norm": ones,
+            **{f"attn_{part}": weights(WIDTH, WIDTH) for part in ("q", "k", "v", "output")},
+            "ffn_gate": weights(2 * WIDTH, WIDTH),
+            "ffn_up": weights(2 * WIDTH, WIDTH),
+            "ffn_down": weights(WIDTH, 2 * WIDTH),
+        }
+        for name, tensor in tensors.items():
+            writer.add_tensor(f"blk.{layer}.{name}.weight", tensor)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
