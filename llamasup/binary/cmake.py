@@ -32,8 +32,7 @@ class WorkFolder:
         command += ["-GNinja", f"-DCMAKE_MAKE_PROGRAM={self._tools.ninja}"]
         command += [f"-D{name}={value}" for name, value in variables.items()]
         self._run("Configuring", command, lines.append)
-        unused = "\n".join(lines).partition("variables were not used by the project")[2].split()
-        if ignored := [name for name in users if name in unused]:
+        if ignored := self._unused(users, "\n".join(lines)):
             shutil.rmtree(self.folder)
             advice = "is not used by this build of llama.cpp. Check its spelling, or leave it out."
             raise InputError(*(f"-D{name} {advice}" for name in ignored))
@@ -52,6 +51,21 @@ class WorkFolder:
         """The variables as CMake ended up with them."""
         text = (self.folder / "CMakeCache.txt").read_text(errors="replace")
         return dict(re.findall(r"^(\w+):[A-Z]+=(.*)$", text, re.MULTILINE))
+
+    def _unused(self, names: Collection[str], output: str) -> list[str]:
+        reported = output.partition("variables were not used by the project")[2].split()
+        # ggml copies every GGML_* variable into a config file, so CMake reports none of those.
+        scripts = [*self._source.rglob("CMakeLists.txt"), *self._source.rglob("*.cmake")]
+        known = {
+            name
+            for script in scripts
+            for name in re.findall(r"GGML_\w+", script.read_text(errors="replace"))
+        }
+        return [
+            name
+            for name in names
+            if name in reported or (name.startswith("GGML_") and name not in known)
+        ]
 
     def _run(
         self, step: str, command: Sequence[str | Path], on_line: Callable[[str], None]

@@ -29,7 +29,7 @@ def parser_faults(
 def _plain(complaint: str) -> str:
     lines = [re.sub(r"^[\d.]{12,} \w ", "", line) for line in complaint.strip().splitlines()]
     kept = [line[:200] for line in lines if line.strip() and not line.startswith("warning:")]
-    return "\n".join(kept[:6])
+    return "\n".join(kept if len(kept) <= 6 else [*kept[:4], *kept[-2:]])
 
 
 def _hint(flag: str) -> str:

@@ -85,6 +85,8 @@ class _Reader:
         while self._take(blank) and (repeat := self._take(_REPEAT)):
             if repeat[2] and int(repeat[2]) < int(repeat[1]):
                 raise ValueError(f"{repeat[0]} counts backwards. Swap its numbers")
+            if repeat[0] in ("*", "?") and self._take(f"{blank}[*+]"):
+                raise ValueError(f"{repeat[0]} is itself repeated, without end. Keep one sign")
             item.may_be_empty |= repeat[0] in ("*", "?") or repeat[1] == "0"
         return item
 

@@ -21,8 +21,10 @@ ExtraItems = tuple[tuple[str, bool | tuple[str, ...]], ...]
 Marker = TypeVar("Marker")
 
 
-def _read_extra(extra: object) -> ExtraItems:
-    if not isinstance(extra, Mapping | tuple):
+def _read_extra(extra: Any) -> ExtraItems:
+    # It is stored as pairs, to stay frozen, and those must read back too.
+    pairs = isinstance(extra, list | tuple) and all(isinstance(one, list | tuple) for one in extra)
+    if not (pairs or isinstance(extra, Mapping)):
         raise ValueError('needs a mapping. Write it as {"--name": value, "--switch": True}.')
     items: dict[str, bool | tuple[str, ...]] = {}
     for key, value in dict(extra).items():

@@ -68,7 +68,7 @@ def whole(
     low: int, high: int = INT32_MAX, *, also: int | None = None, tokens: bool = False
 ) -> Callable[[object], int]:
     """A whole number in a range, or the special value `also`. Token counts may end in k."""
-    allowed = f"at least {low}" if high == INT32_MAX else f"from {low} to {high}"
+    allowed = f"{low} or more" if high == INT32_MAX else f"{low} to {high}"
     if also is not None:
         allowed += f", or {also}"
 
@@ -81,7 +81,7 @@ def whole(
         if number > high:
             raise ValueError(f"{value} is too large. Use at most {high}.")
         if number < low and number != also:
-            raise ValueError(f"{value} is out of range. Use a number {allowed}.")
+            raise ValueError(f"{value} is out of range. Use {allowed}.")
         return number
 
     return read

@@ -105,8 +105,8 @@ def _template(options: Options, flags: Flags) -> Iterator[str]:
                 "only without Jinja. Add --no-jinja, or use --chat-template-file."
             )
         return
-    nearest = difflib.get_close_matches(name, built_in, n=1)
-    advice = f"Did you mean {nearest[0]}?" if nearest else "For a file, use --chat-template-file."
+    nearest = " or ".join(difflib.get_close_matches(name, built_in))
+    advice = f"Did you mean {nearest}?" if nearest else "For a file, use --chat-template-file."
     yield f"--chat-template {name!r} is neither a built-in name nor a Jinja template. {advice}"
 
 

@@ -105,14 +105,16 @@ class _Parser:
             return values
         fault = f"{spelling} needs {'a value' if flag.arity == 1 else 'two values'}"
         advice = f"Add it, or write {spelling}=VALUE for one that starts with a dash."
-        if not self._words:
+        field = FIELD_BY_SPELLING.get(spelling)
+        following = self._words[0].partition("=")[0] if self._words else None
+        if following is None:
             advice = "Add it, or leave the option out."
-        elif (following := self._words[0].partition("=")[0]) in self._known:
-            fault += f", but is followed by the option {following}"
-        else:
-            self._words.popleft()  # not repeated, as it may be a secret
+        elif field and is_secret(field) and following not in self._known:
+            self._words.popleft()  # probably the secret, so it is not repeated
             fault += ", but what follows looks like an option"
-        if choices := _choices(FIELD_BY_SPELLING.get(spelling)):
+        else:
+            fault += f", but is followed by the option {following}"
+        if choices := _choices(field):
             advice = f"Follow it with one of: {', '.join(choices)}."
         self.faults.append(f"{fault}. {advice}")
         return None

@@ -1,0 +1,110 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from running import Running
+from tiny_model import write_tiny_model
+
+from llamasup.binary.backend import Backend
+from llamasup.binary.build import BuildRequest, build
+from llamasup.binary.locate import describe
+from llamasup.binary.pin import load_pin
+from llamasup.checks.plan import Settings, plan_command
+from llamasup.errors import InputError
+
+
+def pytest_addoption(parser):
+    parser.addoption("--server", help="a llama-server to test instead of the pinned CPU build")
+
+
+@pytest.fixture(scope="session")
+def server(pytestconfig):
+    """The real pinned server, built into the user's cache the first time."""
+    if named := pytestconfig.getoption("--server"):
+        return Path(named)
+    with pytestconfig.pluginmanager.getplugin("capturemanager").global_and_fixture_disabled():
+        request = BuildRequest(Backend.CPU)
+        return build(load_pin(), request, lambda event: print(event, file=sys.stderr))
+
+
+@pytest.fixture(scope="session")
+def flags(server):
+    return describe(server).flags
+
+
+@pytest.fixture(scope="session", autouse=True)
+def clean_environment(server):
+    """Tests see none of the developer's llama.cpp settings."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("LLAMA_")]:
+            patch.delenv(name)
+        patch.setenv("LLAMASUP_SERVER", str(server))
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("models") / "tiny.gguf")
+
+
+@pytest.fixture
+def events():
+    return []
+
+
+@pytest.fixture
+def check(events):
+    """What `llamasup check` does with these words, in this process."""
+
+    def run(*words, **settings):
+        return plan_command([str(word) for word in words], [], Settings(**settings), events.append)
+
+    return run
+
+
+@pytest.fixture
+def refusal(check):
+    """The message with which these words are refused as wrong input."""
+
+    def run(*words, **settings):
+        with pytest.raises(InputError) as caught:
+            check(*words, **settings)
+        return str(caught.value)
+
+    return run
+
+
+@pytest.fixture
+def launch(tmp_path):
+    """Start `llamasup run` with these words. What is left of it is killed after the test."""
+    started = []
+
+    def run(*words, wait=True, **settings):
+        started.append(Running(words, tmp_path / f"run-{len(started)}", **settings))
+        return started[-1].ready() if wait else started[-1]
+
+    yield run
+    for running in started:
+        running.close()
+
+
+@pytest.fixture(scope="module")
+def served(tiny, tmp_path_factory):
+    """A `llamasup run` for the tests that leave it as they found it."""
+    running = Running([tiny, "--flash-attn", "on"], tmp_path_factory.mktemp("served") / "run")
+    yield running.ready()
+    running.close()
+
+
+@pytest.fixture
+def wrapped(server, tmp_path):
+    """The real server behind a few lines of shell, for faults that it cannot be made to show."""
+
+    def write(lines):
+        script = tmp_path / "wrapped-server"
+        script.write_text(f'#!/bin/sh\n{lines}\nexec "{server}" "$@"\n')
+        script.chmod(0o755)
+        return script
+
+    return write

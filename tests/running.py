@@ -1,0 +1,107 @@
+"""Driving the real command as a user does."""
+
+import contextlib
+import os
+import re
+import socket
+import subprocess
+import sys
+import time
+
+import httpx
+import psutil
+
+LLAMASUP = (sys.executable, "-m", "llamasup")
+MESSAGES = [{"role": "user", "content": "Hello"}]
+PATIENCE = 60
+
+
+def llamasup(*words, **variables):
+    command = [*LLAMASUP, *map(str, words)]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
+
+
+def until(condition, seconds=PATIENCE):
+    """Wait for something that offers no event, and return it."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return result
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def chat(tokens, **more):
+    return {"messages": MESSAGES, "max_tokens": tokens, "temperature": 0, **more}
+
+
+class Running:
+    """One `llamasup run`, in a process group of its own as under a terminal."""
+
+    def __init__(self, words, files, *, command=LLAMASUP, variables=None, stderr=None, cwd=None):
+        self._out, self._err = files.with_suffix(".out"), files.with_suffix(".err")
+        # One thread, so that the tests keep a core for themselves.
+        argv = [*command, "run", "--port", "0", "--threads", "1", *map(str, words)]
+        with self._out.open("w") as out, self._err.open("w") as err:
+            self.process = subprocess.Popen(
+                argv,
+                stdout=out,
+                stderr=stderr or err,
+                env=os.environ | (variables or {}),
+                cwd=cwd,
+                start_new_session=True,
+            )
+        self.http = None
+
+    @property
+    def stdout(self):
+        return self._out.read_text()
+
+    @property
+    def stderr(self):
+        return self._err.read_text()
+
+    @property
+    def worker(self):
+        def find():
+            children = psutil.Process(self.process.pid).children()
+            with contextlib.suppress(psutil.NoSuchProcess):
+                return next((one for one in children if "--host" in one.cmdline()), None)
+
+        return until(find)
+
+    def ready(self, seconds=PATIENCE):
+        until(lambda: "Try:" in self.stdout or self.process.poll() is not None, seconds)
+        assert self.process.poll() is None, self.stderr
+        self.url = re.search(r"Serving at (\S+)", self.stdout)[1]
+        self.http = httpx.Client(base_url=self.url, timeout=PATIENCE, trust_env=False)
+        return self
+
+    def direct(self):
+        """A client of the worker itself, around the proxy."""
+        argv = self.worker.cmdline()
+        transport = httpx.HTTPTransport(uds=argv[argv.index("--host") + 1])
+        return httpx.Client(transport=transport, base_url="http://localhost", timeout=PATIENCE)
+
+    def busy_slots(self):
+        return sum(slot["is_processing"] for slot in self.http.get("/slots").json())
+
+    def wait(self):
+        return self.process.wait(PATIENCE)
+
+    def close(self):
+        if self.http:
+            self.http.close()
+        self.process.kill()
+        self.process.wait()

@@ -1,0 +1,198 @@
+"""The proxy passes llama-server's API through, and cancels for clients that leave."""
+
+import asyncio
+import json
+import socket
+import time
+
+import anthropic
+import httpx
+import openai
+import psutil
+import pytest
+from running import MESSAGES, chat, until
+from websockets.exceptions import ConnectionClosed, InvalidStatus
+from websockets.sync.client import connect, unix_connect
+
+from llamasup.proxy import body
+from llamasup.server import serving
+from llamasup.supervisor import model
+
+CHAT = "/v1/chat/completions"
+ENDLESS = 30000
+
+
+def test_the_openai_sdk_works(served):
+    with openai.OpenAI(base_url=f"{served.url}/v1", api_key="none") as client:
+        whole = client.chat.completions.create(model="any", **chat(8))
+        chunks = client.chat.completions.create(model="any", stream=True, **chat(8))
+        streamed = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+        assert streamed == whole.choices[0].message.content
+        assert len(streamed.split()) == 8
+        assert client.responses.create(model="any", input="Hi", max_output_tokens=3).output_text
+        assert client.models.list().data[0].id.endswith("tiny.gguf")
+
+
+def test_the_anthropic_sdk_works(served):
+    with anthropic.Anthropic(base_url=served.url, api_key="none") as client:
+        request = {"model": "any", "messages": MESSAGES, "max_tokens": 8}
+        assert len(client.messages.create(**request).content[0].text.split()) == 8
+        with client.messages.stream(**request) as stream:
+            assert len(stream.get_final_text().split()) == 8
+        assert client.messages.count_tokens(model="any", messages=MESSAGES).input_tokens > 0
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "request_body"),
+    [
+        ("GET", "/props", {}),
+        ("HEAD", "/props", {}),
+        ("GET", "/lora-adapters", {}),
+        ("GET", "/metrics", {}),
+        ("GET", "/tools", {}),
+        ("GET", "/no/such%20route?a=%2F", {}),
+        ("GET", "/v1/stream?conv_id=a%20b", {}),
+        ("DELETE", "/v1/stream?conv_id=a", {}),
+        ("POST", "/tokenize", {"json": {"content": "日本 " * 20000}}),
+        ("POST", "/apply-template", {"json": {"messages": MESSAGES}}),
+        ("POST", "/v1/embeddings", {"json": {"input": "a"}}),
+        ("POST", "/v1/audio/transcriptions", {"files": {"file": ("a.wav", b"\0\xff")}}),
+        ("POST", "/slots/0?action=erase", {}),
+        ("POST", CHAT, {"content": b"{not json"}),
+        ("POST", "/completion", {"json": {"prompt": "a" * 40000}}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_answer_is_the_workers_own(served, method, path, request_body):
+    def essence(response):
+        ignored = ("connection", "keep-alive")
+        headers = {name: value for name, value in response.headers.items() if name not in ignored}
+        return response.status_code, headers, response.content
+
+    with served.direct() as direct:
+        expected = essence(direct.request(method, path, **request_body))
+    assert essence(served.http.request(method, path, **request_body)) == expected
+
+
+def test_a_chunked_upload_arrives_whole(served):
+    pieces = iter([b'{"tokens":', b" [100, 101]}"])
+    assert served.http.post("/detokenize", content=pieces).json() == {"content": "ab"}
+
+
+def test_the_websocket_passes_through(served):
+    def conversation(opened):
+        with opened as websocket:
+            event = json.loads(websocket.recv())
+            with pytest.raises(ConnectionClosed) as closed:
+                websocket.recv()
+        return event["type"], event["error"]["message"], closed.value.rcvd.code
+
+    argv = served.worker.cmdline()
+    expected = conversation(
+        unix_connect(argv[argv.index("--host") + 1], "ws://localhost/v1/realtime")
+    )
+    address = served.url.replace("http", "ws")
+    assert conversation(connect(f"{address}/v1/realtime", proxy=None)) == expected
+    with pytest.raises(InvalidStatus, match="404"):
+        connect(f"{address}/nowhere", proxy=None)
+    with pytest.raises(InvalidStatus, match="403"):
+        connect(f"{address}/v1/realtime", origin="https://evil.example", proxy=None)
+
+
+def tokens_made(running):
+    """The most that any slot generated for its last request, once all are idle."""
+    until(lambda: not running.busy_slots())
+    slots = running.http.get("/slots").json()
+    return max(token["n_decoded"] for slot in slots for token in slot.get("next_token", []))
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_client_that_leaves_cancels_its_request(launch, tiny, stream):
+    running = launch(tiny, "-lv", "3")
+    content = json.dumps(chat(ENDLESS, stream=stream)).encode()
+    with socket.create_connection(("127.0.0.1", running.http.base_url.port)) as client:
+        client.sendall(
+            b"POST %s HTTP/1.1\r\nContent-Length: %d\r\n\r\n%s"
+            % (CHAT.encode(), len(content), content)
+        )
+        until(running.busy_slots)
+    assert tokens_made(running) < ENDLESS
+    assert until(lambda: "cancel task" in running.stderr)
+
+
+def test_bytes_arrive_while_the_answer_is_made(served):
+    with served.http.stream("POST", CHAT, json=chat(ENDLESS, stream=True)) as response:
+        lines = response.iter_lines()
+        assert next(lines).startswith("data: ")
+        assert served.busy_slots() == 1
+    until(lambda: not served.busy_slots())
+
+
+def test_a_resumable_stream_goes_on_without_its_client(served):
+    headers = {"X-Conversation-Id": "talk"}
+    with served.http.stream("POST", CHAT, json=chat(1000, stream=True), headers=headers):
+        pass
+    resumed = served.http.get("/v1/stream", params={"conv_id": "talk"}).text
+    assert resumed.count('"content":" ') == 1000
+    assert resumed.endswith("data: [DONE]\n\n")
+
+
+@pytest.fixture
+def large_file(launch, tiny, tmp_path):
+    size = 512 << 20
+    (tmp_path / "static").mkdir()
+    with (tmp_path / "static" / "large").open("wb") as file:
+        file.truncate(size)
+    return launch(tiny, "--path", tmp_path / "static"), size
+
+
+def test_a_slow_client_slows_the_worker_instead_of_filling_memory(large_file):
+    running, size = large_file
+    proxy = psutil.Process(running.process.pid)
+    before = proxy.memory_info().rss
+    with running.http.stream("GET", "/large") as response:
+        time.sleep(1)  # time enough to take in the file, were there no backpressure
+        assert proxy.memory_info().rss - before < 20 << 20
+        assert sum(map(len, response.iter_raw())) == size
+
+
+def test_a_cut_body_is_a_broken_transfer(large_file):
+    running, _ = large_file
+    with running.http.stream("GET", "/large") as response:
+        running.worker.kill()
+        with pytest.raises(httpx.TransportError):
+            response.read()
+
+
+@pytest.fixture
+async def embedded(check, tiny):
+    """A server in this process, on plain asyncio, so that its limits can be made small."""
+    async with (
+        serving(check(tiny, "--port", "0", "-t", "1"), print) as server,
+        httpx.AsyncClient(base_url=server.url, trust_env=False) as http,
+    ):
+        yield http
+
+
+async def test_bodies_are_bounded(embedded, monkeypatch):
+    monkeypatch.setattr(body, "MAX_BODY_BYTES", 1000)
+    response = await embedded.post("/v1/messages", content=b" " * 1001)
+    assert (response.status_code, response.json()["error"]["type"]) == (413, "request_too_large")
+    monkeypatch.setattr(body, "MAX_TOTAL_BYTES", 100)
+    assert (await embedded.post("/tokenize", content=b" " * 101)).status_code == 503
+    assert (await embedded.post("/tokenize", json={"content": "a"})).status_code == 200
+
+
+async def test_a_stalled_body_is_given_up(embedded, monkeypatch):
+    monkeypatch.setattr(body, "SILENCE_SECONDS", 0.05)
+    reader, writer = await asyncio.open_connection("127.0.0.1", embedded.base_url.port)
+    writer.write(b"POST /tokenize HTTP/1.1\r\nContent-Length: 10\r\n\r\n{")
+    assert b" 408 " in await reader.readline()
+    writer.close()
+
+
+async def test_open_requests_are_bounded(embedded, monkeypatch):
+    monkeypatch.setattr(model, "MAX_REQUESTS", 1)
+    async with embedded.stream("POST", CHAT, json=chat(ENDLESS, stream=True)):
+        assert (await embedded.get("/props")).status_code == 503
+        assert (await embedded.get("/health")).status_code == 200
