@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import tempfile
 import threading
 from pathlib import Path
@@ -67,7 +68,19 @@ def test_a_stop_during_a_wake_is_obeyed(server, tiny):
         assert process.wait(STOP_SECONDS) == 0
 
 
-def test_a_stop_right_after_the_load_is_obeyed(server, tiny):
+@pytest.fixture
+def one_core():
+    """On a shared core, the reader of a log line can run before its writer goes on."""
+    if sys.platform != "linux":
+        yield
+        return
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(cores)])
+    yield
+    os.sched_setaffinity(0, cores)
+
+
+def test_a_stop_right_after_the_load_is_obeyed(server, tiny, one_core):
     for _ in range(20):  # it is a race
         with bare_server(server, tiny, "-c", "256") as (process, _):
             process.terminate()
