@@ -3,8 +3,6 @@ import sys
 from pathlib import Path
 
 import pytest
-from running import Running
-from tiny_model import write_tiny_model
 
 from llamasup.binary.backend import Backend
 from llamasup.binary.build import BuildRequest, build
@@ -12,6 +10,8 @@ from llamasup.binary.locate import describe
 from llamasup.binary.pin import load_pin
 from llamasup.checks.plan import Settings, plan_command
 from llamasup.errors import InputError
+from running import Running
+from tiny_model import write_tiny_model
 
 
 def pytest_addoption(parser):

@@ -10,6 +10,7 @@ import openai
 import psutil
 import pytest
 import trustme
+
 from running import MESSAGES, chat
 
 

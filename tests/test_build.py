@@ -12,15 +12,16 @@ import sys
 from pathlib import Path
 
 import pytest
-from mini_upstream import git, make_upstream, write_patch
-from running import until
 
 from llamasup.binary import toolchain
 from llamasup.binary.backend import Backend
 from llamasup.binary.build import BuildRequest, build, default_build, make_default
+from llamasup.binary.pin import Mirror
 from llamasup.binary.source import prepare_source
 from llamasup.errors import BuildError, InputError
 from llamasup.events import Progress
+from mini_upstream import git, make_upstream, write_patch
+from running import until
 
 BUILD_ELSEWHERE = """
 import pickle, sys
@@ -138,11 +139,14 @@ def test_the_mirror_stands_in_for_the_repository(pin, tmp_path, monkeypatch):
     archive = Path(shutil.make_archive(package, "gztar", tmp_path, package.name))
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
-    unreachable = dataclasses.replace(pin, repository="/nowhere")
+    wrong = Mirror("mini-mirror==1.0", "0" * 64)
+    unreachable = dataclasses.replace(pin, repository="/nowhere", mirror=wrong)
     with pytest.raises(BuildError, match=r"(?s)From the repository.*HASHES.*--source"):
         prepare_source(unreachable, print)
     digest = hashlib.sha256(archive.read_bytes()).hexdigest()
-    tree = prepare_source(dataclasses.replace(unreachable, mirror_sha256=digest), print)
+    tree = prepare_source(
+        dataclasses.replace(unreachable, mirror=Mirror(wrong.requirement, digest)), print
+    )
     assert "patched" in (tree / "server.c").read_text()
 
 

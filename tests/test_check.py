@@ -5,12 +5,12 @@ import os
 import shlex
 
 import pytest
-from running import llamasup
-from tiny_model import write_tiny_model
 
 from llamasup.binary import environment
 from llamasup.errors import ServerError
 from llamasup.events import Notice
+from running import llamasup
+from tiny_model import write_tiny_model
 
 CUDA_WITHOUT_DEVICE = 'echo "ggml_cuda_init: failed to initialize CUDA: no device" >&2'
 

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import openai
 import pytest
-from running import llamasup
 
 from llamasup.errors import InputError
 from llamasup.models.selection import choose_gguf, choose_projector, converter_inputs
+from running import llamasup
 
 REVISION = "1" * 40
 FILES = [

@@ -6,10 +6,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from mini_upstream import git
-from running import chat
 
 from llamasup.binary.pin import load_pin
+from mini_upstream import git
+from running import chat
 
 ROOT = Path(__file__).parent.parent
 

@@ -15,12 +15,12 @@ import httpx
 import openai
 import psutil
 import pytest
-from running import MESSAGES, chat, free_port, is_gone, llamasup, until
-from tiny_model import write_tiny_model
 
 from llamasup.errors import ServerError
 from llamasup.server import serving
 from llamasup.supervisor import worker
+from running import MESSAGES, chat, free_port, is_gone, llamasup, until
+from tiny_model import write_tiny_model
 
 CHAT = "/v1/chat/completions"
 ENDLESS = 30000  # tokens; far more than any test waits for

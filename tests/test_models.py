@@ -4,11 +4,12 @@ import random
 
 import gguf
 import pytest
-from running import chat
-from tiny_model import write_tiny_model
 
 from llamasup.errors import InputError
-from llamasup.models.gguf import BLOCKS, read_header
+from llamasup.models.gguf import read_header
+from llamasup.models.tensor_types import TENSOR_TYPES
+from running import chat
+from tiny_model import write_tiny_model
 
 
 def test_the_header_is_what_the_gguf_package_reads(tiny):
@@ -18,14 +19,15 @@ def test_the_header_is_what_the_gguf_package_reads(tiny):
         for key, field in fields.items()
         if len(field.types) == 1 and not key.startswith("GGUF.")
     }
-    assert read_header(tiny).metadata == expected
+    metadata = read_header(tiny).metadata
+    assert {key: value for key, value in metadata.items() if type(value) is not tuple} == expected
 
 
 def test_tensor_sizes_are_those_of_the_gguf_package():
-    theirs = {int(kind): size for kind, size in gguf.GGML_QUANT_SIZES.items()}
-    shared = theirs.keys() & BLOCKS.keys()
+    theirs = {int(kind): (kind.name, *size) for kind, size in gguf.GGML_QUANT_SIZES.items()}
+    shared = theirs.keys() & TENSOR_TYPES.keys()
     assert len(shared) > 30
-    assert {kind: BLOCKS[kind] for kind in shared} == {kind: theirs[kind] for kind in shared}
+    assert [TENSOR_TYPES[kind] for kind in shared] == [theirs[kind] for kind in shared]
 
 
 @pytest.mark.parametrize(

@@ -11,12 +11,12 @@ import pydantic
 import pytest
 
 import llamasup
+from generate_options import OPTIONS_MODULE, generated_files
 from llamasup import CacheType, FlashAttn, InputError, Options, Sampler
 from llamasup.options.flags import long_name
 from llamasup.options.model import FIELD_BY_SPELLING
 from llamasup.options.render import render
 from llamasup.options.roles import PRINT_AND_EXIT
-from scripts.generate_options import TARGET, generate
 
 
 def argv(flags, **values):
@@ -25,14 +25,14 @@ def argv(flags, **values):
     return [word for argument in arguments for word in argument.words]
 
 
-def test_the_generated_module_is_current(flags):
-    assert TARGET.read_text() == generate(flags), "run scripts/generate_options.py"
+def test_the_generated_files_are_current(flags):
+    for path, text in generated_files(flags).items():
+        assert path.read_text() == text, "run scripts/generate_options.py"
 
 
 def test_every_option_of_the_pin_has_a_field(flags):
-    live = [flag for flag in flags if not flag.removed]
-    serving = [flag for flag in live if long_name(flag.names) not in PRINT_AND_EXIT]
-    assert {name for flag in serving for name in flag.spellings} == set(FIELD_BY_SPELLING)
+    serving = [flag for flag in flags.live if long_name(flag.names) not in PRINT_AND_EXIT]
+    assert {name for flag in serving for name in flag.spellings} <= set(FIELD_BY_SPELLING)
 
 
 def test_negative_twins_are_told_from_aliases(server, flags):
@@ -188,6 +188,8 @@ def test_mypy_sees_the_types(tmp_path):
         "options.ctx_size = 1\n"
     )
     command = [sys.executable, "-m", "mypy", "--strict", tmp_path / "use.py"]
-    output = subprocess.run(command, capture_output=True, text=True, cwd=TARGET.parents[2]).stdout
+    output = subprocess.run(
+        command, capture_output=True, text=True, cwd=OPTIONS_MODULE.parents[2]
+    ).stdout
     lines = {line.split(":")[1] for line in output.splitlines() if ": error:" in line}
     assert lines == {"4", "5", "6", "7"}, output

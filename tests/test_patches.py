@@ -12,9 +12,9 @@ from pathlib import Path
 
 import httpx
 import pytest
-from running import until
 
 from llamasup.binary.pin import load_pin
+from running import until
 
 STOP_SECONDS = 10
 

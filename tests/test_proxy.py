@@ -10,13 +10,13 @@ import httpx
 import openai
 import psutil
 import pytest
-from running import MESSAGES, chat, until
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect, unix_connect
 
 from llamasup.proxy import body
 from llamasup.server import serving
 from llamasup.supervisor import model
+from running import MESSAGES, chat, until
 
 CHAT = "/v1/chat/completions"
 ENDLESS = 30000

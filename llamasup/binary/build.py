@@ -13,14 +13,13 @@ from llamasup.binary.cmake import WorkFolder
 from llamasup.binary.pin import Pin
 from llamasup.binary.recipe import cmake_variables
 from llamasup.binary.source import prepare_source
-from llamasup.binary.toolchain import GIB, find_toolchain, job_count
+from llamasup.binary.toolchain import BYTES_PER_JOB, find_toolchain, job_count
 from llamasup.binary.verify import Evidence, differences
 from llamasup.errors import BuildError, InputError
 from llamasup.events import Level, Listener, Notice
 from llamasup.folders import exclusive
 
 BINARY_NAME = "llama-server"
-_BYTES_PER_JOB = {Backend.CPU: 2 * GIB, Backend.METAL: 2 * GIB, Backend.CUDA: 4 * GIB}
 
 
 @dataclass(frozen=True)
@@ -75,7 +74,7 @@ def _compile(
     compilers = _cuda_compiler(variables) if backend is Backend.CUDA else {}
     tools = find_toolchain(listener)
     source = prepare_source(pin, listener, request.source)
-    jobs = request.jobs or job_count(_BYTES_PER_JOB[backend])
+    jobs = request.jobs or job_count(BYTES_PER_JOB[backend])
     listener(Notice(f"Building llama.cpp {pin.version} for {backend.name}, {jobs} jobs at a time"))
     work = WorkFolder(binary.parent.with_suffix(".work"), source, tools, listener)
     if request.force:

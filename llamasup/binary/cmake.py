@@ -23,7 +23,7 @@ class WorkFolder:
         """Configure, once. `users` names the variables that must not go unused."""
         configured = self.folder / "configured"
         if configured.exists():
-            self._listener(Notice("Resuming the interrupted build"))
+            self._listener(Notice("Going on from the last build's objects"))
             return
         shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir()

@@ -8,7 +8,7 @@ import zlib
 from pathlib import Path
 
 from llamasup.binary.git import NOT_SOURCE, git
-from llamasup.binary.pin import Pin
+from llamasup.binary.pin import Mirror, Pin
 from llamasup.errors import BuildError, InputError
 from llamasup.events import Level, Listener, Notice
 from llamasup.tools import ToolError, helper_environment, pip
@@ -22,7 +22,7 @@ def copy_source(source: Path, scratch: Path) -> Path:
     """Put the user's folder or archive under `scratch`, and return the tree's root there."""
     if not source.is_dir():
         return _unpack(source, scratch)
-    root = _find_root(source, source)
+    root = find_root(source, source)
     ignored: set[Path] = set()
     if (root / ".git").is_dir():  # a checkout may hold build output beside the source
         listing = ["ls-files", "--others", "--ignored", "--exclude-standard", "--directory"]
@@ -38,34 +38,35 @@ def download_source(pin: Pin, scratch: Path, listener: Listener) -> Path:
     """Fetch the pin under `scratch`, and return the tree's root there."""
     listener(Notice(f"Fetching llama.cpp {pin.version} from {pin.repository}"))
     try:
-        return _from_repository(pin, scratch / "checkout")
+        return from_repository(pin.repository, pin.commit, scratch / "checkout")
     except ToolError as error:
-        repository_error = error
-    listener(Notice(f"That failed; trying the mirror, {pin.mirror_requirement}", Level.WARNING))
-    try:
-        return _from_mirror(pin, scratch, listener)
-    except ToolError as error:
-        raise BuildError(
-            f"The source could not be fetched.\nFrom the repository: {repository_error}\n"
-            f"From the mirror: {error}\nCheck the network, or get commit {pin.commit} "
-            "elsewhere and pass it as `llamasup build --source DIR|ARCHIVE`."
-        ) from error
+        failures = f"From the repository: {error}"
+    if pin.mirror:
+        listener(Notice(f"That failed; trying the mirror, {pin.mirror.requirement}", Level.WARNING))
+        try:
+            return _from_mirror(pin.mirror, scratch, listener)
+        except ToolError as error:
+            failures += f"\nFrom the mirror: {error}"
+    raise BuildError(
+        f"The source could not be fetched.\n{failures}\nCheck the network, or get commit "
+        f"{pin.commit} elsewhere and pass it as `llamasup build --source DIR|ARCHIVE`."
+    )
 
 
-def _from_repository(pin: Pin, checkout: Path) -> Path:
+def from_repository(repository: str, commit: str, checkout: Path) -> Path:
     checkout.mkdir()
     git(checkout, "init", "--quiet")
     stall = ["-c", "http.lowSpeedLimit=1", "-c", f"http.lowSpeedTime={STALL_SECONDS}"]
-    git(checkout, *stall, "fetch", "--quiet", "--depth=1", pin.repository, pin.commit)
+    git(checkout, *stall, "fetch", "--quiet", "--depth=1", repository, commit)
     git(checkout, "-c", "core.autocrlf=false", "checkout", "--quiet", "FETCH_HEAD")
     return checkout
 
 
-def _from_mirror(pin: Pin, scratch: Path, listener: Listener) -> Path:
+def _from_mirror(mirror: Mirror, scratch: Path, listener: Listener) -> Path:
     # With the hash, pip refuses any other file before it runs the package's own code.
     wanted = scratch / "mirror.txt"
-    wanted.write_text(f"{pin.mirror_requirement} --hash=sha256:{pin.mirror_sha256}\n")
-    package = pin.mirror_requirement.partition("==")[0]
+    wanted.write_text(f"{mirror.requirement} --hash=sha256:{mirror.sha256}\n")
+    package = mirror.requirement.partition("==")[0]
     download = ["download", "--no-deps", "--no-binary", package]
     pip(helper_environment("pip", [], listener), *download, "-r", wanted, "--dest", scratch)
     return _unpack(next(scratch.glob("*.tar.gz")), scratch)
@@ -87,10 +88,10 @@ def _unpack(archive: Path, scratch: Path) -> Path:
         raise InputError(
             f"{archive} is not a whole tar or zip archive ({error}). Download it again."
         ) from error
-    return _find_root(folder, archive)
+    return find_root(folder, archive)
 
 
-def _find_root(folder: Path, origin: Path) -> Path:
+def find_root(folder: Path, origin: Path) -> Path:
     for place in _PLACES:
         for marker in sorted(folder.glob(os.path.normpath(f"{place}/ggml/CMakeLists.txt"))):
             return marker.parent.parent

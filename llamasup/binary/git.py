@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from llamasup.binary.toolchain import require_program
+from llamasup.binary.toolchain import program_version
 from llamasup.tools import run_tool
 
 # Left behind by git, Python and the Finder; no part of any source.
@@ -13,8 +13,9 @@ NOT_SOURCE = frozenset({".git", "__pycache__", ".DS_Store"})
 
 
 def git(folder: Path, *arguments: str | Path, on_line: Callable[[str], None] | None = None) -> None:
+    program_version("git")  # names it, with how to install it, if it is missing
     run_tool(
-        [require_program("git"), "-C", folder, *arguments],
+        ["git", "-C", folder, *arguments],
         variables={
             # Inside someone's repository, `git apply` would skip our paths without a word.
             "GIT_CEILING_DIRECTORIES": str(folder.parent),

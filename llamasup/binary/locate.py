@@ -3,6 +3,7 @@
 import os
 import shutil
 from dataclasses import dataclass
+from enum import StrEnum
 from pathlib import Path
 
 from llamasup.binary import probe
@@ -13,6 +14,13 @@ from llamasup.binary.pin import load_pin
 from llamasup.errors import InputError
 from llamasup.events import Listener, Notice
 from llamasup.options.flags import Flags
+
+
+class Origin(StrEnum):
+    OPTION = "named by --server"
+    VARIABLE = "named by LLAMASUP_SERVER"
+    BUILD = "the last one that `llamasup build` made"
+    PATH = "found on PATH, as the pin is not built"
 
 
 @dataclass(frozen=True)
@@ -39,26 +47,33 @@ def describe(path: Path) -> Binary:
     return Binary(path, probe.read_flags(path), probe.read_devices(path), read_manifest(path))
 
 
-def find_server(named: Path | None, listener: Listener) -> Path | None:
+def find_server(named: Path | None) -> tuple[Path, Origin] | None:
     """The binary that is named, else the pinned build, else the one on PATH."""
     if choice := named or os.environ.get("LLAMASUP_SERVER"):
-        path = Path(choice).expanduser()
-        found = shutil.which(path.absolute()) or shutil.which(path)
-        if found is None:
-            raise InputError(
-                f"{'--server' if named else 'LLAMASUP_SERVER'} names {path}, which is not an "
-                "executable file. Give the path of a llama-server, or leave it out."
-            )
-        return Path(found).absolute()
+        origin = Origin.OPTION if named else Origin.VARIABLE
+        return executable(Path(choice), origin), origin
     if pinned := default_build(load_pin()):
-        return pinned
+        return pinned, Origin.BUILD
     if found := shutil.which(BINARY_NAME):
-        listener(Notice(f"Using {found} from PATH; `llamasup build` makes the pinned server"))
-        return Path(found).absolute()
+        return Path(found).absolute(), Origin.PATH
     return None
 
 
-def build_server(listener: Listener) -> Path:
+def executable(name: Path, origin: str) -> Path:
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 - Path's raises on an unknown ~user
+    found = shutil.which(path.absolute()) or shutil.which(path)
+    if found is None:
+        raise InputError(f"{path}, {origin}, is not an executable file. Name a llama-server.")
+    return Path(found).absolute()
+
+
+def obtain_server(named: Path | None, listener: Listener) -> Path:
+    """As `find_server`, but where there is none, the pin is built."""
+    if found := find_server(named):
+        path, origin = found
+        if origin is Origin.PATH:
+            listener(Notice(f"Using {path} from PATH; `llamasup build` makes the pinned server"))
+        return path
     listener(Notice("No llama-server was found, so the pinned one is built now, once"))
     binary = build(load_pin(), BuildRequest(), listener)
     make_default(binary)

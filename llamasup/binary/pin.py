@@ -15,13 +15,18 @@ VENDOR_BUILD = _SHIPPED if _SHIPPED.is_dir() else _PACKAGE.parent / "vendor-buil
 
 
 @dataclass(frozen=True)
+class Mirror:
+    requirement: str
+    sha256: str
+
+
+@dataclass(frozen=True)
 class Pin:
     version: str
     repository: str
     commit: str
     tree: str
-    mirror_requirement: str
-    mirror_sha256: str
+    mirror: Mirror | None
     converter_torch: str
     converter_requirements: tuple[str, ...]
     patches: tuple[Path, ...]
@@ -49,8 +54,7 @@ def load_pin(folder: Path = VENDOR_BUILD) -> Pin:
         repository=table["repository"],
         commit=table["commit"],
         tree=table["tree"],
-        mirror_requirement=table["mirror"]["requirement"],
-        mirror_sha256=table["mirror"]["sha256"],
+        mirror=Mirror(**table["mirror"]) if "mirror" in table else None,
         converter_torch=table["converter"]["torch"],
         converter_requirements=tuple(table["converter"]["requirements"]),
         patches=tuple(sorted((folder / "patches").glob("*.patch"))),

@@ -37,7 +37,7 @@ def prepare_source(pin: Pin, listener: Listener, source: Path | None = None) -> 
             shutil.rmtree(fresh / ".git", ignore_errors=True)
             (fresh / ".git").unlink(missing_ok=True)  # a submodule's is a file
             for patch in pin.patches:
-                _apply(patch, fresh)
+                apply_patch(patch, fresh)
             for outdated in [tree, *pin.folder.glob("*.work")]:
                 shutil.rmtree(outdated, ignore_errors=True)
             stamp.write_bytes(_stamp(pin, fresh))
@@ -69,7 +69,7 @@ def _verify(pin: Pin, tree: Path, source: Path | None) -> None:
     raise BuildError(f"The download {mismatch} Pass commit {pin.commit} with --source.")
 
 
-def _apply(patch: Path, tree: Path) -> None:
+def apply_patch(patch: Path, tree: Path) -> None:
     try:
         git(tree, "apply", "--whitespace=nowarn", patch)
     except ToolError as error:
@@ -77,5 +77,5 @@ def _apply(patch: Path, tree: Path) -> None:
         hunks = ", ".join(f"hunk @@ -{line} of {file}" for file, line in failed)
         raise BuildError(
             f"The patch {patch.name} does not apply{f' ({hunks})' if hunks else ''}; {error}\n"
-            "No patch was kept. Rebase it on the pinned commit."
+            "No patch was kept. Rebase it on this source."
         ) from error

@@ -11,12 +11,13 @@ from pathlib import Path
 
 import psutil
 
+from llamasup.binary.backend import Backend
 from llamasup.errors import BuildError
 from llamasup.events import Listener
 from llamasup.tools import ToolError, helper_environment, run_tool
 
 OLDEST_CMAKE = (3, 18)  # what upstream's CUDA backend asks for
-GIB = 1 << 30
+BYTES_PER_JOB = {Backend.CPU: 2 << 30, Backend.METAL: 2 << 30, Backend.CUDA: 4 << 30}
 _CGROUPS = Path("/sys/fs/cgroup")
 
 
@@ -28,8 +29,8 @@ class Toolchain:
 
 def find_toolchain(listener: Listener) -> Toolchain:
     """Check for the compilers, and take CMake and Ninja from their wheels if need be."""
-    for variable, default in (("CC", "cc"), ("CXX", "c++")):
-        require_program(shlex.split(os.environ.get(variable) or default)[0])
+    for compiler in compilers():
+        program_version(compiler)
     cmake, ninja = shutil.which("cmake"), shutil.which("ninja")
     if cmake and ninja and _cmake_version(cmake) >= OLDEST_CMAKE:
         return Toolchain(Path(cmake), Path(ninja))
@@ -43,10 +44,17 @@ def find_toolchain(listener: Listener) -> Toolchain:
     return Toolchain(programs / "cmake", programs / "ninja")
 
 
-def require_program(name: str) -> Path:
-    """A compiler or git. On macOS both are stubs until the developer tools are installed."""
+def compilers() -> list[str]:
+    """The C and C++ compilers that CMake will take."""
+    named = (os.environ.get("CC", ""), "cc"), (os.environ.get("CXX", ""), "c++")
+    return [(shlex.split(command) or [default])[0] for command, default in named]
+
+
+def program_version(name: str) -> str:
+    """Of a compiler or git. They are run, since on macOS both can be mere stubs."""
+    lines: list[str] = []
     try:
-        run_tool([name, "--version"])
+        run_tool([name, "--version"], on_line=lines.append)
     except ToolError as error:
         if sys.platform == "darwin":
             advice = "`xcode-select --install`"
@@ -59,16 +67,14 @@ def require_program(name: str) -> Path:
             f"The build needs a C and a C++ compiler and git, but {error}\n"
             f"Install them with {advice}."
         ) from error
-    return Path(name)
+    return "".join(lines[:1])
 
 
 def _cmake_version(cmake: str) -> tuple[int, ...]:
-    lines: list[str] = []
     try:
-        run_tool([cmake, "--version"], on_line=lines.append)
-    except ToolError:
+        return tuple(int(part) for part in re.findall(r"\d+", program_version(cmake))[:2])
+    except BuildError:
         return ()
-    return tuple(int(part) for part in re.findall(r"\d+", "".join(lines[:1]))[:2])
 
 
 def job_count(bytes_per_job: int) -> int:

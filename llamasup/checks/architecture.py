@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from llamasup.models.gguf import Header
+from llamasup.models.memory import head_size
 from llamasup.options.generated import CacheType
 from llamasup.options.model import Options, flag_name
 from llamasup.options.rules import QUANTIZED
@@ -18,7 +19,7 @@ def model_faults(options: Options, header: Header) -> Iterator[str]:
     if header.count(".attention.key_length_mla") and len(kinds) > 1:
         yield "This model keeps K and V in one cache. Give --cache-type-k and -v the same type."
     for field, key in (("cache_type_k", "key_length"), ("cache_type_v", "value_length")):
-        head = header.count(f".attention.{key}") or _head_size(header)
+        head = head_size(header, key)
         if (kind := getattr(options, field)) in QUANTIZED and head and head % QUANTIZED_BLOCK:
             yield (
                 f"{flag_name(field)} {kind} stores blocks of {QUANTIZED_BLOCK}, which do not "
@@ -37,8 +38,3 @@ def model_warnings(options: Options, header: Header) -> Iterator[str]:
             f"--ctx-size {options.ctx_size} is more than the model was trained for, "
             f"so one request can use {trained} tokens of it."
         )
-
-
-def _head_size(header: Header) -> int | None:
-    width, heads = header.count(".embedding_length"), header.count(".attention.head_count")
-    return width // heads if width and heads else None

@@ -8,7 +8,7 @@ from typing import Any
 
 from llamasup.errors import InputError
 from llamasup.models.gguf import read_header
-from llamasup.models.shards import read_model
+from llamasup.models.shards import read_parts
 from llamasup.options.grammar import grammar_fault
 from llamasup.options.model import Options, flag_name, given, marker
 from llamasup.options.readers import json_object
@@ -73,7 +73,7 @@ def _check(field: str, path: Path, needs: Needs | None, options: Options) -> Non
         if field == "shard":
             read_header(path)
         else:
-            read_model(path, shards_are_listed=field == "model" and bool(options.shard))
+            read_parts(path, shards_are_listed=field == "model" and bool(options.shard))
     elif not os.access(path, os.F_OK):
         raise InputError(f"{path} does not exist. Check the path.")
     elif needs is Needs.FOLDER:

@@ -8,15 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from llamasup.binary import environment
-from llamasup.binary.locate import Binary, build_server, describe, find_server
+from llamasup.binary.locate import Binary, describe, find_server, obtain_server
 from llamasup.checks.access import Access, check_access
 from llamasup.checks.architecture import model_faults, model_warnings
 from llamasup.checks.devices import NAME_DEVICES, Placement, place
+from llamasup.checks.doctor import Severity, limits, stray_inputs
 from llamasup.checks.files import file_faults, without_byte_order_marks
 from llamasup.checks.parser import parser_faults
 from llamasup.errors import InputError, ServerError
 from llamasup.events import Level, Listener, Notice
-from llamasup.models.gguf import read_header
+from llamasup.models.gguf import Header, read_header
 from llamasup.models.resolve import fetch_models
 from llamasup.options.flags import Flags
 from llamasup.options.generated import PINNED
@@ -41,6 +42,7 @@ class Settings:
 @dataclass(frozen=True)
 class Plan:
     options: Options  # with every model a local file
+    header: Header
     binary: Binary
     argv: tuple[str, ...]
     environment: dict[str, str] = field(repr=False)
@@ -53,14 +55,12 @@ def plan_command(
     words: Sequence[str], own_flags: Sequence[str], settings: Settings, listener: Listener
 ) -> Plan:
     """Check a command line, building the pinned server first if there is no other."""
-    path = find_server(settings.server, listener)
-    if path is None:
+    if find_server(settings.server) is None:
         # Nobody should wait for a build to learn of a typo.
         flags = Flags(PINNED.values())
         options, faults = parse_words(words, flags, own_flags)
         _raise([*faults, *_local_faults(options, flags)[1]])
-        path = build_server(listener)
-    binary = describe(path)
+    binary = describe(obtain_server(settings.server, listener))
     options, faults = parse_words(words, binary.flags, own_flags)
     return make_plan(options, binary, settings, listener, faults)
 
@@ -105,11 +105,17 @@ def make_plan(
     if fetched != sound:
         faults += _local_faults(fetched, binary.flags)[1]
     _raise(faults)
-    for warning in _warnings(fetched, binary, placement, access):
+    assert isinstance(fetched.model, Path)
+    header = read_header(fetched.model)
+    for warning in (
+        *_warnings(fetched, binary, placement, access),
+        *model_warnings(fetched, header),
+    ):
         listener(Notice(warning, Level.WARNING))
     words = [word for argument in arguments for word in argument.words]
     return Plan(
         options=fetched,
+        header=header,
         binary=binary,
         argv=(str(binary.path), *words, *_verbosity(options)),
         environment=variables,
@@ -155,23 +161,13 @@ def _secret_parts(json_text: str) -> list[str]:
 def _warnings(
     options: Options, binary: Binary, placement: Placement, access: Access
 ) -> Iterator[str]:
-    if ignored := environment.ignored_variables(binary.variables):
-        yield f"Ignoring {', '.join(ignored)}: options come only from the command line."
-    if config := environment.user_config():
-        yield f"Ignoring {config}: options come only from the command line."
-    if environment.SYSTEM_CONFIG.exists():
-        if binary.manifest:
-            yield f"Ignoring {environment.SYSTEM_CONFIG}: options come only from the command line."
-        else:
-            yield (
-                f"{environment.SYSTEM_CONFIG} cannot be hidden from this llama-server, and may "
-                "change its options. Remove the file, or use the pinned build."
-            )
+    for finding in stray_inputs(binary):
+        yield finding.text if finding.severity is Severity.NOTE else f"{finding.text} {finding.fix}"
+    if limits(binary):
+        yield "This is not the pinned build, so some features are limited; see `llamasup doctor`."
     if placement.warning:
         yield placement.warning
     if access.open_hosts and not access.keys:
         yield f"Anyone who can reach {access.open_hosts[0]} can use the model. Set LLAMA_API_KEY."
     if options.ui and binary.manifest and not options.path:
         yield "--ui has no page to show: the pinned build has none. Serve one with --path."
-    assert isinstance(options.model, Path)
-    yield from model_warnings(options, read_header(options.model))

@@ -1,30 +1,26 @@
 """The commands and their options. The work is done elsewhere."""
 
-import contextlib
 import json
 import shlex
-import signal
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from llamasup.binary.backend import Backend
+from llamasup.cli import reports
+from llamasup.cli.common import AsJson, ServerPath, reporting
+from llamasup.cli.completion import WithServerOptions, complete_value
 from llamasup.cli.console import Console
-from llamasup.errors import InputError, LlamasupError
-from llamasup.events import Level, Notice
 
 if TYPE_CHECKING:
     from llamasup.checks.plan import Plan
 
-INTERRUPTED = 130
 DRAIN_SECONDS = 30
 
 app = typer.Typer(
     help="Run llama.cpp's llama-server so that what you asked for is what runs.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -39,11 +35,8 @@ Words = Annotated[
         help="A GGUF file or hf:OWNER/REPO[:QUANT], and any of llama-server's options, "
         "such as --flash-attn on -c 32k --port 8080.",
         show_default=False,
+        autocompletion=complete_value,
     ),
-]
-ServerPath = Annotated[
-    Path | None,
-    typer.Option("--server", help="The llama-server to use, instead of the pinned build."),
 ]
 AllowCpu = Annotated[
     bool, typer.Option("--allow-cpu", help="Run on the CPU if there is no GPU to use.")
@@ -56,10 +49,9 @@ DrainTimeout = Annotated[
     int,
     typer.Option(min=0, metavar="SECONDS", help="How long running requests may take after a stop."),
 ]
-AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
-@app.command(context_settings=_WITH_SERVER_OPTIONS)
+@app.command(cls=WithServerOptions, context_settings=_WITH_SERVER_OPTIONS)
 def run(
     context: typer.Context,
     words: Words = None,
@@ -69,7 +61,7 @@ def run(
     drain_timeout: DrainTimeout = DRAIN_SECONDS,
 ) -> None:
     """Serve one model."""
-    with _reporting(when_stopped=0) as console:
+    with reporting(when_stopped=0) as console:
         plan = _plan(context, words, server, allow_cpu, allowed_hosts, console)
         from llamasup.cli.foreground import serve_until_stopped
 
@@ -77,7 +69,7 @@ def run(
         serve_until_stopped(plan, drain_timeout, console)
 
 
-@app.command(context_settings=_WITH_SERVER_OPTIONS)
+@app.command(cls=WithServerOptions, context_settings=_WITH_SERVER_OPTIONS)
 def check(
     context: typer.Context,
     words: Words = None,
@@ -88,7 +80,7 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Check what `run` would, launch nothing, and print the command."""
-    with _reporting() as console:
+    with reporting() as console:
         argv = _plan(context, words, server, allow_cpu, allowed_hosts, console).argv
     typer.echo(json.dumps({"argv": argv}) if as_json else shlex.join(argv))
 
@@ -113,8 +105,8 @@ def build(
     force: Annotated[bool, typer.Option("--force", help="Build again, even if cached.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Build the pinned llama-server, make it the default, and print its path."""
-    with _reporting() as console:
+    """Build the pinned llama-server, and print its path."""
+    with reporting() as console:
         from llamasup.binary import build as builds
         from llamasup.binary.manifest import read_manifest
         from llamasup.binary.pin import load_pin
@@ -127,6 +119,10 @@ def build(
     manifest = read_manifest(binary)
     assert manifest is not None
     typer.echo(json.dumps({"path": str(binary), **manifest.model_dump()}) if as_json else binary)
+
+
+for report in (reports.options, reports.inspect, reports.doctor):
+    app.command()(report)
 
 
 def _plan(
@@ -145,25 +141,6 @@ def _plan(
     hosts = tuple(host.strip() for listed in allowed_hosts or [] for host in listed.split(","))
     own = [name for option in context.command.params for name in option.opts if name[0] == "-"]
     return plan_command(words, own, Settings(server, allow_cpu, hosts), console)
-
-
-@contextlib.contextmanager
-def _reporting(when_stopped: int = INTERRUPTED) -> Iterator[Console]:
-    """Turn our errors into a message and an exit status."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as for Ctrl-C
-    with contextlib.closing(Console()) as console:
-        try:
-            yield console
-        except LlamasupError as error:
-            console(Notice(str(error), Level.ERROR))
-            raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
-        except OSError as error:
-            advice = "Check permissions and free disk space; LLAMASUP_HOME moves our folders."
-            console(Notice(f"{error}. {advice}", Level.ERROR))
-            raise typer.Exit(1) from None
-        except KeyboardInterrupt:
-            console(Notice("Stopped. The same command goes on from here."))
-            raise typer.Exit(when_stopped) from None
 
 
 def main() -> None:

@@ -35,7 +35,9 @@ def convert(repository: str, snapshot: Path, kind: str, listener: Listener) -> P
             listener(Notice(f"{repository} has no GGUF file, so it is converted now, once"))
             partial = target.with_suffix(".partial")
             try:
-                _run_converter(load_pin(), snapshot, partial, kind, listener)
+                name = repository.partition("/")[2]
+                arguments: list[str | Path] = [snapshot, "--outfile", partial, "--outtype", kind]
+                _run_converter(load_pin(), [*arguments, "--model-name", name], listener)
                 partial.rename(target)
             except ToolError as error:
                 raise DownloadError(
@@ -47,7 +49,7 @@ def convert(repository: str, snapshot: Path, kind: str, listener: Listener) -> P
     return target
 
 
-def _run_converter(pin: Pin, snapshot: Path, output: Path, kind: str, listener: Listener) -> None:
+def _run_converter(pin: Pin, arguments: list[str | Path], listener: Listener) -> None:
     def report(line: str) -> None:
         if written := re.match(r"Writing: +(\d+)%", line):
             listener(Progress("Converting", int(written[1]) / 100))
@@ -55,7 +57,7 @@ def _run_converter(pin: Pin, snapshot: Path, output: Path, kind: str, listener: 
     script = prepare_source(pin, listener) / "convert_hf_to_gguf.py"
     python = helper_environment("converter", _installs(pin), listener) / "python"
     run_tool(
-        [python, script, snapshot, "--outfile", output, "--outtype", kind],
+        [python, script, *arguments],
         # Offline, because some tokenizers would fetch and run code from the hub.
         variables={"HF_HUB_OFFLINE": "1", "PYTHONDONTWRITEBYTECODE": "1"},
         on_line=report,

@@ -3,17 +3,21 @@
 import math
 import os
 import struct
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
 from llamasup.errors import InputError
+from llamasup.models.tensor_types import TENSOR_TYPES, UNKNOWN_TYPE
 
 MAX_KEYS = 1 << 16
 MAX_TENSORS = 1 << 20
 MAX_STRINGS = 1 << 23  # in all arrays together; a large vocabulary has under a million
 MAX_KEPT_BYTES = 16 << 20
 LONGEST_KEPT_STRING = 1 << 20
+MAX_LAYERS = 1024  # also the longest array that is kept
+READ_BYTES = 1 << 18
 
 _STRING, _ARRAY = 8, 9
 _SCALARS = {
@@ -21,44 +25,6 @@ _SCALARS = {
     for kind, code in {**dict(enumerate("BbHhIif?")), 10: "Q", 11: "q", 12: "d"}.items()
 }
 _U32, _U64 = _SCALARS[4], _SCALARS[10]
-# By ggml's type id: weights in a block, and bytes in a block.
-BLOCKS = {
-    0: (1, 4),
-    1: (1, 2),
-    2: (32, 18),
-    3: (32, 20),
-    6: (32, 22),
-    7: (32, 24),
-    8: (32, 34),
-    10: (256, 84),
-    11: (256, 110),
-    12: (256, 144),
-    13: (256, 176),
-    14: (256, 210),
-    15: (256, 292),
-    16: (256, 66),
-    17: (256, 74),
-    18: (256, 98),
-    19: (256, 50),
-    20: (32, 18),
-    21: (256, 110),
-    22: (256, 82),
-    23: (256, 136),
-    24: (1, 1),
-    25: (1, 2),
-    26: (1, 4),
-    27: (1, 8),
-    28: (1, 8),
-    29: (256, 56),
-    30: (1, 2),
-    34: (256, 54),
-    35: (256, 66),
-    39: (32, 17),
-    40: (64, 36),
-    41: (128, 18),
-    42: (64, 18),
-    43: (1, 1),
-}
 _IMPOSTORS = {
     b"version https://git-lfs": "It is a Git LFS pointer; run `git lfs pull`.",
     b"<": "It is a web page; download the file itself.",
@@ -66,21 +32,38 @@ _IMPOSTORS = {
     b"lmgg": "It is in the GGML format that came before; get a GGUF of the model.",
 }
 
-Value = bool | int | float | str
+Value = bool | int | float | str | tuple[int | float, ...]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Header:
-    metadata: dict[str, Value]  # without arrays and very long strings
+    metadata: dict[str, Value] = field(default_factory=dict)  # short strings and arrays only
+    lengths: dict[str, int] = field(default_factory=dict)  # of every array
+    weights_by_type: Counter[str] = field(default_factory=Counter)
+    tensor_bytes: int = 0
 
     @property
     def architecture(self) -> str:
-        return str(self.metadata.get("general.architecture", ""))
+        return self.text("general.architecture") or ""
+
+    def text(self, key: str) -> str | None:
+        value = self._get(key)
+        return value if isinstance(value, str) else None
 
     def count(self, key: str) -> int | None:
-        """A whole number. A leading dot stands for the architecture's prefix."""
-        value = self.metadata.get(self.architecture + key if key.startswith(".") else key)
-        return value if isinstance(value, int) else None
+        value = self._get(key)
+        return value if isinstance(value, int) and value >= 0 else None
+
+    def per_layer(self, key: str) -> list[int]:
+        """A count that is given either once or for each layer."""
+        value = self._get(key)
+        if not isinstance(value, tuple):
+            value = (self.count(key) or 0,) * min(self.count(".block_count") or 0, MAX_LAYERS)
+        return [item for item in value if isinstance(item, int) and item > 0]
+
+    def _get(self, key: str) -> Value | None:
+        """A leading dot stands for the architecture's prefix."""
+        return self.metadata.get(self.architecture + key if key.startswith(".") else key)
 
 
 class _Damaged(Exception):
@@ -128,6 +111,7 @@ class _Reader:
         self._size = os.fstat(file.fileno()).st_size
         self._strings_left = MAX_STRINGS
         self._bytes_left = MAX_KEPT_BYTES
+        self._header = Header()
 
     def header(self) -> Header:
         if (version := self._integer(_U32)) not in (2, 3):
@@ -135,12 +119,11 @@ class _Reader:
         tensors, keys = self._integer(_U64), self._integer(_U64)
         if tensors > MAX_TENSORS or keys > MAX_KEYS:
             raise _Damaged(f"it claims {tensors} tensors and {keys} keys")
-        metadata = {}
+        header = self._header
         for _ in range(keys):
-            key, value = self._string(), self._value(self._integer(_U32))
-            if key is not None and value is not None:
-                metadata[key] = value
-        header = Header(metadata)
+            key = self._string() or ""
+            if (value := self._value(key, self._integer(_U32))) is not None:
+                header.metadata[key] = value
         data_size = max((self._tensor_end() for _ in range(tensors)), default=0)
         alignment = header.count("general.alignment") or 32
         expected = self._file.tell() + -self._file.tell() % alignment + data_size
@@ -153,40 +136,60 @@ class _Reader:
         if (rank := self._integer(_U32)) > 4:
             raise _Damaged(f"a tensor has {rank} dimensions")
         weights = math.prod(self._integer(_U64) for _ in range(rank))
-        # Of a type that is newer than this table, only the start is known.
-        block_weights, block_bytes = BLOCKS.get(self._integer(_U32), (1, 0))
-        return self._integer(_U64) + weights // block_weights * block_bytes
+        kind = TENSOR_TYPES.get(self._integer(_U32), UNKNOWN_TYPE)
+        size = weights // kind.block_weights * kind.block_bytes
+        self._header.weights_by_type[kind.name] += weights
+        self._header.tensor_bytes += size
+        return self._integer(_U64) + size
 
-    def _value(self, kind: int) -> Value | None:
+    def _value(self, key: str, kind: int) -> Value | None:
         if kind == _STRING:
             return self._string()
         if kind == _ARRAY:
-            self._skip_array(self._integer(_U32), self._integer(_U64))
-            return None
+            item_kind, self._header.lengths[key] = self._integer(_U32), self._integer(_U64)
+            return self._array(item_kind, self._header.lengths[key])
         if kind not in _SCALARS:
             raise _Damaged(f"a value has the unknown type {kind}")
         value: Value = _SCALARS[kind].unpack(self._read(_SCALARS[kind].size))[0]
         return value
 
-    def _skip_array(self, kind: int, length: int) -> None:
-        if kind in _SCALARS:
-            self._skip(length * _SCALARS[kind].size)
-            return
+    def _array(self, kind: int, length: int) -> Value | None:
+        if layout := _SCALARS.get(kind):
+            if length <= MAX_LAYERS:
+                self._keep(length * 40)  # a number and its place in a tuple
+                return tuple(
+                    item for (item,) in layout.iter_unpack(self._read(length * layout.size))
+                )
+            self._skip(length * layout.size)
+            return None
         self._strings_left -= length
         if kind != _STRING or self._strings_left < 0:
             raise _Damaged(f"an array has {length} items of type {kind}")
-        for _ in range(length):
-            self._skip(self._integer(_U64))
+        self._skip_strings(length)
+        return None
+
+    def _skip_strings(self, count: int) -> None:
+        """A block at a time, as a vocabulary is most of a header."""
+        while count:
+            block = self._read(_U64.size) + self._file.read(READ_BYTES)
+            offset, last = 0, len(block) - _U64.size
+            while count and offset <= last:
+                offset += _U64.size + _U64.unpack_from(block, offset)[0]
+                count -= 1
+            self._skip(offset - len(block))
 
     def _string(self) -> str | None:
         length = self._integer(_U64)
         if length > LONGEST_KEPT_STRING:
             self._skip(length)
             return None
-        self._bytes_left -= length
-        if self._bytes_left < 0:
-            raise _Damaged(f"its text is over {MAX_KEPT_BYTES >> 20} MiB")
+        self._keep(length)
         return self._read(length).decode(errors="replace")
+
+    def _keep(self, size: int) -> None:
+        self._bytes_left -= size
+        if self._bytes_left < 0:
+            raise _Damaged(f"its settings take over {MAX_KEPT_BYTES >> 20} MiB")
 
     def _integer(self, layout: struct.Struct) -> int:
         return int.from_bytes(self._read(layout.size), "little")

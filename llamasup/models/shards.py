@@ -17,18 +17,18 @@ def shard_names(name: str) -> list[str]:
     return [f"{match[1]}-{index:05}-of-{match[3]}.gguf" for index in range(1, int(match[3]) + 1)]
 
 
-def read_model(path: Path, *, shards_are_listed: bool = False) -> Header:
-    """A model's header, once each of its files is known to be whole."""
+def read_parts(path: Path, *, shards_are_listed: bool = False) -> dict[Path, Header]:
+    """The header of each of a model's files, all of them whole."""
     header = read_header(path)
     count = header.count("split.count") or 1
     if count == 1:
-        return header
+        return {path: header}
     shards = [path.with_name(name) for name in shard_names(path.name)]
     if header.count("split.no"):
         first = f", {shards[0]}" if len(shards) > 1 else ""
         raise InputError(f"{path} is a later part of a split model. Name the first{first}.")
     if shards_are_listed:
-        return header
+        return {path: header}
     if len(shards) != count or shards[0] != path:
         raise InputError(
             f"{path} is the first of {count} parts, and the others are found by its name. "
@@ -36,6 +36,4 @@ def read_model(path: Path, *, shards_are_listed: bool = False) -> Header:
         )
     if missing := [shard.name for shard in shards if not shard.exists()]:
         raise InputError(f"{path} is split, and lacks {', '.join(missing)}. Put all in one folder.")
-    for shard in shards[1:]:
-        read_header(shard)
-    return header
+    return {path: header} | {shard: read_header(shard) for shard in shards[1:]}

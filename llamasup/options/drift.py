@@ -1,37 +1,72 @@
-"""What to say about an option that a binary does not take. Nothing is rewritten quietly."""
+"""Upstream's breaking changes. Error messages and docs/upstream-changes.md both come from here."""
 
 import difflib
-from collections.abc import Iterable
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
 
-_CHANGES = {
-    ("--tensor-read-lazy",): "Use --lazy-mode, which takes the same values.",
-    ("--draft", "--draft-n", "--draft-max"): (
-        "Use --spec-draft-n-max for a draft model, or --spec-ngram-mod-n-max."
+
+@dataclass(frozen=True)
+class Removal:
+    names: tuple[str, ...]
+    by: str  # the first build that was seen without them
+    advice: str
+
+    @property
+    def successors(self) -> list[str]:
+        return re.findall(r"--[\w-]+", self.advice)
+
+
+_NOTHING = "Leave it out; nothing replaces it."
+REMOVALS = (
+    Removal(("--tensor-read-lazy",), "1.0.0", "Use --lazy-mode, which takes the same values."),
+    Removal(("--no-mmap",), "1.0.0", "Use --load-mode none."),
+    Removal(("--mmap",), "1.0.0", "Use --load-mode mmap."),
+    Removal(
+        ("--mlock",), "1.0.0", "Use --load-mode mmap+mlock, or mlock alone to do without mmap."
     ),
-    ("--draft-min", "--draft-n-min"): (
-        "Use --spec-draft-n-min for a draft model, or --spec-ngram-mod-n-min."
+    Removal(("--direct-io", "-dio"), "1.0.0", "Use --load-mode dio."),
+    Removal(
+        ("--no-direct-io", "-ndio"), "1.0.0", "Leave it out; direct I/O is off unless asked for."
     ),
-    ("--spec-ngram-size-n",): "Use the method's own, such as --spec-ngram-simple-size-n.",
-    ("--spec-ngram-size-m",): "Use the method's own, such as --spec-ngram-simple-size-m.",
-    ("--spec-ngram-min-hits",): "Use the method's own, such as --spec-ngram-simple-min-hits.",
-    ("--no-mmap",): "Use --load-mode none.",
-    ("--mmap",): "Use --load-mode mmap.",
-    ("--mlock",): "Use --load-mode mmap+mlock, or --load-mode mlock to do without mmap.",
-    ("--direct-io", "-dio"): "Use --load-mode dio.",
-    ("--no-direct-io", "-ndio"): "Leave it out; only --load-mode dio uses direct I/O.",
-    ("--checkpoint-every-n-tokens", "-cpent"): "The nearest is --checkpoint-min-step.",
-    (
-        *("--defrag-thold", "-dt", "--verbose-prompt", "--ctx-size-draft", "-cd", "--spec-replace"),
-        *("--model-vocoder", "-mv", "--tts-use-guide-tokens"),
-    ): "Leave it out; nothing replaces it.",
-}
-REPLACEMENTS = {name: advice for names, advice in _CHANGES.items() for name in names}
+    Removal(
+        ("--checkpoint-every-n-tokens", "-cpent"), "1.0.0", "The nearest is --checkpoint-min-step."
+    ),
+    Removal(("--defrag-thold", "-dt"), "1.0.0", _NOTHING),
+    Removal(("--model-vocoder", "-mv", "--tts-use-guide-tokens"), "1.0.0", _NOTHING),
+    Removal(
+        ("--draft-max", "--draft", "--draft-n"),
+        "b9222",
+        "Use --spec-draft-n-max for a draft model, or --spec-ngram-mod-n-max.",
+    ),
+    Removal(
+        ("--draft-min", "--draft-n-min"),
+        "b9222",
+        "Use --spec-draft-n-min for a draft model, or --spec-ngram-mod-n-min.",
+    ),
+    *(
+        Removal(
+            (f"--spec-ngram-{setting}",),
+            "b9222",
+            f"Use the method's own, such as --spec-ngram-simple-{setting}.",
+        )
+        for setting in ("size-n", "size-m", "min-hits")
+    ),
+    Removal(("--verbose-prompt", "--ctx-size-draft", "-cd", "--spec-replace"), "b9222", _NOTHING),
+)
+REMOVAL_BY_SPELLING = {name: removal for removal in REMOVALS for name in removal.names}
 
 
-def not_an_option(spelling: str, known: Iterable[str]) -> str:
-    """The fault for a spelling that is unknown, or listed only as removed."""
-    if advice := REPLACEMENTS.get(spelling):
-        return f"{spelling} was removed from llama-server. {advice}"
-    nearest = difflib.get_close_matches(spelling, [name for name in known if name != spelling], n=1)
-    advice = f"Did you mean {nearest[0]}?" if nearest else "Its --help lists what it takes."
-    return f"{spelling} is not an option of this llama-server. {advice}"
+def removed(spelling: str, known: Collection[str]) -> str | None:
+    """The fault for a removed option, unless this binary is from before its successor too."""
+    removal = REMOVAL_BY_SPELLING.get(spelling)
+    if removal and all(successor in known for successor in removal.successors):
+        return f"{spelling} was removed from llama-server. {removal.advice}"
+    return None
+
+
+def not_an_option(spelling: str, known: Collection[str]) -> str:
+    """The fault for a spelling that is not among the `known` ones."""
+    nearest = difflib.get_close_matches(spelling, known, n=1)
+    advice = f"Did you mean {nearest[0]}?" if nearest else "`llamasup options` lists them."
+    return removed(spelling, known) or f"{spelling} is not an option of this llama-server. {advice}"

@@ -25,19 +25,35 @@ class Flag:
     def spellings(self) -> tuple[str, ...]:
         return self.names + self.negations
 
+    @property
+    def listed_choices(self) -> tuple[str, ...]:
+        """The choices, or else the bullet points, which may leave some out."""
+        bullets = re.findall(r"^- ([\w+-]+)(?: \(default\))?:", self.description, re.MULTILINE)
+        return self.choices or tuple(bullets)
+
+    @property
+    def default(self) -> str | None:
+        """As the description states it, which is not always true."""
+        match = re.search(r"default: +([^,;()]+)", " ".join(self.description.split()))
+        return (match[1].strip(" '\"") or None) if match else None
+
 
 class Flags:
-    """All the entries of a help text, found by any of their spellings."""
+    """The entries of a help text. Those that still work are found by any of their spellings."""
 
     def __init__(self, flags: Iterable[Flag]) -> None:
         self._flags = tuple(flags)
-        self.by_spelling = {name: flag for flag in self._flags for name in flag.spellings}
+        self.live = tuple(flag for flag in self._flags if not flag.removed)
+        self.by_spelling = {name: flag for flag in self.live for name in flag.spellings}
 
     def __iter__(self) -> Iterator[Flag]:
         return iter(self._flags)
 
     def __contains__(self, spelling: str) -> bool:
         return spelling in self.by_spelling
+
+    def has_any(self, spellings: Iterable[str]) -> bool:
+        return any(spelling in self for spelling in spellings)
 
 
 def long_name(spellings: Iterable[str]) -> str:
@@ -61,7 +77,7 @@ def parse_help(text: str) -> Flags:
         else:
             raise ValueError(f"line {number} is neither an option nor a description: {line!r}")
     flags = Flags(_flag(head, lines) for head, lines in entries)
-    if "--model" not in flags or "--host" not in flags:
+    if "--model" not in flags or "--host" not in flags:  # a cut text, or another program's
         raise ValueError("it does not list --model and --host")
     return flags
 

@@ -11,7 +11,7 @@ from pydantic import BaseModel, SecretStr
 
 from llamasup.options import values
 from llamasup.options.flags import Flag
-from llamasup.options.readers import Choice
+from llamasup.options.values import Choice
 
 
 class FlashAttn(Choice):

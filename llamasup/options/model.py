@@ -10,9 +10,10 @@ from pydantic import BeforeValidator, ConfigDict, SecretStr, ValidationError
 
 from llamasup.errors import InputError
 from llamasup.options import readers
-from llamasup.options.drift import REPLACEMENTS, not_an_option
+from llamasup.options.drift import not_an_option
 from llamasup.options.flags import long_name
 from llamasup.options.generated import PINNED, Fields, Inputs
+from llamasup.options.values import Choice
 
 FIELD_BY_SPELLING = {name: field for field, flag in PINNED.items() for name in flag.spellings}
 
@@ -113,6 +114,11 @@ def marker(field: str, kind: type[Marker]) -> Marker | None:
     return next((part for part in type_parts(field) if isinstance(part, kind)), None)
 
 
+def enum_of(field: str) -> type[Choice] | None:
+    kinds = (part for part in type_parts(field) if isinstance(part, type))
+    return next((kind for kind in kinds if issubclass(kind, Choice)), None)
+
+
 def is_secret(field: str) -> bool:
     return SecretStr in type_parts(field)
 
@@ -135,8 +141,8 @@ def _by_field(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
         spelling = spelled(key)
         field = key if key == "extra" else FIELD_BY_SPELLING.get(spelling)
         if field is None:
-            hint = "" if spelling in REPLACEMENTS else " Another binary's options go in `extra`."
-            faults.append(not_an_option(spelling, FIELD_BY_SPELLING) + hint)
+            hint = "For a binary that has it, use `extra`."
+            faults.append(f"{not_an_option(spelling, FIELD_BY_SPELLING)} {hint}")
         elif field in fields:
             faults.append(f"{spelling} is given twice, under two of its names. Keep one.")
         elif field != "extra" and spelling in PINNED[field].negations:

@@ -5,42 +5,18 @@ import math
 import os
 import re
 from collections.abc import Callable, Mapping
-from enum import StrEnum
 from pathlib import Path
-from typing import Any, NamedTuple
-
-from pydantic import GetCoreSchemaHandler, SecretStr
-from pydantic_core import core_schema
+from typing import NamedTuple
 
 INT32_MAX = 2**31 - 1
 FLOAT32_MAX = 3.4e38
 HUB_PREFIX = "hf:"
 DECIMAL = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 
-_TRUTH = {
+TRUTH = {
     **dict.fromkeys(("on", "true", "yes", "enabled", "1"), True),
     **dict.fromkeys(("off", "false", "no", "disabled", "0"), False),
 }
-
-
-class Choice(StrEnum):
-    """One of a closed set of words, in any letter case."""
-
-    @classmethod
-    def __get_pydantic_core_schema__(
-        cls, source: Any, handler: GetCoreSchemaHandler
-    ) -> core_schema.CoreSchema:
-        return core_schema.no_info_before_validator_function(cls._read, handler(source))
-
-    @classmethod
-    def _read(cls, value: object) -> "Choice":
-        members = {member.value.replace("-", "_"): member for member in cls}
-        word = str(value).strip().lower().replace("-", "_")
-        if "on" in members and word in _TRUTH:
-            word = "on" if _TRUTH[word] else "off"
-        if word not in members:
-            raise ValueError(f"{value!r} is not a choice. Use one of: {', '.join(cls)}.")
-        return members[word]
 
 
 class ScaledFile(NamedTuple):
@@ -58,7 +34,7 @@ class LogitBias(NamedTuple):
 
 
 def switch(value: object) -> bool:
-    truth = _TRUTH.get(str(value).strip().lower())
+    truth = TRUTH.get(str(value).strip().lower())
     if truth is None:
         raise ValueError(f"{value!r} is neither on nor off. Use one of the two.")
     return truth
@@ -136,15 +112,6 @@ def matching(pattern: str, form: str) -> Callable[[object], str]:
         return text(value)
 
     return read
-
-
-def secret(read: Callable[[object], str]) -> Callable[[object], SecretStr]:
-    """Wrap a reader whose messages do not repeat the value."""
-
-    def read_secret(value: object) -> SecretStr:
-        return SecretStr(read(value.get_secret_value() if isinstance(value, SecretStr) else value))
-
-    return read_secret
 
 
 def api_key(value: object) -> str:

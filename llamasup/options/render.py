@@ -6,16 +6,21 @@ from pathlib import Path
 from typing import Any
 
 from llamasup.options import roles
-from llamasup.options.drift import not_an_option
+from llamasup.options.drift import not_an_option, removed
 from llamasup.options.flags import Flag, Flags, long_name
 from llamasup.options.generated import PINNED
 from llamasup.options.model import Options, flag_name, given, marker
 from llamasup.options.readers import DECIMAL, LogitBias, ScaledFile
 from llamasup.options.values import Items
 
-_NOT_IN_ARGV = roles.PROXY | roles.LOG | roles.DOWNLOAD
+_ANOTHER_BINARY = "Leave it out, or use a binary that takes it."
 # Each sets several other options, so it goes first and what the user spelled out wins.
 _BUNDLES = ("spec_default", "agent")
+# Values that only some binaries know. Those that do say so in the option's description.
+_SPECIAL_VALUES = {
+    **dict.fromkeys(("parallel", "repeat_last_n", "dry_penalty_last_n"), (-1,)),
+    **dict.fromkeys(("n_gpu_layers", "spec_draft_ngl"), ("auto", "all")),
+}
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,7 @@ class _Inexpressible(Exception):
 
 def render(options: Options, flags: Flags) -> tuple[list[Argument], list[str]]:
     """The worker's arguments, and a fault for each option that this binary cannot take."""
-    fields = {key: value for key, value in given(options).items() if key not in _NOT_IN_ARGV}
+    fields = {key: value for key, value in given(options).items() if key not in roles.OURS}
     extra = dict(fields.pop("extra", ()))
     ordered = sorted(fields, key=lambda field: (field != "model", field not in _BUNDLES))
     arguments: list[Argument] = []
@@ -60,15 +65,16 @@ def _typed(field: str, value: Any, flags: Flags) -> list[list[str]]:
     on = [word for word in (name, *pinned.names) if word in flags]
     off = sorted((word for word in pinned.negations if word in flags), key=lambda w: w[1] != "-")
     if not on and not off:
-        raise _Inexpressible(
-            f"{name} is not in this llama-server. Leave it out, or use the pinned build."
-        )
+        missing = f"{name} is not in this llama-server. {_ANOTHER_BINARY}"
+        raise _Inexpressible(removed(name, flags.by_spelling) or missing)
     if pinned.arity == 0:
         # Older binaries have only the spelling that departs from their default.
         return [spellings[:1] for spellings in [on if value else off] if spellings]
     flag = flags.by_spelling[on[0]]
     if field in roles.SECRET_VARIABLES:
         return []
+    if value in _SPECIAL_VALUES.get(field, ()) and str(value) not in flag.description:
+        raise _cannot_say(on[0], str(value), "which has no such value")
     items = marker(field, Items)
     if items is None:
         return _use(on[0], flag, _words(value, flag))
@@ -76,7 +82,10 @@ def _typed(field: str, value: Any, flags: Flags) -> list[list[str]]:
     if items.join_with:
         for words in written:
             _check_choice(on[0], flag, words[0])
-        return [[on[0], items.join_with.join(words[0] for words in written)]]
+        joined = items.join_with.join(words[0] for words in written)
+        if len(written) > 1 and "," not in flag.hint and "separated" not in flag.description:
+            raise _cannot_say(on[0], joined, "where the option takes one item")
+        return [[on[0], joined]]
     if items.quoted and "comma" in flag.description:
         written = [[_csv_quoted(word) for word in words] for words in written]
     return [use for words in written for use in _use(on[0], flag, words)]
@@ -86,12 +95,16 @@ def _use(spelling: str, flag: Flag, values: list[str]) -> list[list[str]]:
     if flag.arity == 0 and values in (["on"], ["off"]):  # it was a bare switch once
         return [[spelling]] if values == ["on"] else []
     if flag.arity != len(values):
-        raise _Inexpressible(
-            f"{spelling} {' '.join(values)} cannot be said to this llama-server, where the option "
-            f"takes {flag.arity or 'no'} values. Leave it out, or use the pinned build."
-        )
+        shape = f"takes {flag.hint}" if flag.arity else "is a switch, either on or off"
+        raise _cannot_say(spelling, " ".join(values), f"where the option {shape}")
     _check_choice(spelling, flag, values[0])
     return [[spelling, *values]]
+
+
+def _cannot_say(spelling: str, value: str, why: str) -> _Inexpressible:
+    return _Inexpressible(
+        f"{spelling} {value} cannot be said to this llama-server, {why}. {_ANOTHER_BINARY}"
+    )
 
 
 def _check_choice(spelling: str, flag: Flag, value: str) -> None:
@@ -125,7 +138,7 @@ def _csv_quoted(word: str) -> str:
 
 def _extra(spelling: str, value: bool | tuple[str, ...], flags: Flags) -> list[list[str]]:
     flag = flags.by_spelling.get(spelling)
-    if flag is None or flag.removed:
+    if flag is None:
         raise _Inexpressible(not_an_option(spelling, flags.by_spelling))
     if reason := roles.refusal(long_name(flag.names)):
         raise _Inexpressible(f"{spelling} {reason}")

@@ -9,11 +9,18 @@ PROXY = frozenset(
 )
 LOG = frozenset(
     {
-        *("log_disable", "log_file", "log_jsonl", "log_colors", "log_prefix", "log_timestamps"),
+        *("log_disable", "log_file", "log_jsonl", "log_prefix", "log_timestamps"),
         *("verbose", "verbosity"),
     }
 )
-DOWNLOAD = frozenset({"hf_repo", "hf_file", "hf_token", "spec_draft_hf", "model_url", "mmproj_url"})
+DOWNLOAD = frozenset(
+    {
+        *("hf_repo", "hf_file", "hf_token", "spec_draft_hf"),
+        *("model_url", "mmproj_url", "mmproj_auto", "offline"),
+    }
+)
+# These work with any binary, whether or not it has them.
+OURS = PROXY | LOG | DOWNLOAD
 
 # Handed over in the environment, since anyone on the machine can read an argv.
 SECRET_VARIABLES = {"mcp_servers_json": "LLAMA_ARG_MCP_SERVERS_JSON"}
@@ -28,8 +35,8 @@ def refusal(spelling: str) -> str | None:
     """Why an option is never run under llamasup. Takes its first long spelling."""
     if spelling in PRINT_AND_EXIT:
         return (
-            "prints and exits instead of serving. Ask the binary itself, as in "
-            f'`"$(llamasup build)" {spelling}`.'
+            "prints and exits instead of serving. Use `llamasup options` or `llamasup doctor`, "
+            "or ask the binary itself."
         )
     if spelling.startswith("--models-"):
         return "belongs to router mode, which is not supervised. Use `llamasup run` for each model."

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from llamasup.options.flags import Flags
-from llamasup.options.generated import CacheType, FlashAttn, Pooling, SplitMode
+from llamasup.options.generated import CacheType, FlashAttn, Pooling, Sampler, SplitMode
 from llamasup.options.grammar import grammar_fault
 from llamasup.options.model import Options, flag_name, given
 
@@ -34,6 +34,7 @@ def rule_faults(options: Options, flags: Flags) -> list[str]:
         *_projector(options),
         *_template(options, flags),
         *_grammar(options),
+        *_samplers(options, flags),
     ]
 
 
@@ -113,3 +114,10 @@ def _template(options: Options, flags: Flags) -> Iterator[str]:
 def _grammar(options: Options) -> Iterator[str]:
     if options.grammar and (fault := grammar_fault(options.grammar)):
         yield f"--grammar {fault}"
+
+
+def _samplers(options: Options, flags: Flags) -> Iterator[str]:
+    """A binary only warns of a sampler that it lacks, and goes on without it."""
+    named = Sampler.ADAPTIVE_P in (options.samplers or ()) or "a" in (options.sampler_seq or "")
+    if named and "--adaptive-target" not in flags:
+        yield "The sampler adaptive_p is not in this llama-server. Leave it out of the chain."

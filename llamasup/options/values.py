@@ -3,8 +3,9 @@
 import csv
 import io
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import Enum, StrEnum, auto
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -14,6 +15,26 @@ from pydantic_core import core_schema
 
 from llamasup.options import readers as read
 from llamasup.options.readers import DECIMAL, LogitBias, ScaledFile
+
+
+class Choice(StrEnum):
+    """One of a closed set of words, in any letter case."""
+
+    @classmethod
+    def __get_pydantic_core_schema__(
+        cls, source: Any, handler: GetCoreSchemaHandler
+    ) -> core_schema.CoreSchema:
+        return core_schema.no_info_before_validator_function(cls.read, handler(source))
+
+    @classmethod
+    def read(cls, value: object) -> "Choice":
+        members = {member.value.replace("-", "_"): member for member in cls}
+        word = str(value).strip().lower().replace("-", "_")
+        if "on" in members and word in read.TRUTH:
+            word = "on" if read.TRUTH[word] else "off"
+        if word not in members:
+            raise ValueError(f"{value!r} is not a choice. Use one of: {', '.join(cls)}.")
+        return members[word]
 
 
 class Needs(Enum):
@@ -50,6 +71,17 @@ class Items:
             return self.split(value)
         several = isinstance(value, list | tuple) and not isinstance(value, ScaledFile | LogitBias)
         return value if several else [value]
+
+
+def _secret(reader: Callable[[object], str]) -> Callable[[object], SecretStr]:
+    """Wrap a reader whose messages do not repeat the value."""
+
+    def read_secret(value: object) -> SecretStr:
+        return SecretStr(
+            reader(value.get_secret_value() if isinstance(value, SecretStr) else value)
+        )
+
+    return read_secret
 
 
 def _some_keys(keys: object) -> object:
@@ -100,9 +132,9 @@ CpuRange = Annotated[str, Read(read.cpu_range)]
 CpuMask = Annotated[str, Read(read.matching("(0x)?[0-9a-fA-F]+", "a hex mask, such as 0xff"))]
 SamplerLetters = Annotated[str, Read(read.matching("[adeikmpstxy]+", "letters from adeikmpstxy"))]
 
-Secret = Annotated[SecretStr, Read(read.secret(read.text))]
-SecretJson = Annotated[SecretStr, Read(read.secret(read.json_object))]
-SecretUrl = Annotated[SecretStr, Read(read.secret(read.url))]  # it may be signed
+Secret = Annotated[SecretStr, Read(_secret(read.text))]
+SecretJson = Annotated[SecretStr, Read(_secret(read.json_object))]
+SecretUrl = Annotated[SecretStr, Read(_secret(read.url))]  # it may be signed
 
 AnyPath = Annotated[Path, Read(read.path)]
 File = Annotated[AnyPath, Needs.FILE]
@@ -110,7 +142,7 @@ Folder = Annotated[AnyPath, Needs.FOLDER]
 GgufFile = Annotated[AnyPath, Needs.GGUF]
 ModelSource = Annotated[Path | str, Read(read.model_source), Needs.GGUF]  # a str starts with hf:
 
-_Key = Annotated[SecretStr, Read(read.secret(read.api_key))]
+_Key = Annotated[SecretStr, Read(_secret(read.api_key))]
 _Word = Annotated[str, Read(read.matching(r"[^,\s]+", "one word"))]
 _Name = Annotated[str, Read(read.matching("[^,]+", "a name without commas"))]
 _HostPort = Annotated[str, Read(read.matching(r"[^,\s]+:\d{1,5}", "HOST:PORT"))]

@@ -1,5 +1,6 @@
 """Reading a command line's words, as llama-server would name them, into `Options`."""
 
+import itertools
 import re
 from collections import deque
 from collections.abc import Sequence
@@ -12,13 +13,13 @@ from llamasup.options.generated import PINNED
 from llamasup.options.model import (
     FIELD_BY_SPELLING,
     Options,
+    enum_of,
     is_secret,
     marker,
     salvage,
     spelled,
-    type_parts,
 )
-from llamasup.options.readers import HUB_PREFIX, Choice
+from llamasup.options.readers import DECIMAL, HUB_PREFIX, TRUTH
 from llamasup.options.values import Items
 
 
@@ -48,8 +49,8 @@ class _Parser:
         self.faults: list[str] = []
         self._words = deque(words)
         self._flags = flags
-        listed = (name for flag in flags if not flag.removed for name in flag.spellings)
-        self._known = {*FIELD_BY_SPELLING, *listed, *ours}
+        handled = (name for field in roles.OURS for name in PINNED[field].spellings)
+        self._known = {*flags.by_spelling, *handled, *ours}
 
     def parse(self) -> None:
         loose: list[tuple[str, str | None]] = []  # each with the option that came before it
@@ -71,8 +72,8 @@ class _Parser:
     def _option(self, spelling: str, attached: list[str]) -> None:
         field = FIELD_BY_SPELLING.get(spelling)
         flag = self._flag(spelling)
-        if flag is None or flag.removed:
-            self.faults.append(self._unknown(spelling, flag))
+        if flag is None:
+            self.faults.append(self._unknown(spelling))
             # What follows is probably its value, and may be a secret: do not report it too.
             following = self._words[0] if self._words and not attached else "--none"
             if not (_is_flag(following) or _is_model(following)):
@@ -82,16 +83,30 @@ class _Parser:
             self._values(spelling, flag, attached)
         elif flag.arity == 0 and attached:
             self.faults.append(f"{spelling} is a switch. Write it without a value.")
-        elif (values := self._values(spelling, flag, attached)) is not None:
+        elif (
+            values := self._older_shape(flag, attached) or self._values(spelling, flag, attached)
+        ) is not None:
             self._store(spelling, field, values)
 
     def _flag(self, spelling: str) -> Flag | None:
-        """A typed option is written the same way for every binary."""
+        """A typed option can be written in today's shape, whatever the binary."""
         field = FIELD_BY_SPELLING.get(spelling)
         return PINNED[field] if field else self._flags.by_spelling.get(spelling)
 
-    def _unknown(self, spelling: str, flag: Flag | None) -> str:
-        if flag is None and (reason := roles.refusal(spelling)):
+    def _older_shape(self, pinned: Flag, attached: list[str]) -> list[str] | None:
+        """The value in today's shape, if it is written as this older binary takes it."""
+        own = self._flags.by_spelling.get(long_name(pinned.names))
+        if attached or own is None or pinned.arity != 1:
+            return None
+        first, second = [*itertools.islice(self._words, 2), "", ""][:2]
+        if own.arity == 0 and first.lower() not in (*TRUTH, "auto"):
+            return ["on"]
+        if own.arity == 2 and re.fullmatch(DECIMAL, second):
+            return [f"{self._words.popleft()}:{self._words.popleft()}"]
+        return None
+
+    def _unknown(self, spelling: str) -> str:
+        if reason := roles.refusal(spelling):
             return f"{spelling} {reason}"
         if (glued := re.fullmatch(r"(-[A-Za-z]+)(\d\w*)", spelling)) and glued[1] in self._known:
             return f"{spelling} needs a space before its value. Write {glued[1]} {glued[2]}."
@@ -114,8 +129,8 @@ class _Parser:
             fault += ", but what follows looks like an option"
         else:
             fault += f", but is followed by the option {following}"
-        if choices := _choices(field):
-            advice = f"Follow it with one of: {', '.join(choices)}."
+        if field and (enum := enum_of(field)):
+            advice = f"Follow it with one of: {', '.join(enum)}."
         self.faults.append(f"{fault}. {advice}")
         return None
 
@@ -140,8 +155,3 @@ class _Parser:
         if after in FIELD_BY_SPELLING and is_secret(FIELD_BY_SPELLING[after]):
             return f"{after} is followed by more than one word. Quote its value."
         return f"{word!r} belongs to no option, and the model is named already. Remove or quote it."
-
-
-def _choices(field: str | None) -> list[str]:
-    kinds = (part for part in type_parts(field) if isinstance(part, type)) if field else ()
-    return [choice for kind in kinds if issubclass(kind, Choice) for choice in kind]

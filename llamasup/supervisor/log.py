@@ -11,6 +11,7 @@ TAIL_LINES = 200
 LINE_BYTES = 16 << 10  # the rest of a longer line is dropped
 
 _PREFIX = re.compile(r"\d+\.\d\d\.\d{3}\.\d{3} ([DIWE]) ")
+_COLOUR = re.compile(r"\033\[[\d;]*m")
 _LEVELS = {"D": Level.DEBUG, "I": Level.INFO, "W": Level.WARNING, "E": Level.ERROR}
 # Untrue of the list options that we repeat: their values add up.
 _FALSE_ALARM = "specified multiple times, use comma-separated values"
@@ -39,7 +40,7 @@ class WorkerLog(asyncio.Protocol):
         self.ended.set()
 
     def _record(self, raw: bytes) -> None:
-        text = raw.decode(errors="replace").rstrip()
+        text = _COLOUR.sub("", raw.decode(errors="replace")).rstrip()
         if not text or _FALSE_ALARM in text:
             return
         for secret in self._secrets:

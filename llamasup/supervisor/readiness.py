@@ -15,8 +15,11 @@ POLL_SECONDS = 0.01
 
 @dataclass(frozen=True)
 class Loaded:
-    # The devices that hold part of the model or its cache; None if the binary does not say.
-    devices: tuple[str, ...] | None = None
+    """What the server reports of itself; None where it does not say."""
+
+    devices: tuple[str, ...] | None  # those that hold part of the model or its cache
+    slots: int | None
+    context: int | None  # for one request
 
 
 async def wait_until_loaded(socket: Path, on_progress: Callable[[float], None]) -> Loaded:
@@ -27,28 +30,33 @@ async def wait_until_loaded(socket: Path, on_progress: Callable[[float], None]) 
     ) as client:
         while True:
             with contextlib.suppress(httpx.TransportError):  # not listening yet, or exiting
-                if loaded := await _follow_events(client, on_progress):
-                    return loaded
+                event = await _follow_events(client, on_progress)
                 # Older binaries have no event stream.
-                while (await client.get("/health")).status_code != httpx.codes.OK:
+                while not event and not (await client.get("/health")).is_success:
                     await asyncio.sleep(POLL_SECONDS)
-                return Loaded()
+                props = (await client.get("/props")).json()
+                return Loaded(
+                    devices=_devices_in_use(event.get("memory")),
+                    slots=props.get("total_slots"),
+                    context=props.get("default_generation_settings", {}).get("n_ctx"),
+                )
             await asyncio.sleep(POLL_SECONDS)
 
 
 async def _follow_events(
     client: httpx.AsyncClient, on_progress: Callable[[float], None]
-) -> Loaded | None:
+) -> dict[str, Any]:
+    """The event that ends the load; empty if none came."""
     async with client.stream("GET", "/models/sse") as response:
         async for line in response.aiter_lines():
             if not line.startswith("data: "):
                 continue
-            data = json.loads(line.removeprefix("data: ")).get("data") or {}
+            data: dict[str, Any] = json.loads(line.removeprefix("data: ")).get("data") or {}
             if data.get("status") == "loaded":
-                return Loaded(_devices_in_use(data.get("memory")))
+                return data
             if progress := data.get("progress"):
                 on_progress(_overall(progress))
-    return None
+    return {}
 
 
 def _overall(progress: dict[str, Any]) -> float:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import shutil
 import tempfile
 import threading
@@ -12,6 +13,7 @@ from llamasup.checks.plan import Plan
 from llamasup.errors import ServerError
 from llamasup.events import Level, Listener, Notice, Progress
 from llamasup.process import GuardedProcess
+from llamasup.supervisor.comparison import device_in_use, differences
 from llamasup.supervisor.diagnosis import Diagnosis, describe_exit, diagnose
 from llamasup.supervisor.log import WorkerLog
 from llamasup.supervisor.readiness import wait_until_loaded
@@ -22,6 +24,8 @@ STOP_SECONDS = 5  # from SIGTERM to SIGKILL
 EXIT_SECONDS = 1  # for an exit, and the log's last lines, to follow a closed socket or pipe
 REAP_SECONDS = 30  # a killed process may take a while to give back a GPU's memory
 _LONGEST_SOCKET_FOLDER = 60  # macOS allows 104 bytes for the whole path
+# CORS is the proxy's job, and older binaries show a log line's level only when asked.
+_OWN_ARGUMENTS = (("--cors-origins", "localhost"), ("--log-prefix",), ("--log-timestamps",))
 
 
 class Worker:
@@ -114,10 +118,8 @@ class Worker:
             (await self._reading)[0].close()
 
     def _argv(self) -> list[str]:
-        argv = [*self._plan.argv, "--host", str(self.socket)]
-        if "--cors-origins" in self._plan.binary.flags:
-            argv += ["--cors-origins", "localhost"]  # CORS is the proxy's job
-        return argv
+        own = (words for words in _OWN_ARGUMENTS if words[0] in self._plan.binary.flags)
+        return [*self._plan.argv, "--host", str(self.socket), *itertools.chain(*own)]
 
     def _reap(self, loop: asyncio.AbstractEventLoop) -> None:
         self._process.child.wait()
@@ -135,13 +137,12 @@ class Worker:
     async def _load(self) -> None:
         loaded = await wait_until_loaded(self.socket, self._show_progress)
         self._show_progress(1)
-        placement = self._plan.placement
-        known = {gpu.name: f"{gpu.name} ({gpu.description})" for gpu in placement.gpus}
-        names = list(known) if loaded.devices is None else loaded.devices
-        if placement.required and loaded.devices == ():
+        if self._plan.placement.required and loaded.devices == ():
             advice = "Check free GPU memory and any --rpc servers, or add --allow-cpu."
             raise self._error(Diagnosis("it loaded the model on the CPU alone", advice))
-        self.device = ", ".join(known.get(name, name) for name in names) or "CPU"
+        self.device = device_in_use(self._plan, loaded)
+        for difference in differences(self._plan, loaded):
+            self._listener(Notice(difference, Level.WARNING))
 
     async def _diagnosis(self) -> Diagnosis:
         await _happens(self._log.ended, EXIT_SECONDS)

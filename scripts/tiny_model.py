@@ -1,14 +1,19 @@
 """A random-weight llama of 1.6 MB: the real server loads it at once, and it never stops early."""
 
+from pathlib import Path
+
 import gguf
 import numpy as np
+from numpy.typing import NDArray
 
 WORDS = ["▁red", "▁green", "▁blue", "▁cat", "▁dog", "▁sun", "▁moon", "▁sea"]
 WIDTH, LAYERS = 128, 2
 TRAINED_CONTEXT = 32768
 
 
-def write_tiny_model(path, *, heads=2, architecture="llama", tensors_per_shard=0):
+def write_tiny_model(
+    path: Path, *, heads: int = 2, architecture: str = "llama", tensors_per_shard: int = 0
+) -> Path:
     tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *WORDS]
     kind = gguf.TokenType
     kinds = [kind.UNKNOWN, kind.CONTROL, kind.CONTROL, *[kind.BYTE] * 256]
@@ -30,7 +35,7 @@ def write_tiny_model(path, *, heads=2, architecture="llama", tensors_per_shard=0
 
     random = np.random.default_rng(0)
 
-    def weights(rows, columns, scale=0.1):
+    def weights(rows: int, columns: int, scale: float = 0.1) -> NDArray[np.float32]:
         return (random.standard_normal((rows, columns)) * scale).astype(np.float32)
 
     # Only words can win: each word's opposite is a word too, so one always scores far above 0.

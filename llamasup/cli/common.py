@@ -1,0 +1,40 @@
+"""What all commands share: two options, and how errors become exit statuses."""
+
+import contextlib
+import signal
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from llamasup.cli.console import Console
+from llamasup.errors import InputError, LlamasupError
+from llamasup.events import Level, Notice
+
+INTERRUPTED = 130
+
+ServerPath = Annotated[
+    Path | None,
+    typer.Option("--server", help="The llama-server to use, instead of the pinned build."),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+@contextlib.contextmanager
+def reporting(when_stopped: int = INTERRUPTED) -> Iterator[Console]:
+    """Turn our errors into a message and an exit status."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as for Ctrl-C
+    with contextlib.closing(Console()) as console:
+        try:
+            yield console
+        except LlamasupError as error:
+            console(Notice(str(error), Level.ERROR))
+            raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
+        except OSError as error:
+            advice = "Check permissions and free disk space; LLAMASUP_HOME moves our folders."
+            console(Notice(f"{error}. {advice}", Level.ERROR))
+            raise typer.Exit(1) from None
+        except KeyboardInterrupt:
+            console(Notice("Stopped. The same command goes on from here."))
+            raise typer.Exit(when_stopped) from None

@@ -1,0 +1,40 @@
+"""Comparing what a started server reports with what was asked for."""
+
+from collections.abc import Iterator
+
+from llamasup.checks.plan import Plan
+from llamasup.supervisor.readiness import Loaded
+
+
+def device_in_use(plan: Plan, loaded: Loaded) -> str:
+    known = {gpu.name: f"{gpu.name} ({gpu.description})" for gpu in plan.placement.gpus}
+    if loaded.devices is None and known:
+        return f"{', '.join(known.values())}, presumably: this llama-server does not report it"
+    return ", ".join(known.get(name, name) for name in loaded.devices or ()) or "CPU"
+
+
+def differences(plan: Plan, loaded: Loaded) -> Iterator[str]:
+    options = plan.options
+    if loaded.slots and options.parallel not in (None, -1, loaded.slots):
+        yield f"--parallel {options.parallel} was asked for, but there are {loaded.slots} slots."
+    if loaded.context:
+        yield from _context(plan, loaded.context, loaded.slots or 1)
+    if loaded.devices is not None:
+        for name in options.device or ():
+            if name not in (*loaded.devices, "none"):
+                yield f"--device {name} was asked for, but holds no part of the model."
+
+
+def _context(plan: Plan, got: int, slots: int) -> Iterator[str]:
+    per_slot, total = plan.options.kv_unified_per_slot, plan.options.ctx_size
+    asked = per_slot or total
+    if not asked or got == asked:
+        return
+    if got < asked and got == plan.header.count(".context_length") and not per_slot:
+        return  # the checks have warned of this
+    if got > asked:
+        why = ", as the server rounds it up"
+    else:
+        why = f", as the {slots} slots split the context" if slots > 1 and not per_slot else ""
+    flag = "--kv-unified-per-slot" if per_slot else "--ctx-size"
+    yield f"{flag} {asked} was asked for, but one request can use {got} tokens{why}."

@@ -1,0 +1,78 @@
+"""The reply keys and metric names that a binary really gives, on the tiny model."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import httpx
+
+from llamasup.binary.locate import describe
+from llamasup.checks.plan import Settings, make_plan
+from llamasup.options.model import Options
+from llamasup.server import serving
+
+REPLY_SECONDS = 60
+_CHAT = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2, "temperature": 0}
+_TEXT = {"prompt": "Hello", "max_tokens": 2, "temperature": 0}
+_GENERATING = {
+    "/completion": _TEXT | {"n_probs": 1},
+    "/v1/completions": _TEXT,
+    "/v1/chat/completions": _CHAT | {"logprobs": True},
+    "/v1/responses": {"input": "Hello", "max_output_tokens": 2, "temperature": 0},
+    "/v1/messages": _CHAT,
+}
+# A label, the path, and the body of a POST.
+_REQUESTS: list[tuple[str, str, object]] = [
+    *((path, path, body) for path, body in _GENERATING.items()),
+    *((f"{path} stream", path, body | {"stream": True}) for path, body in _GENERATING.items()),
+    ("/tokenize", "/tokenize", {"content": "a", "with_pieces": True}),
+    ("/apply-template", "/apply-template", _CHAT),
+    ("/completion too long", "/completion", {"prompt": "a" * 1000}),
+    *((path, path, None) for path in ("/props", "/slots", "/v1/models")),
+]
+_EMBEDDING_REQUESTS: list[tuple[str, str, object]] = [
+    (path, path, {"input": "a"}) for path in ("/embeddings", "/v1/embeddings")
+]
+
+
+async def live_contract(binary: Path, model: Path) -> set[str]:
+    """Lines such as `/props: total_slots` and `/metrics: llamacpp:n_decode_total`."""
+    base = Options(
+        model=model, port=0, ctx_size=256, parallel=1, n_gpu_layers=0, metrics=True, slots=True
+    )
+    embedding = base.replace(embedding=True, pooling="mean")
+    found: set[str] = set()
+    for options, requests in ((base, _REQUESTS), (embedding, _EMBEDDING_REQUESTS)):
+        plan = make_plan(options, describe(binary), Settings(), lambda _: None)
+        keys = {"authorization": f"Bearer {key}" for key in plan.access.keys}
+        async with (
+            serving(plan, lambda _: None) as server,
+            httpx.AsyncClient(
+                base_url=server.url, headers=keys, timeout=REPLY_SECONDS, trust_env=False
+            ) as http,
+        ):
+            for label, path, body in requests:
+                response = await http.request("POST" if body else "GET", path, json=body)
+                found |= {f"{label}: {key}" for key in _reply_keys(response)}
+            names = re.findall(r"^# TYPE (\S+)", (await http.get("/metrics")).text, re.MULTILINE)
+            found |= {f"/metrics: {name}" for name in names}
+    return found
+
+
+def _reply_keys(response: httpx.Response) -> Iterator[str]:
+    yield f"status {response.status_code}"
+    for document in re.findall(r"^(?:data: )?([{[].*[}\]])$", response.text, re.MULTILINE):
+        if document != "[DONE]":
+            yield from _paths(json.loads(document), "")
+
+
+def _paths(value: object, prefix: str) -> Iterator[str]:
+    if isinstance(value, dict):
+        for key, item in value.items():
+            path = f"{prefix}.{key}".removeprefix(".")
+            yield path
+            yield from _paths(item, path)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _paths(item, f"{prefix}[]")
