@@ -15,7 +15,7 @@ def cache_folder() -> Path:
     """Holds builds, helper environments and converted models; all of it can be made again."""
     if home := os.environ.get("LLAMASUP_HOME"):
         # Resolved, because Ninja loops on a source tree that is reached through a link.
-        return (Path(home).expanduser() / "cache").resolve()
+        return Path(os.path.expanduser(home), "cache").resolve()
     return platformdirs.user_cache_path("llamasup").resolve()
 
 

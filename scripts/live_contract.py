@@ -8,8 +8,9 @@ from pathlib import Path
 import httpx
 
 from llamasup.binary.locate import describe
-from llamasup.checks.plan import Settings, make_plan
+from llamasup.checks.plan import make_plan
 from llamasup.options.model import Options
+from llamasup.options.settings import Settings
 from llamasup.server import serving
 
 REPLY_SECONDS = 60
@@ -45,7 +46,7 @@ async def live_contract(binary: Path, model: Path) -> set[str]:
     found: set[str] = set()
     for options, requests in ((base, _REQUESTS), (embedding, _EMBEDDING_REQUESTS)):
         plan = make_plan(options, describe(binary), Settings(), lambda _: None)
-        keys = {"authorization": f"Bearer {key}" for key in plan.access.keys}
+        keys = [("x-api-key", key) for key in plan.access.keys[:1]]  # LLAMA_API_KEY may be set
         async with (
             serving(plan, lambda _: None) as server,
             httpx.AsyncClient(

@@ -8,7 +8,7 @@ from llamasup.binary.backend import Backend
 from llamasup.binary.build import BuildRequest, build
 from llamasup.binary.locate import describe
 from llamasup.binary.pin import load_pin
-from llamasup.checks.plan import Settings, plan_command
+from llamasup.checks.plan import plan_command
 from llamasup.errors import InputError
 from running import Running
 from tiny_model import write_tiny_model
@@ -57,8 +57,9 @@ def events():
 def check(events):
     """What `llamasup check` does with these words, in this process."""
 
-    def run(*words, **settings):
-        return plan_command([str(word) for word in words], [], Settings(**settings), events.append)
+    def run(*words, server=None):
+        words = [*words, "--server", server] if server else words
+        return plan_command([str(word) for word in words], events.append)
 
     return run
 

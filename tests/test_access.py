@@ -112,6 +112,8 @@ def test_no_empty_key_source_leaves_it_open(refusal, tiny, tmp_path, monkeypatch
     assert "holds no key" in refusal(tiny, "--api-key-file", tmp_path / "keys")
     (tmp_path / "keys").write_text("key", encoding="utf-16")
     assert "Save it as UTF-8" in refusal(tiny, "--api-key-file", tmp_path / "keys")
+    monkeypatch.setenv("LLAMA_ARG_API_KEY", "a name that looks right")
+    assert "Use LLAMA_API_KEY" in refusal(tiny)
     monkeypatch.setenv("LLAMA_API_KEY", "")
     assert "LLAMA_API_KEY is empty" in refusal(tiny)
 
@@ -142,6 +144,6 @@ def test_several_hosts_and_a_socket_left_by_a_killed_server(launch, tiny):
         path = f"{folder}/front.sock"
         with socket.socket(socket.AF_UNIX) as stale:
             stale.bind(path)
-        running = launch(tiny, "--host", f"localhost,{path}")
+        running = launch(tiny, "--host", f"localhost,127.0.0.1,{path}")
         with httpx.Client(transport=httpx.HTTPTransport(uds=path)) as http:
             assert http.get("http://localhost/props").status_code == status(running) == 200

@@ -169,7 +169,7 @@ def test_a_tree_stamped_otherwise_is_never_built_on(pin, changed):
 
 
 def test_a_changed_patch_gets_a_build_of_its_own(pin):
-    make_default(build(pin, CPU, print))
+    make_default(build(pin, CPU, print), print)
     write_patch(pin.patches[0], "stock", "revised")
     assert default_build(pin) is None
     assert "revised" in output(build(pin, CPU, print))
@@ -177,7 +177,7 @@ def test_a_changed_patch_gets_a_build_of_its_own(pin):
 
 def test_a_build_that_fails_verification_leaves_the_old_one(pin, monkeypatch):
     binary = build(pin, CPU, print)
-    make_default(binary)
+    make_default(binary, print)
     before = binary.stat().st_ino
     monkeypatch.setenv("MINI_FORCE_METAL", "1")
     with pytest.raises(BuildError, match="GGML_METAL is 'ON'"):

@@ -48,6 +48,17 @@ def test_faults_of_every_stage_come_at_once_with_status_2(command, tiny):
         ("-c 12abc", "not a whole number", "32k"),
         ("--temp 0,7", "not a number", "0.7"),
         ("--alias --metrics", "followed by the option --metrics", "--alias=VALUE"),
+        ("--allowed-hosts --metrics", "followed by the option --metrics", "Add it"),
+        ("--alias --allow-cpu", "followed by the option --allow-cpu", "Add it"),
+        ("--allowed-hosts http://a", "wrong form", "without scheme"),
+        ("--drain-timeout soon", "not a number", "point"),
+        ("-c 12abc -c 512", "not a whole number", "32k"),
+        ("--spec-type draft-simple", "without a draft model", "--spec-draft-model"),
+        ("-ngl 0 -md {model} -ngld 99", "CPU build", "--allow-cpu"),
+        ("--lora {model}", "is a model, not a LoRA adapter", "right file"),
+        ("--log-file /no/such/folder/log", "cannot be written", "permissions"),
+        ("--log-prompts-dir {model}/prompts", "cannot be written", "permissions"),
+        ("--host a..b", "no address", "IP address"),
         ("--jinja false", "is a switch", "--no-jinja"),
         ("--metrics=1", "is a switch", "without a value"),
         ("other.gguf", "belongs to no option", "Remove"),
@@ -71,7 +82,6 @@ def test_faults_of_every_stage_come_at_once_with_status_2(command, tiny):
         ("--mmproj no.gguf", "no.gguf does not exist", "Check the path"),
         ("--grammar-file no.gbnf", "no.gbnf does not exist", "Check the path"),
         ("--slot-save-path /dev/null", "not a folder", "Name one"),
-        ("--mmproj {model} --context-shift", "turned off", "Leave it out"),
         ("-ngl 99", "CPU build", "--allow-cpu"),
         ("-ngl all", "CPU build", "--allow-cpu"),
         ("--models-dir .", "router mode", "llamasup run"),
@@ -110,6 +120,8 @@ def test_refused_with_cause_and_fix(refusal, tiny, words, cause, fix):
         ("--chat-template llama3 --no-jinja", "--no-jinja --chat-template llama3"),
         ("-ngl 0", "--n-gpu-layers 0"),
         ("-ngl 99 --device none", "--device none --n-gpu-layers 99"),
+        ("--device NONE --chat-template ChatML", "--device none --chat-template chatml"),
+        ("--allow_cpu --drain-timeout 1.5 --allowed-hosts=a", ""),
         ("--tools all", "--tools all"),
         ("--host 0.0.0.0 --api-key k --agent", "--agent"),
         ("--host ::1 --port 1 --api-prefix /a --cors-origins * --log-jsonl -lv 1", ""),
@@ -121,6 +133,14 @@ def test_what_is_plain_is_accepted(check, tiny, words, rendered):
 
 def test_no_model_is_not_a_router(refusal):
     assert "No model is named" in refusal("-c", "512")
+    assert "No model is named" in refusal("-c", "x")
+
+
+def test_a_projector_is_told_from_a_model(check, refusal, tiny, tmp_path):
+    projector = write_tiny_model(tmp_path / "projector.gguf", architecture="clip")
+    assert check(tiny, "--mmproj", projector).argv
+    assert "Pass it with --mmproj" in refusal(projector)
+    assert "turned off" in refusal(tiny, "--mmproj", projector, "--context-shift")
 
 
 def test_a_cache_type_must_fit_the_models_heads(refusal, tmp_path):
@@ -163,12 +183,16 @@ def test_a_pipe_is_not_drained(refusal, tiny, tmp_path):
         "--api-key one SECRET",
         "--hf-token SECRET -c x",
         "--connect-code SECRET",
+        "LLAMA_API_KEY=SECRET",
+        "'--api-key SECRET'",
+        "--api-key one, SECRET -hf a/b",
         "--mcp-servers-json {SECRET",
         "--model-url SECRET",
     ],
 )
 def test_errors_do_not_repeat_secrets(refusal, tiny, words):
-    assert "SECRET" not in refusal(tiny, *words.split())
+    assert "SECRET" not in refusal(tiny, *shlex.split(words))
+    assert "SECRET" not in refusal(*shlex.split(words))
 
 
 def test_inherited_options_are_ignored_and_named(check, events, tiny, tmp_path, monkeypatch):
@@ -196,7 +220,7 @@ def test_the_system_config_is_a_warning_on_other_binaries(
 
 
 def test_allow_cpu_permits_gpu_layers_and_says_so(check, events, tiny):
-    assert not check(tiny, "-ngl", "99", allow_cpu=True).placement.required
+    assert not check(tiny, "-ngl", "99", "--allow-cpu").placement.required
     assert "runs on the CPU" in said(events)
 
 
@@ -214,7 +238,7 @@ def test_a_gpu_build_without_a_device_may_be_asked_for_the_cpu(check, refusal, t
     assert "12abc" in refusal(tiny, "-c", "12abc", server=server)
     assert check(tiny, "-ngl", "0", server=server).argv
     assert check(tiny, "--device", "none", server=server).argv
-    assert check(tiny, server=server, allow_cpu=True).argv
+    assert check(tiny, "--allow-cpu", server=server).argv
 
 
 def test_the_binary_is_chosen_in_order(check, events, tiny, wrapped, tmp_path, monkeypatch):
@@ -239,3 +263,4 @@ def test_a_typo_is_reported_before_a_first_build(refusal, tiny, tmp_path, monkey
 def test_another_program_is_not_taken_for_a_server(refusal, tiny):
     assert "not llama-server's" in refusal(tiny, server="/bin/echo")
     assert "not an executable file" in refusal(tiny, server=tiny)
+    assert "not an executable file" in refusal(tiny, server="~nobody-here/x")

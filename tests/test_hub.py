@@ -13,6 +13,7 @@ import pytest
 from llamasup.errors import InputError
 from llamasup.models.selection import choose_gguf, choose_projector, converter_inputs
 from running import llamasup
+from tiny_model import write_tiny_model
 
 REVISION = "1" * 40
 FILES = [
@@ -53,20 +54,33 @@ def test_conversion_downloads_no_code_and_no_pickle():
 @pytest.fixture
 def hub(tiny, tmp_path):
     """The few routes of the hub that a download uses, for the repository owner/repo."""
-    content = tiny.read_bytes()
+    model = tiny.read_bytes()
+    projector = write_tiny_model(tmp_path / "projector.gguf", architecture="clip").read_bytes()
+
+    def content(name):
+        return projector if "mmproj" in name else model
+
     names = ["m-Q8_0.gguf", "m-F16-00001-of-00002.gguf", "m-F16-00002-of-00002.gguf", "mmproj.gguf"]
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             path = urllib.parse.urlsplit(self.path).path
-            status, body = 200, content
+            status, body = 200, content(path)
             if path == "/login.gguf":
                 body = b"<html>"
             elif "/owner/repo" not in path:
                 status, body = 404, b""
             elif "/tree/" in path:
-                entry = {"type": "file", "size": len(content), "oid": REVISION}
-                body = json.dumps([{"path": name, **entry} for name in names]).encode()
+                entries = [
+                    {
+                        "type": "file",
+                        "path": name,
+                        "size": len(content(name)),
+                        "oid": name.encode().hex(),
+                    }
+                    for name in names
+                ]
+                body = json.dumps(entries).encode()
             elif path.startswith("/api/"):
                 siblings = [{"rfilename": name} for name in names]
                 body = json.dumps(
@@ -169,4 +183,4 @@ def test_a_real_model_is_converted_once_and_answers(launch):
     assert "Paris" in reply.choices[0].message.content
     again = llamasup("check", model)
     assert again.returncode == 0
-    assert "converted now" not in again.stderr
+    assert again.stderr == ""

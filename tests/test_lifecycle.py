@@ -3,6 +3,7 @@
 import concurrent.futures
 import json
 import os
+import re
 import signal
 import socket
 import stat
@@ -39,6 +40,18 @@ def test_it_prints_a_request_that_works(launch, tiny):
     assert json.loads(subprocess.check_output(["sh", "-c", command]))["choices"]
 
 
+def test_the_announcement_can_be_json(launch, tiny):
+    running = launch(tiny, "--json", wait=False)
+    announced = json.loads(until(lambda: running.stdout))
+    assert announced["device"] == "CPU"
+    assert httpx.get(f"{announced['url']}/health", trust_env=False).status_code == 200
+
+
+def test_an_abort_is_explained_by_its_own_message(tiny):
+    result = llamasup("run", tiny, "--port", "0", "-b", "1", "-ub", "1")
+    assert re.search("could not start: .*GGML_ASSERT.*SIGABRT", result.stderr)
+
+
 def test_what_was_asked_for_is_what_runs(launch, tiny):
     stray = {"LLAMA_ARG_TOP_K": "7", "LLAMA_ARG_ENDPOINT_PROPS": "1"}
     running = launch(tiny, "-c", "2k", "-np", "2", "--temp", "0.25", variables=stray)
@@ -47,6 +60,7 @@ def test_what_was_asked_for_is_what_runs(launch, tiny):
     assert (props["total_slots"], settings["n_ctx"]) == (2, 1024)
     assert (settings["params"]["temperature"], settings["params"]["top_k"]) == (0.25, 40)
     assert not props["endpoint_props"]
+    assert "--ctx-size 2048 was asked for, but one request can use 1024" in running.stderr
     assert "Ignoring LLAMA_ARG_ENDPOINT_PROPS, LLAMA_ARG_TOP_K" in running.stderr
 
 
@@ -239,6 +253,34 @@ def test_past_the_deadline_requests_get_an_error(launch, tiny):
         running.process.terminate()
         assert "was stopped before" in answer.result().json()["error"]["message"]
     assert running.wait() == 0
+
+
+@pytest.mark.parametrize(("seconds", "status"), [(600, b" 200 "), (0, b" 503 ")])
+def test_a_stop_waits_for_an_upload_up_to_its_deadline(launch, tiny, seconds, status):
+    running = launch(tiny, "--drain-timeout", seconds)
+    with socket.create_connection(("127.0.0.1", running.http.base_url.port)) as client:
+        client.sendall(
+            b"POST /tokenize HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 2\r\n\r\n"
+        )
+        assert b" 100 " in client.recv(1000)
+        running.process.terminate()
+        until(lambda: "Finishing 1 running request" in running.stderr)
+        if seconds:
+            client.sendall(b"{}")
+        assert status in client.recv(1000)
+    assert running.wait() == 0
+    assert "Traceback" not in running.stderr
+
+
+def test_a_death_during_the_drain_is_reported(launch, tiny):
+    running = launch(tiny, "--drain-timeout", "600")
+    with running.http.stream("POST", CHAT, json=chat(ENDLESS, stream=True)) as response:
+        running.process.terminate()
+        until(lambda: "Finishing" in running.stderr)
+        running.worker.kill()
+        assert b"SIGKILL" in response.read()
+    assert running.wait() == 1
+    assert "llama-server died" in running.stderr
 
 
 def test_a_second_ctrl_c_skips_the_wait(launch, tiny):

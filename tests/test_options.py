@@ -57,6 +57,7 @@ def test_every_public_name_can_be_imported():
         ("n_gpu_layers", "ALL", "all"),
         ("seed", 2**32 - 1, 2**32 - 1),
         ("temp", 1, 1.0),
+        ("hf_token", "token\r", pydantic.SecretStr("token")),
         ("model", "m.gguf", Path("m.gguf")),
         ("model", "~/m.gguf", Path.home() / "m.gguf"),
         ("model", "hf:owner/repo:Q8_0", "hf:owner/repo:Q8_0"),
@@ -107,6 +108,7 @@ def test_plain_values_are_accepted(field, written, value):
         ("api_key", ""),
         ("api_key", "a,,b"),
         ("api_key", []),
+        ("api_key", "**********"),
     ],
 )
 def test_what_the_server_would_misread_is_refused(field, written):

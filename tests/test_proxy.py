@@ -3,6 +3,7 @@
 import asyncio
 import json
 import socket
+import subprocess
 import time
 
 import anthropic
@@ -79,6 +80,15 @@ def test_a_chunked_upload_arrives_whole(served):
     assert served.http.post("/detokenize", content=pieces).json() == {"content": "ab"}
 
 
+def test_an_offer_of_http2_is_declined_and_the_body_kept(served):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": ""}
+    for _ in range(2):  # on one connection
+        response = served.http.post("/detokenize", json={"tokens": [100]}, headers=offer)
+        assert response.json() == {"content": "a"}
+    curl = ["curl", "-s", "--http2", f"{served.url}/detokenize", "-d", '{"tokens": [100]}']
+    assert json.loads(subprocess.check_output(curl)) == {"content": "a"}
+
+
 def test_the_websocket_passes_through(served):
     def conversation(opened):
         with opened as websocket:
@@ -106,15 +116,15 @@ def tokens_made(running):
     return max(token["n_decoded"] for slot in slots for token in slot.get("next_token", []))
 
 
-@pytest.mark.parametrize("stream", [True, False])
-def test_a_client_that_leaves_cancels_its_request(launch, tiny, stream):
+@pytest.mark.parametrize(
+    ("stream", "header"), [(True, ""), (False, ""), (False, "X-Conversation-Id: no stream\r\n")]
+)
+def test_a_client_that_leaves_cancels_its_request(launch, tiny, stream, header):
     running = launch(tiny, "-lv", "3")
-    content = json.dumps(chat(ENDLESS, stream=stream)).encode()
+    content = json.dumps(chat(ENDLESS, stream=stream))
+    request = f"POST {CHAT} HTTP/1.1\r\n{header}Content-Length: {len(content)}\r\n\r\n{content}"
     with socket.create_connection(("127.0.0.1", running.http.base_url.port)) as client:
-        client.sendall(
-            b"POST %s HTTP/1.1\r\nContent-Length: %d\r\n\r\n%s"
-            % (CHAT.encode(), len(content), content)
-        )
+        client.sendall(request.encode())
         until(running.busy_slots)
     assert tokens_made(running) < ENDLESS
     assert until(lambda: "cancel task" in running.stderr)

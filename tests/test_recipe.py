@@ -44,12 +44,13 @@ def test_every_old_name_of_the_pin_is_refused(source):
         ("-DLLAMA_NATIVE=OFF", "-DGGML_NATIVE"),
         ("-DGGML_CUDA_FA=OFF", "not a CUDA build"),
         ("-DGGML_AVX512=OFF", "-DGGML_NATIVE=OFF"),
+        ("-DGGML_RPC_RDMA=ON -DGGML_RPC=OFF", "-DGGML_RPC=ON"),
         ("--fresh", "-DNAME=VALUE"),
     ],
 )
 def test_an_argument_without_effect_is_refused(argument, fix):
     with pytest.raises(InputError, match=fix):
-        cmake_variables(PIN, Backend.CPU, parse_definitions([argument]))
+        cmake_variables(PIN, Backend.CPU, parse_definitions(argument.split()))
 
 
 def test_the_real_build_is_recorded(server):

@@ -42,15 +42,21 @@ def build(pin: Pin, request: BuildRequest, listener: Listener) -> Path:
     with exclusive(binary.parent, "building the same server", listener):
         if request.force or not _is_intact(binary):
             _compile(pin, request, backend, variables, binary, listener)
+        elif request.source:
+            listener(Notice(f"It is built already, so {request.source} was not read"))
     return binary
 
 
-def make_default(binary: Path) -> None:
+def make_default(binary: Path, listener: Listener) -> None:
     """Make this build the one that `llamasup run` uses."""
+    default = binary.parent.with_name("default")
+    if default.exists() and not default.samefile(binary.parent):
+        change = f"{binary.parent.name} instead of {default.readlink()}"
+        listener(Notice(f"`llamasup run` now uses the build {change}"))
     link = binary.parent.with_name(f"default.{os.getpid()}")
     link.unlink(missing_ok=True)
     link.symlink_to(binary.parent.name)
-    link.replace(link.with_name("default"))
+    link.replace(default)
 
 
 def default_build(pin: Pin) -> Path | None:

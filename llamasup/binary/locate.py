@@ -60,7 +60,7 @@ def find_server(named: Path | None) -> tuple[Path, Origin] | None:
 
 
 def executable(name: Path, origin: str) -> Path:
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 - Path's raises on an unknown ~user
+    path = Path(os.path.expanduser(name))
     found = shutil.which(path.absolute()) or shutil.which(path)
     if found is None:
         raise InputError(f"{path}, {origin}, is not an executable file. Name a llama-server.")
@@ -76,5 +76,5 @@ def obtain_server(named: Path | None, listener: Listener) -> Path:
         return path
     listener(Notice("No llama-server was found, so the pinned one is built now, once"))
     binary = build(load_pin(), BuildRequest(), listener)
-    make_default(binary)
+    make_default(binary, listener)
     return binary

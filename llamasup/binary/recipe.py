@@ -60,25 +60,28 @@ def cmake_variables(pin: Pin, backend: Backend, extra: dict[str, str]) -> dict[s
         "LLAMA_OPENSSL": "OFF",  # we download models and terminate TLS ourselves
         "LLAMA_USE_PREBUILT_UI": "OFF",  # it would download an unpinned chat page
     }
+    variables = defaults | extra | fixed
     faults = [
         f"-D{name}={value} {fault}"
         for name, value in extra.items()
-        if (fault := _fault(name, fixed, extra))
+        if (fault := _fault(name, fixed, variables))
     ]
     if faults:
         raise InputError(*faults)
-    return defaults | extra | fixed
+    return variables
 
 
-def _fault(name: str, fixed: dict[str, str], extra: dict[str, str]) -> str | None:
+def _fault(name: str, fixed: dict[str, str], variables: dict[str, str]) -> str | None:
     if name in IGNORED:
         return f"is a name that llama.cpp can ignore in silence. Use {IGNORED[name]} instead."
     if name in fixed:
         return "is set by llamasup. Leave it out, and choose the backend with --backend."
-    for accelerator in ACCELERATORS:
-        if name.startswith(f"GGML_{accelerator}_") and fixed[f"GGML_{accelerator}"] == "OFF":
-            return f"has no effect, as this is not a {accelerator} build. Check --backend."
-    if _INSTRUCTION_SET.fullmatch(name) and is_on(extra.get("GGML_NATIVE", "ON")):
+    for backend in (*ACCELERATORS, "BLAS", "RPC"):
+        switch = f"GGML_{backend}"
+        if name.startswith(f"{switch}_") and not is_on(variables[switch]):
+            advice = "Check --backend." if switch in fixed else f"Add -D{switch}=ON."
+            return f"has no effect, as this is not a {backend} build. {advice}"
+    if _INSTRUCTION_SET.fullmatch(name) and is_on(variables.get("GGML_NATIVE", "ON")):
         return "has no effect in a build for this machine's CPU. Add -DGGML_NATIVE=OFF."
     return None
 

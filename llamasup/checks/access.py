@@ -52,7 +52,7 @@ def check_access(options: Options, allowed_hosts: Sequence[str]) -> tuple[Access
         prefix=options.api_prefix or "",
         keys=keys,
         tls=(certificate, key) if certificate and key else None,
-        allowed_hosts=tuple(host.lower() for host in allowed_hosts),
+        allowed_hosts=tuple(allowed_hosts),
         origins=tuple(origin.lower().rstrip("/") for origin in options.cors_origins or ()),
         # As upstream has it, another local page is not to be trusted with the tools.
         local_origins=not (options.cors_origins or tools),
@@ -104,6 +104,10 @@ def _keys(options: Options) -> tuple[tuple[str, ...], list[str]]:
                 keys += _read_keys(Path(path))
             except InputError as error:
                 faults.append(f"{source} {error}")
+    if "LLAMA_ARG_API_KEY" in os.environ and not keys:
+        faults.append(
+            "LLAMA_ARG_API_KEY is read by nothing, so there is no key. Use LLAMA_API_KEY."
+        )
     return tuple(keys), faults
 
 
@@ -112,7 +116,7 @@ def _read_keys(path: Path) -> list[str]:
     for number, line in enumerate(read_text(path).splitlines(), start=1):
         if line.strip() and not line.lstrip().startswith("#"):
             try:
-                keys.append(readers.api_key(line))
+                keys.append(readers.credential(line))
             except ValueError as error:
                 raise InputError(f"{path}, line {number}, {error}") from None
     if not keys:
@@ -121,15 +125,11 @@ def _read_keys(path: Path) -> list[str]:
 
 
 def _host_faults(access: Access) -> list[str]:
-    faults = [
+    name = re.compile(r"([\w-]{1,63}\.)*[\w-]{1,63}\.?", re.ASCII)
+    return [
         f"--host {host!r} is no address. Give an IP address, a name or PATH.sock; --port is apart."
         for host in access.hosts
-        if not (host.endswith(".sock") or is_ip_literal(host) or re.fullmatch(r"[\w.-]+", host))
-    ]
-    return faults + [
-        f"--allowed-hosts {host!r} is no host name. Write it without scheme or port."
-        for host in access.allowed_hosts
-        if not re.fullmatch(r"[\w.*-]+", host)
+        if not (host.endswith(".sock") or is_ip_literal(host) or name.fullmatch(host))
     ]
 
 

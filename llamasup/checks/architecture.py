@@ -12,9 +12,6 @@ QUANTIZED_BLOCK = 32  # values in a block, for every quantized cache type
 
 
 def model_faults(options: Options, header: Header) -> Iterator[str]:
-    if header.architecture == "clip" or header.metadata.get("general.type") == "adapter":
-        use = "--mmproj" if header.architecture == "clip" else "--lora"
-        yield f"{options.model} is not a model of its own. Name the model, and pass this as {use}."
     kinds = {options.cache_type_k or CacheType.F16, options.cache_type_v or CacheType.F16}
     if header.count(".attention.key_length_mla") and len(kinds) > 1:
         yield "This model keeps K and V in one cache. Give --cache-type-k and -v the same type."

@@ -26,12 +26,16 @@ class Placement:
 def place(options: Options, binary: Binary, allow_cpu: bool) -> Placement:
     """Raises InputError for a GPU asked of a CPU build, and ServerError for a missing GPU."""
     devices = binary.devices
-    if options.n_gpu_layers == 0 or options.device == ("none",):
+    requests = _gpu_requests(options)
+    model_on_cpu = options.n_gpu_layers == 0 or options.device == ("none",)
+    draft_device = options.spec_draft_device or options.device
+    draft_on_gpu = "--spec-draft-ngl" in requests and draft_device != ("none",)
+    if model_on_cpu and (devices.gpus or not draft_on_gpu):
         return Placement()
     if devices.gpus or options.rpc:
         gpus = tuple(gpu for gpu in devices.gpus if gpu.name in (options.device or [gpu.name]))
         return Placement(gpus, required=not allow_cpu)
-    asked = " and ".join(_gpu_requests(options))
+    asked = " and ".join(requests)
     if not (binary.is_gpu_build or asked):
         return Placement()
     if allow_cpu:

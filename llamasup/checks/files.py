@@ -17,6 +17,18 @@ from llamasup.options.values import Needs
 
 MAX_TEXT_BYTES = 16 << 20
 _JSON_FILES = ("json_schema_file", "ui_config_file", "mcp_servers_config")
+# By a header's architecture or type: the field that such a file belongs in. The rest are models.
+_GGUF_KINDS: dict[str | None, str] = {
+    "clip": "mmproj",
+    "adapter": "lora",
+    "controlvector": "control_vector",
+}
+_NOUNS = {
+    None: "a model",
+    "mmproj": "a projector",
+    "lora": "a LoRA adapter",
+    "control_vector": "a control vector",
+}
 # The server keeps a byte order mark as text, so such a file goes by its inline twin.
 _INLINE_TWINS = {"grammar_file": "grammar", "chat_template_file": "chat_template"}
 
@@ -70,10 +82,10 @@ def _paths(value: object) -> Iterator[Path]:
 
 def _check(field: str, path: Path, needs: Needs | None, options: Options) -> None:
     if needs is Needs.GGUF:
-        if field == "shard":
-            read_header(path)
-        else:
-            read_parts(path, shards_are_listed=field == "model" and bool(options.shard))
+        _check_gguf(field, path, shards_are_listed=field == "model" and bool(options.shard))
+    elif needs in (Needs.OUTPUT_FILE, Needs.OUTPUT_FOLDER):
+        if not _is_writable(path.absolute(), is_folder=needs is Needs.OUTPUT_FOLDER):
+            raise InputError(f"{path} cannot be written. Check its folder and its permissions.")
     elif not os.access(path, os.F_OK):
         raise InputError(f"{path} does not exist. Check the path.")
     elif needs is Needs.FOLDER:
@@ -83,6 +95,27 @@ def _check(field: str, path: Path, needs: Needs | None, options: Options) -> Non
         raise InputError(f"{path} is not a regular file, and is read more than once. Name one.")
     elif fault := _content_fault(field, path):
         raise InputError(f"{path} {fault}")
+
+
+def _check_gguf(field: str, path: Path, shards_are_listed: bool) -> None:
+    if field == "shard":
+        read_header(path)
+        return
+    header = read_parts(path, shards_are_listed=shards_are_listed)[path]
+    found = _GGUF_KINDS.get(header.architecture) or _GGUF_KINDS.get(header.text("general.type"))
+    wanted = next((kind for kind in _GGUF_KINDS.values() if field.startswith(kind)), None)
+    if found != wanted:
+        use = f"Pass it with {flag_name(found)}." if found else "Name the right file."
+        raise InputError(f"{path} is {_NOUNS[found]}, not {_NOUNS[wanted]}. {use}")
+
+
+def _is_writable(path: Path, is_folder: bool) -> bool:
+    nearest = next(place for place in (path, *path.parents) if os.access(place, os.F_OK))
+    if nearest == path:
+        return path.is_dir() == is_folder and os.access(path, os.W_OK)
+    return (
+        (is_folder or nearest == path.parent) and nearest.is_dir() and os.access(nearest, os.W_OK)
+    )
 
 
 def _content_fault(field: str, path: Path) -> str | None:

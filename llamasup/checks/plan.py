@@ -25,23 +25,16 @@ from llamasup.options.model import Options
 from llamasup.options.render import render
 from llamasup.options.roles import SECRET_VARIABLES
 from llamasup.options.rules import rule_faults
-from llamasup.options.words import parse_words
+from llamasup.options.settings import Settings
+from llamasup.options.words import NO_MODEL, parse_words
 
 SHORTEST_SECRET = 8  # shorter strings of a secret setting are words such as "stdio"
 
 
 @dataclass(frozen=True)
-class Settings:
-    """llamasup's own options."""
-
-    server: Path | None = None
-    allow_cpu: bool = False
-    allowed_hosts: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
 class Plan:
     options: Options  # with every model a local file
+    settings: Settings
     header: Header
     binary: Binary
     argv: tuple[str, ...]
@@ -51,18 +44,16 @@ class Plan:
     access: Access
 
 
-def plan_command(
-    words: Sequence[str], own_flags: Sequence[str], settings: Settings, listener: Listener
-) -> Plan:
+def plan_command(words: Sequence[str], listener: Listener) -> Plan:
     """Check a command line, building the pinned server first if there is no other."""
-    if find_server(settings.server) is None:
-        # Nobody should wait for a build to learn of a typo.
-        flags = Flags(PINNED.values())
-        options, faults = parse_words(words, flags, own_flags)
-        _raise([*faults, *_local_faults(options, flags)[1]])
-    binary = describe(obtain_server(settings.server, listener))
-    options, faults = parse_words(words, binary.flags, own_flags)
-    return make_plan(options, binary, settings, listener, faults)
+    # A first reading finds --server. And nobody should wait for a build to learn of a typo.
+    pinned = Flags(PINNED.values())
+    line = parse_words(words, pinned)
+    if find_server(line.settings.server) is None:
+        _raise([*line.faults, *_local_faults(line.options, pinned)[1]])
+    binary = describe(obtain_server(line.settings.server, listener))
+    line = parse_words(words, binary.flags)
+    return make_plan(line.options, binary, line.settings, listener, line.faults)
 
 
 def make_plan(
@@ -84,7 +75,7 @@ def make_plan(
     arguments, help_faults = render(sound, binary.flags)
     faults = [*earlier_faults, *help_faults, *local_faults, *access_faults]
     if not (options.model or options.hf_repo or options.model_url or earlier_faults):
-        faults.append("No model is named. Give a GGUF file or hf:OWNER/REPO[:QUANT].")
+        faults.append(NO_MODEL)
 
     placement, missing_gpu = Placement(), None
     try:
@@ -115,6 +106,7 @@ def make_plan(
     words = [word for argument in arguments for word in argument.words]
     return Plan(
         options=fetched,
+        settings=settings,
         header=header,
         binary=binary,
         argv=(str(binary.path), *words, *_verbosity(options)),

@@ -31,10 +31,12 @@ def reporting(when_stopped: int = INTERRUPTED) -> Iterator[Console]:
         except LlamasupError as error:
             console(Notice(str(error), Level.ERROR))
             raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
+        except BrokenPipeError:  # as after `| head`; typer ends quietly
+            raise
         except OSError as error:
             advice = "Check permissions and free disk space; LLAMASUP_HOME moves our folders."
             console(Notice(f"{error}. {advice}", Level.ERROR))
             raise typer.Exit(1) from None
         except KeyboardInterrupt:
-            console(Notice("Stopped. The same command goes on from here."))
+            console(Notice("Stopped."))
             raise typer.Exit(when_stopped) from None

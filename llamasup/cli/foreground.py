@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 import json
 import logging
+import os
 import resource
 import shlex
 import signal
+from collections.abc import Iterator
 
 import uvloop
 
@@ -14,7 +16,9 @@ from llamasup.checks.plan import Plan
 from llamasup.cli.console import Console
 from llamasup.events import Level, Notice
 from llamasup.server import Server, serving
+from llamasup.tasks import first_of
 
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 OPEN_FILES = 8192  # each request takes two, and macOS starts us with 256
 
 
@@ -27,35 +31,48 @@ class _ToConsole(logging.Handler):
         self._console(Notice(self.format(record), Level.WARNING))
 
 
-def serve_until_stopped(plan: Plan, drain_seconds: float, console: Console) -> None:
+def serve_until_stopped(plan: Plan, console: Console) -> None:
     logging.getLogger().addHandler(_ToConsole(console))
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < OPEN_FILES:
         allowed = OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, OPEN_FILES)
         resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
     with contextlib.suppress(asyncio.CancelledError):  # a stop during the load, or a second one
-        uvloop.run(_serve(plan, drain_seconds, console))
+        uvloop.run(_serve(plan, console))
 
 
-async def _serve(plan: Plan, drain_seconds: float, console: Console) -> None:
-    # Each signal cancels the wait that we are in: serving, then draining, then stopping.
-    task = asyncio.current_task()
+async def _serve(plan: Plan, console: Console) -> None:
+    with _signals_cancel_this_task() as task:
+        async with serving(plan, console) as server:
+            console.result(_announcement(plan, server))
+            model, seconds = server.model, plan.settings.drain_timeout
+            try:
+                await model.worker.watch()
+            except asyncio.CancelledError:
+                task.uncancel()
+            if model.running:
+                waiting = f"Finishing {model.running} running request(s), for up to {seconds:g} s"
+                console(Notice(f"{waiting}; Ctrl-C again stops at once"))
+            await first_of(model.drain(seconds), model.worker.watch())
+
+
+@contextlib.contextmanager
+def _signals_cancel_this_task() -> Iterator[asyncio.Task[object]]:
+    """Each signal ends the wait that the task is in: serving, then draining, then stopping."""
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
     assert task is not None
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
-    async with serving(plan, console) as server:
-        console.result(_announcement(plan, server))
-        try:
-            raise await server.model.worker.death()
-        except asyncio.CancelledError:
-            task.uncancel()
-        if running := server.model.running:
-            waiting = f"Finishing {running} running request(s), for up to {drain_seconds:g} s"
-            console(Notice(f"{waiting}; Ctrl-C again stops at once"))
-        await server.model.drain(drain_seconds)
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: loop.call_soon_threadsafe(task.cancel))
+    try:
+        yield task
+    finally:
+        for number in STOP_SIGNALS:  # a late one must not change the exit status
+            signal.signal(number, signal.SIG_IGN)
 
 
 def _announcement(plan: Plan, server: Server) -> str:
+    if plan.settings.json:
+        return json.dumps({"url": server.url, "device": server.model.worker.device})
     body: dict[str, object]
     if plan.options.rerank:
         route, body = "rerank", {"query": "Hello", "documents": ["Hi", "Bye"]}
@@ -67,7 +84,8 @@ def _announcement(plan: Plan, server: Server) -> str:
     command = ["curl", f"{server.url}/v1/{route}", "-d", json.dumps(body)]
     if server.socket_file:
         command += ["--unix-socket", server.socket_file]
-    key = ' -H "Authorization: Bearer $LLAMA_API_KEY"' if plan.access.keys else ""
+    stand_in = "$LLAMA_API_KEY" if "LLAMA_API_KEY" in os.environ else "YOUR_KEY"
+    key = f' -H "Authorization: Bearer {stand_in}"' if plan.access.keys else ""
     return (
         f"Serving at {server.url}\nDevice: {server.model.worker.device}\n"
         f"Try: {shlex.join(command)}{key}"

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from llamasup.binary.pin import Pin, load_pin
@@ -15,7 +16,7 @@ _TYPES = ("f32", "f16", "bf16", "q8_0")
 _CPU_TORCH_INDEX = "https://download.pytorch.org/whl/cpu"
 
 
-def conversion_type(repository: str, quant: str | None) -> str:
+def _conversion_type(repository: str, quant: str | None) -> str:
     """The converter's name for QUANT. Without one, it keeps the weights' own 16-bit type."""
     if quant is None:
         return "auto"
@@ -27,16 +28,23 @@ def conversion_type(repository: str, quant: str | None) -> str:
     return quant.lower()
 
 
-def convert(repository: str, snapshot: Path, kind: str, listener: Listener) -> Path:
-    # A snapshot's folder is named after its revision.
-    target = cache_folder() / "converted" / repository / f"{snapshot.name[:12]}-{kind}.gguf"
+def convert(
+    repository: str,
+    revision: str,
+    quant: str | None,
+    download: Callable[[], Path],
+    listener: Listener,
+) -> Path:
+    """The converted file. `download` gives the source's folder, and is called only if needed."""
+    kind = _conversion_type(repository, quant)
+    target = cache_folder() / "converted" / repository / f"{revision[:12]}-{kind}.gguf"
     with exclusive(target, f"converting {repository}", listener):
         if not target.exists():
             listener(Notice(f"{repository} has no GGUF file, so it is converted now, once"))
             partial = target.with_suffix(".partial")
             try:
                 name = repository.partition("/")[2]
-                arguments: list[str | Path] = [snapshot, "--outfile", partial, "--outtype", kind]
+                arguments: list[str | Path] = [download(), "--outfile", partial, "--outtype", kind]
                 _run_converter(load_pin(), [*arguments, "--model-name", name], listener)
                 partial.rename(target)
             except ToolError as error:

@@ -1,6 +1,8 @@
 """Models from the Hugging Face hub, through its own library and cache."""
 
+import functools
 import glob
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +13,7 @@ from huggingface_hub import errors as hub_errors
 from llamasup.errors import DownloadError, InputError
 from llamasup.events import Level, Listener, Notice
 from llamasup.models import selection
-from llamasup.models.convert import conversion_type, convert
+from llamasup.models.convert import convert
 from llamasup.models.shards import shard_names
 
 LISTING_SECONDS = 30
@@ -23,6 +25,13 @@ class HubFiles:
     projector: Path | None = None
 
 
+@dataclass(frozen=True)
+class _Listing:
+    repository: str
+    revision: str
+    files: list[str]
+
+
 class Hub:
     def __init__(self, token: str | None, offline: bool, listener: Listener) -> None:
         self._token = token
@@ -32,30 +41,42 @@ class Hub:
     def fetch(self, name: str, *, file: str | None = None, projector: bool = False) -> HubFiles:
         """Get OWNER/REPO[:QUANT]. `file` names the file instead of QUANT."""
         repository, _, quant = name.partition(":")
-        files = self._list(repository)
-        if file and file not in files:
+        listing = self._list(repository)
+        if file and file not in listing.files:
             raise InputError(f"{repository} has no file {file}. Check --hf-file.")
-        model = file or selection.choose_gguf(files, repository, quant or None)
+        model = file or selection.choose_gguf(listing.files, repository, quant or None)
         if model is None:
-            return HubFiles(self._convert(repository, quant or None, files))
-        extra = selection.choose_projector(files) if projector else None
+            return HubFiles(self._converted(listing, quant or None))
+        extra = selection.choose_projector(listing.files) if projector else None
         wanted = shard_names(model) + ([extra] if extra else [])
         self._listener(Notice(f"Using {', '.join(wanted)} from {repository}"))
-        snapshot = self._download(repository, wanted)
+        snapshot = self._snapshot(listing, wanted)
         return HubFiles(snapshot / wanted[0], snapshot / extra if extra else None)
 
-    def _convert(self, repository: str, quant: str | None, files: Sequence[str]) -> Path:
-        inputs = selection.converter_inputs(files)
+    def _converted(self, listing: _Listing, quant: str | None) -> Path:
+        inputs = selection.converter_inputs(listing.files)
         if not inputs:
             where = "in the cache" if self._offline else "on the hub"
             raise InputError(
-                f"{repository} has neither GGUF nor safetensors weights {where}. "
+                f"{listing.repository} has neither GGUF nor safetensors weights {where}. "
                 "Name a repository that has."
             )
-        kind = conversion_type(repository, quant)
-        return convert(repository, self._download(repository, inputs), kind, self._listener)
+        download = functools.partial(self._snapshot, listing, inputs)
+        return convert(listing.repository, listing.revision, quant, download, self._listener)
 
-    def _list(self, repository: str) -> list[str]:
+    def _snapshot(self, listing: _Listing, names: Sequence[str]) -> Path:
+        """The folder that holds these files. A download of nothing would still draw its bars."""
+        cached = [
+            huggingface_hub.try_to_load_from_cache(
+                listing.repository, name, revision=listing.revision
+            )
+            for name in names
+        ]
+        if all(isinstance(path, str) for path in cached):
+            return Path(str(cached[0]).removesuffix(names[0]))
+        return self._download(listing.repository, names)
+
+    def _list(self, repository: str) -> _Listing:
         """The repository's files, or the cached ones where the hub cannot be asked."""
         reason = "--offline is set"
         if not self._offline:
@@ -63,7 +84,8 @@ class Hub:
                 info = huggingface_hub.model_info(
                     repository, token=self._token, timeout=LISTING_SECONDS
                 )
-                return [sibling.rfilename for sibling in info.siblings or []]
+                files = [sibling.rfilename for sibling in info.siblings or []]
+                return _Listing(repository, str(info.sha), files)
             except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError) as error:
                 raise InputError(
                     f"The hub has no repository {repository} that you may read. Check the name; "
@@ -80,7 +102,8 @@ class Hub:
                 "Check the name and the network, or name a GGUF file."
             ) from None
         self._listener(Notice(f"Using the cached {repository}: {reason}", Level.WARNING))
-        return [str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file()]
+        files = [str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file()]
+        return _Listing(repository, snapshot.name, files)
 
     def _download(self, repository: str, names: Sequence[str]) -> Path:
         try:
@@ -99,4 +122,6 @@ class Hub:
 
 
 def _summary(error: Exception) -> str:
-    return " ".join(str(error).split()) or type(error).__name__
+    """The library's errors can quote the request's headers."""
+    text = re.sub(r"Bearer [^']*", "Bearer ***", str(error))
+    return " ".join(text.split()) or type(error).__name__

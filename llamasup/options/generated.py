@@ -219,7 +219,7 @@ class Fields(BaseModel, frozen=True, defer_build=True):
     """-lzm, --lazy-mode"""
     numa: Numa | None = None
     """--numa"""
-    device: values.Words | None = None
+    device: values.Devices | None = None
     """-dev, --device"""
     override_tensor: values.TensorOverrides | None = None
     """-ot, --override-tensor"""
@@ -279,7 +279,7 @@ class Fields(BaseModel, frozen=True, defer_build=True):
     """-hft, --hf-token"""
     log_disable: values.Switch | None = None
     """--log-disable"""
-    log_file: values.AnyPath | None = None
+    log_file: values.OutputFile | None = None
     """--log-file"""
     log_jsonl: values.Switch | None = None
     """--log-jsonl, --no-log-jsonl"""
@@ -415,7 +415,7 @@ class Fields(BaseModel, frozen=True, defer_build=True):
     """--spec-draft-backend-sampling, --no-spec-draft-backend-sampling"""
     spec_draft_sampling: DraftSampling | None = None
     """--spec-draft-sampling"""
-    spec_draft_device: values.Words | None = None
+    spec_draft_device: values.Devices | None = None
     """--spec-draft-device, -devd, --device-draft"""
     spec_draft_ngl: values.GpuLayers | None = None
     """--spec-draft-ngl, -ngld, --gpu-layers-draft, --n-gpu-layers-draft"""
@@ -611,7 +611,7 @@ class Fields(BaseModel, frozen=True, defer_build=True):
     """--reasoning-budget-message"""
     reasoning_preserve: values.Switch | None = None
     """--reasoning-preserve, --no-reasoning-preserve"""
-    chat_template: values.Text | None = None
+    chat_template: values.ChatTemplate | None = None
     """--chat-template"""
     chat_template_file: values.File | None = None
     """--chat-template-file"""
@@ -625,7 +625,7 @@ class Fields(BaseModel, frozen=True, defer_build=True):
     """--lora-init-without-apply"""
     sleep_idle_seconds: values.PositiveOrMinusOne | None = None
     """--sleep-idle-seconds"""
-    log_prompts_dir: values.AnyPath | None = None
+    log_prompts_dir: values.OutputFolder | None = None
     """--log-prompts-dir"""
     tts_lang: values.Text | None = None
     """--tts-lang"""

@@ -114,13 +114,23 @@ def matching(pattern: str, form: str) -> Callable[[object], str]:
     return read
 
 
-def api_key(value: object) -> str:
+def credential(value: object) -> str:
     key = text(value).strip() if value != "" else ""
     if not key:
-        raise ValueError("is empty, which would turn authentication off. Give a key.")
+        raise ValueError("is empty, which is no protection. Give a key, or leave it out.")
     if not (key.isascii() and key.isprintable()):
         raise ValueError("cannot be sent in an HTTP header. Use printable ASCII.")
     return key
+
+
+def device(value: object) -> str:
+    name = matching(r"[^,\s]+", "one name, such as CUDA0")(value)
+    return "none" if name.lower() == "none" else name
+
+
+def chat_template(value: object) -> str:
+    """A template, or a built-in one's name in any letter case."""
+    return text(value).lower() if re.fullmatch(r"[\w.-]+", text(value)) else text(value)
 
 
 def url(value: object) -> str:
@@ -150,7 +160,7 @@ def json_object(value: object) -> str:
 
 def path(value: object) -> Path:
     written = text(os.fspath(value) if isinstance(value, os.PathLike) else value)
-    return Path(os.path.expanduser(written))  # noqa: PTH111 - Path's raises on an unknown ~user
+    return Path(os.path.expanduser(written))
 
 
 def model_source(value: object) -> Path | str:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from llamasup.options.flags import Flags
-from llamasup.options.generated import CacheType, FlashAttn, Pooling, Sampler, SplitMode
+from llamasup.options.generated import CacheType, FlashAttn, Pooling, Sampler, SpecType, SplitMode
 from llamasup.options.grammar import grammar_fault
 from llamasup.options.model import Options, flag_name, given
 
@@ -32,6 +32,7 @@ def rule_faults(options: Options, flags: Flags) -> list[str]:
         *_flash_attention(options, flags),
         *_slots_and_batches(options),
         *_projector(options),
+        *_draft(options),
         *_template(options, flags),
         *_grammar(options),
         *_samplers(options, flags),
@@ -89,6 +90,12 @@ def _projector(options: Options) -> Iterator[str]:
                 f"{flag_name(field)} is turned off when there is a projector. "
                 "Leave it out, or serve text only (no --mmproj; --no-mmproj for a hub model)."
             )
+
+
+def _draft(options: Options) -> Iterator[str]:
+    has_draft = options.spec_draft_model or options.spec_draft_hf
+    if SpecType.DRAFT_SIMPLE in (options.spec_type or ()) and not has_draft:
+        yield "--spec-type draft-simple does nothing without a draft model. Add --spec-draft-model."
 
 
 def _template(options: Options, flags: Flags) -> Iterator[str]:

@@ -43,6 +43,8 @@ class Needs(Enum):
     FILE = auto()
     GGUF = auto()
     FOLDER = auto()
+    OUTPUT_FILE = auto()
+    OUTPUT_FOLDER = auto()  # made, with its parents, if it is missing
 
 
 @dataclass(frozen=True)
@@ -77,9 +79,10 @@ def _secret(reader: Callable[[object], str]) -> Callable[[object], SecretStr]:
     """Wrap a reader whose messages do not repeat the value."""
 
     def read_secret(value: object) -> SecretStr:
-        return SecretStr(
-            reader(value.get_secret_value() if isinstance(value, SecretStr) else value)
-        )
+        if value == str(SecretStr("any")):
+            raise ValueError("is the mask that a dump shows in its place. Give the real value.")
+        plain = value.get_secret_value() if isinstance(value, SecretStr) else value
+        return SecretStr(reader(plain))
 
     return read_secret
 
@@ -125,6 +128,7 @@ Probability = Annotated[float, Read(read.decimal(0, 1))]
 Decay = Annotated[float, Read(read.decimal(0, 0.99))]
 
 Text = Annotated[str, Read(read.text)]
+ChatTemplate = Annotated[str, Read(read.chat_template)]
 JsonObject = Annotated[str, Read(read.json_object)]
 UrlPrefix = Annotated[str, Read(read.url_prefix)]
 HubRepository = Annotated[str, Read(read.hub_repository)]
@@ -132,18 +136,19 @@ CpuRange = Annotated[str, Read(read.cpu_range)]
 CpuMask = Annotated[str, Read(read.matching("(0x)?[0-9a-fA-F]+", "a hex mask, such as 0xff"))]
 SamplerLetters = Annotated[str, Read(read.matching("[adeikmpstxy]+", "letters from adeikmpstxy"))]
 
-Secret = Annotated[SecretStr, Read(_secret(read.text))]
+Secret = Annotated[SecretStr, Read(_secret(read.credential))]
 SecretJson = Annotated[SecretStr, Read(_secret(read.json_object))]
 SecretUrl = Annotated[SecretStr, Read(_secret(read.url))]  # it may be signed
 
 AnyPath = Annotated[Path, Read(read.path)]
 File = Annotated[AnyPath, Needs.FILE]
 Folder = Annotated[AnyPath, Needs.FOLDER]
+OutputFile = Annotated[AnyPath, Needs.OUTPUT_FILE]
+OutputFolder = Annotated[AnyPath, Needs.OUTPUT_FOLDER]
 GgufFile = Annotated[AnyPath, Needs.GGUF]
 ModelSource = Annotated[Path | str, Read(read.model_source), Needs.GGUF]  # a str starts with hf:
 
-_Key = Annotated[SecretStr, Read(_secret(read.api_key))]
-_Word = Annotated[str, Read(read.matching(r"[^,\s]+", "one word"))]
+_Device = Annotated[str, Read(read.device)]
 _Name = Annotated[str, Read(read.matching("[^,]+", "a name without commas"))]
 _HostPort = Annotated[str, Read(read.matching(r"[^,\s]+:\d{1,5}", "HOST:PORT"))]
 _Origin = Annotated[
@@ -162,8 +167,8 @@ _KvOverride = Annotated[
 ]
 _HeaderName = Annotated[str, Read(read.matching(r"\*|[\w-]+", "a name, or *"))]
 
-Keys = Annotated[tuple[_Key, ...], Items(quoted=True), Read(_some_keys)]
-Words = CommaList[_Word]
+Keys = Annotated[tuple[Secret, ...], Items(quoted=True), Read(_some_keys)]
+Devices = CommaList[_Device]
 Names = CommaList[_Name]
 HostPorts = CommaList[_HostPort]
 Origins = CommaList[_Origin]

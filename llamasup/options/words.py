@@ -1,9 +1,10 @@
-"""Reading a command line's words, as llama-server would name them, into `Options`."""
+"""Reading a command line's words: llama-server's options, our own and the model."""
 
 import itertools
 import re
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from llamasup.options import roles
@@ -20,18 +21,29 @@ from llamasup.options.model import (
     spelled,
 )
 from llamasup.options.readers import DECIMAL, HUB_PREFIX, TRUTH
+from llamasup.options.settings import OWN_FLAGS, Settings, read_settings
 from llamasup.options.values import Items
 
+NO_MODEL = "No model is named. Give a GGUF file or hf:OWNER/REPO[:QUANT]."
+_NAME_THE_MODEL = ("model", "hf_repo", "model_url")
 
-def parse_words(
-    words: Sequence[str], flags: Flags, ours: Sequence[str] = ()
-) -> tuple[Options, list[str]]:
-    """The valid options and every fault. `ours` names the command's own options, for typos."""
-    parser = _Parser(words, flags, ours)
+
+@dataclass(frozen=True)
+class CommandLine:
+    """What was valid, and a fault for everything else."""
+
+    options: Options
+    settings: Settings
+    faults: list[str]
+
+
+def parse_words(words: Sequence[str], flags: Flags) -> CommandLine:
+    parser = _Parser(words, flags)
     parser.parse()
     extra = {spelling: values or True for spelling, values in parser.extra.items()}
-    options, faults = salvage({**parser.fields, "extra": extra})
-    return options, parser.faults + faults
+    options, option_faults = salvage({**parser.fields, "extra": extra})
+    settings, setting_faults = read_settings(parser.own)
+    return CommandLine(options, settings, parser.faults + option_faults + setting_faults)
 
 
 def _is_flag(word: str) -> bool:
@@ -42,15 +54,26 @@ def _is_model(word: str) -> bool:
     return word.lower().endswith(".gguf") or word.startswith(HUB_PREFIX)
 
 
+def _takes_a_secret(spelling: str | None) -> bool:
+    return spelling in FIELD_BY_SPELLING and is_secret(FIELD_BY_SPELLING[spelling])
+
+
+def _may_hold_a_secret(word: str, after: str | None) -> bool:
+    """A second key, an option quoted together with its value, or a misplaced variable."""
+    suspect = _takes_a_secret(after) and "/" not in word
+    return not _is_model(word) and (suspect or bool(re.match(r"-\S+\s|\w+=", word)))
+
+
 class _Parser:
-    def __init__(self, words: Sequence[str], flags: Flags, ours: Sequence[str]) -> None:
+    def __init__(self, words: Sequence[str], flags: Flags) -> None:
         self.fields: dict[str, Any] = {}
         self.extra: dict[str, list[str]] = {}
+        self.own: dict[str, list[str]] = {}
         self.faults: list[str] = []
         self._words = deque(words)
         self._flags = flags
         handled = (name for field in roles.OURS for name in PINNED[field].spellings)
-        self._known = {*flags.by_spelling, *handled, *ours}
+        self._known = {*flags.by_spelling, *OWN_FLAGS.by_spelling, *handled}
 
     def parse(self) -> None:
         loose: list[tuple[str, str | None]] = []  # each with the option that came before it
@@ -61,37 +84,40 @@ class _Parser:
                 name, equals, attached = word.partition("=")
                 previous = spelled(name)
                 self._option(previous, [attached] if equals else [])
-            else:
+            elif word != "--":  # habit puts one before another program's options
                 loose.append((word, previous))
-        if loose and "model" not in self.fields:
-            model = min(loose, key=lambda entry: not _is_model(entry[0]))
+        candidates = [entry for entry in loose if not _may_hold_a_secret(*entry)]
+        if candidates and "model" not in self.fields:
+            model = min(candidates, key=lambda entry: not _is_model(entry[0]))
             self.fields["model"] = model[0]
             loose.remove(model)
         self.faults += [self._stray(word, after) for word, after in loose]
+        if self.fields.keys().isdisjoint(_NAME_THE_MODEL):
+            self.faults.append(NO_MODEL)
 
     def _option(self, spelling: str, attached: list[str]) -> None:
-        field = FIELD_BY_SPELLING.get(spelling)
         flag = self._flag(spelling)
         if flag is None:
             self.faults.append(self._unknown(spelling))
             # What follows is probably its value, and may be a secret: do not report it too.
-            following = self._words[0] if self._words and not attached else "--none"
-            if not (_is_flag(following) or _is_model(following)):
+            following = self._words[0] if self._words and not attached else None
+            if following and not (_is_flag(following) or _is_model(following)):
                 self._words.popleft()
         elif reason := roles.refusal(long_name(flag.names)):
             self.faults.append(f"{spelling} {reason}")
             self._values(spelling, flag, attached)
         elif flag.arity == 0 and attached:
             self.faults.append(f"{spelling} is a switch. Write it without a value.")
-        elif (
-            values := self._older_shape(flag, attached) or self._values(spelling, flag, attached)
-        ) is not None:
-            self._store(spelling, field, values)
+        else:
+            values = self._older_shape(flag, attached) or self._values(spelling, flag, attached)
+            if values is not None:
+                self._store(spelling, values)
 
     def _flag(self, spelling: str) -> Flag | None:
         """A typed option can be written in today's shape, whatever the binary."""
-        field = FIELD_BY_SPELLING.get(spelling)
-        return PINNED[field] if field else self._flags.by_spelling.get(spelling)
+        if field := FIELD_BY_SPELLING.get(spelling):
+            return PINNED[field]
+        return OWN_FLAGS.by_spelling.get(spelling) or self._flags.by_spelling.get(spelling)
 
     def _older_shape(self, pinned: Flag, attached: list[str]) -> list[str] | None:
         """The value in today's shape, if it is written as this older binary takes it."""
@@ -120,38 +146,49 @@ class _Parser:
             return values
         fault = f"{spelling} needs {'a value' if flag.arity == 1 else 'two values'}"
         advice = f"Add it, or write {spelling}=VALUE for one that starts with a dash."
-        field = FIELD_BY_SPELLING.get(spelling)
         following = self._words[0].partition("=")[0] if self._words else None
         if following is None:
             advice = "Add it, or leave the option out."
-        elif field and is_secret(field) and following not in self._known:
+        elif _takes_a_secret(spelling) and following not in self._known:
             self._words.popleft()  # probably the secret, so it is not repeated
             fault += ", but what follows looks like an option"
         else:
             fault += f", but is followed by the option {following}"
-        if field and (enum := enum_of(field)):
+        if spelling in FIELD_BY_SPELLING and (enum := enum_of(FIELD_BY_SPELLING[spelling])):
             advice = f"Follow it with one of: {', '.join(enum)}."
         self.faults.append(f"{fault}. {advice}")
         return None
 
-    def _store(self, spelling: str, field: str | None, values: list[str]) -> None:
-        if field is None:
-            if "" in values:
-                self.faults.append(f"{spelling} is empty. Give a value, or leave it out.")
-            else:
-                self.extra.setdefault(spelling, []).extend(values)
+    def _store(self, spelling: str, values: list[str]) -> None:
+        field = FIELD_BY_SPELLING.get(spelling)
+        if field is None and "" in values:
+            self.faults.append(f"{spelling} is empty. Give a value, or leave it out.")
+        elif field is None:
+            untyped = self.own if spelling in OWN_FLAGS else self.extra
+            untyped.setdefault(spelling, []).extend(values)
         elif not values:
             self.fields[field] = spelling not in PINNED[field].negations
         elif items := marker(field, Items):
             self.fields[field] = self.fields.get(field, []) + items.split(values[0])
-        else:  # as in llama-server, the last one wins
+        else:
+            if field in self.fields:  # as in llama-server, the last one wins
+                self.faults += salvage({field: self.fields[field]})[1]
             self.fields[field] = values[0] if len(values) == 1 else values
 
     def _stray(self, word: str, after: str | None) -> str:
+        if _may_hold_a_secret(word, after):
+            if name := re.match(r"-\S+(?=\s)|\w+=", word):
+                advice = (
+                    "Write an option and its value as two words, and a variable before llamasup."
+                )
+                return (
+                    f"The word that starts with {name[0].partition('=')[0]} is no option. {advice}"
+                )
+            return (
+                f"{after} is followed by more than one word. Quote them, and name the model first."
+            )
         flag = self._flag(after) if after else None
         if flag and flag.arity == 0 and not _is_model(word):
             twin = f", or write {long_name(flag.negations)} for off" if flag.negations else ""
             return f"{after} is a switch, but is followed by {word!r}. Remove that word{twin}."
-        if after in FIELD_BY_SPELLING and is_secret(FIELD_BY_SPELLING[after]):
-            return f"{after} is followed by more than one word. Quote its value."
         return f"{word!r} belongs to no option, and the model is named already. Remove or quote it."

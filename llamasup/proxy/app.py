@@ -1,7 +1,8 @@
 """The ASGI application: guard, then our own routes or the worker."""
 
+import asyncio
 import contextlib
-from collections.abc import Mapping
+import json
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
@@ -12,7 +13,7 @@ from llamasup.proxy.guard import HEALTH_PATHS, Guard
 from llamasup.proxy.relay import Request, relay
 from llamasup.proxy.reply import Refusal, Reply
 from llamasup.proxy.websocket import relay_websocket
-from llamasup.supervisor.model import Model, State, Unavailable
+from llamasup.supervisor.model import SHUTTING_DOWN, Model, State, Unavailable
 from llamasup.tasks import first_of
 
 _NEVER_ENDS = "/models/sse"  # so it is no work that a drain could wait for
@@ -39,42 +40,48 @@ class ProxyApp:
                 raise Refusal(404, f"Every route is under {self._prefix}/ (--api-prefix).")
             self._guard.admit(method, path, headers)
             if scope["type"] == "websocket":
-                async with self._model.lease() as worker:
+                with self._model.lease():
+                    worker = await self._model.ready_worker()
                     await relay_websocket(scope, receive, send, target, worker, reply)
             elif method == "OPTIONS":
                 await reply.whole(200, b"")
             elif path in HEALTH_PATHS:
                 await self._health(reply)
             else:
-                declared = int(headers.get(b"content-length", 0))
-                async with self._bodies.read(receive, declared) as body:
-                    request = Request(method, target, scope["headers"], body)
-                    if _is_resumable(method, headers):
-                        await self._answer(request, path, reply)
-                    else:  # after the body, all that can arrive is the client's leaving
-                        await first_of(self._answer(request, path, reply), receive())
+                with contextlib.nullcontext() if path == _NEVER_ENDS else self._model.lease():
+                    await self._forward(Request(method, target, scope["headers"]), receive, reply)
         except Refusal as refusal:
             await reply.fail(refusal.status, str(refusal))
         except Unavailable as error:
             await reply.fail(503, str(error))
         except ClientDisconnect:
             pass
+        except asyncio.CancelledError:
+            # The HTTP server is done waiting for this client. It would answer a bare 500.
+            if not reply.started:
+                await reply.fail(503, SHUTTING_DOWN)
 
     async def _health(self, reply: Reply) -> None:
-        if self._model.state is State.LOADING:
-            raise Unavailable("Loading model")
-        if self._model.state is State.CLOSED:
-            raise Unavailable("The server is shutting down.")
+        if self._model.state is not State.READY:
+            raise Unavailable(
+                "Loading model" if self._model.state is State.LOADING else SHUTTING_DOWN
+            )
         await reply.whole(200, b'{"status":"ok"}')
 
-    async def _answer(self, request: Request, path: str, reply: Reply) -> None:
-        async with contextlib.AsyncExitStack() as lease:
-            worker = await lease.enter_async_context(self._model.lease())
-            if path == _NEVER_ENDS:
-                await lease.aclose()
-            await relay(request, worker, reply)
+    async def _forward(self, request: Request, receive: Receive, reply: Reply) -> None:
+        async def answer() -> None:
+            await relay(request, body, await self._model.ready_worker(), reply)
+
+        headers = dict(request.headers)
+        async with self._bodies.read(receive, int(headers.get(b"content-length", 0))) as body:
+            if headers.get(b"x-conversation-id") and _asks_for_a_stream(body):
+                await answer()  # the worker goes on without the client, so we keep reading
+            else:  # after the body, all that can arrive is the client's leaving
+                await first_of(answer(), receive())
 
 
-def _is_resumable(method: str, headers: Mapping[bytes, bytes]) -> bool:
-    """The worker goes on with these after the client has left, so we keep reading them."""
-    return method == "POST" and bool(headers.get(b"x-conversation-id"))
+def _asks_for_a_stream(body: list[bytes]) -> bool:
+    try:
+        return json.loads(b"".join(body))["stream"] is True
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return False

@@ -9,6 +9,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from llamasup.checks.access import Access
+from llamasup.proxy.upgrades import HttpProtocol
 from llamasup.proxy.websocket import MAX_MESSAGE_BYTES
 
 FLUSH_SECONDS = 2  # for the last errors to reach their clients
@@ -27,7 +28,7 @@ async def http_server(
     certificate, key = access.tls or (None, None)
     config = uvicorn.Config(
         app,
-        http="httptools",
+        http=HttpProtocol,
         ws="websockets-sansio",
         ws_max_size=MAX_MESSAGE_BYTES,
         lifespan="off",

@@ -24,7 +24,6 @@ class Request:
     method: str
     target: bytes  # the path and query, still encoded as the client sent them
     headers: Headers
-    body: list[bytes]
 
 
 def forwarded(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
@@ -36,18 +35,17 @@ def forwarded(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
     ]
 
 
-async def relay(request: Request, worker: Worker, reply: Reply) -> None:
+async def relay(request: Request, body: list[bytes], worker: Worker, reply: Reply) -> None:
     try:
         async with worker.connect() as (reader, writer):
-            writer.writelines([_head(request), *request.body])
+            writer.writelines([_head(request, sum(map(len, body))), *body])
             await _pass_answer(reader, reply, head_only=request.method == "HEAD")
     except (OSError, EOFError, httptools.HttpParserError):
         await reply.fail(502, await worker.why_cut())
 
 
-def _head(request: Request) -> bytes:
+def _head(request: Request, size: int) -> bytes:
     headers = [(b"host", b"localhost"), (b"connection", b"close"), *forwarded(request.headers)]
-    size = sum(map(len, request.body))
     if size or request.method not in ("GET", "HEAD"):
         headers.append((b"content-length", b"%d" % size))
     lines = [b"%s %s HTTP/1.1" % (request.method.encode(), request.target)]

@@ -45,12 +45,12 @@ class Reply:
         self._path = path
         self._extra_headers = extra_headers
         self._kind = kind  # a WebSocket's handshake is refused with "websocket.http" messages
-        self._started = False
+        self.started = False
         self._is_event_stream = False
         self._between_events = True
 
     async def start(self, status: int, headers: Sequence[tuple[bytes, bytes]]) -> None:
-        self._started = True
+        self.started = True
         self._is_event_stream = dict(headers).get(b"content-type", b"").startswith(b"text/event-")
         all_headers = [*headers, *self._extra_headers]
         await self._send(
@@ -75,7 +75,7 @@ class Reply:
     async def fail(self, status: int, message: str) -> None:
         """Never lets a cut answer pass for a whole one: the SDKs accept a stream that just ends."""
         body = error_body(self._path, status, message)
-        if not self._started:
+        if not self.started:
             await self.whole(status, body, [(b"retry-after", b"1")] if status == 503 else None)
         elif self._is_event_stream and self._between_events:
             name = b"event: error\n" if _is_anthropic(self._path) else b""

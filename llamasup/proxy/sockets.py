@@ -10,6 +10,7 @@ from llamasup.checks.access import Access
 from llamasup.errors import ServerError
 
 BACKLOG = 2048
+_LOOPBACK = "127.0.0.1"
 _ADVICE = {
     errno.EADDRINUSE: "Stop what is using it, or choose another --port.",
     errno.EACCES: "Choose a --port above 1023, or a socket in a folder that you may write to.",
@@ -21,7 +22,9 @@ def listening(access: Access) -> Iterator[list[socket.socket]]:
     """Bound before the load, so that a taken port fails at once."""
     with contextlib.ExitStack() as stack:
         sockets, port = [], access.port
-        for host in access.hosts:
+        for host in dict.fromkeys(
+            _LOOPBACK if name == "localhost" else name for name in access.hosts
+        ):
             is_file = host.endswith(".sock")
             try:
                 listener = stack.enter_context(
@@ -39,7 +42,7 @@ def listening(access: Access) -> Iterator[list[socket.socket]]:
 
 
 def _tcp(host: str, port: int, access: Access) -> socket.socket:
-    # IPv4 first, for a name such as localhost that has both.
+    # IPv4 first, for a name that has both.
     family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
     return socket.create_server(
         address,

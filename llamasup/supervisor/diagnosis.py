@@ -55,8 +55,9 @@ _SIGNATURES = (
 _SIGNALS = {
     signal.SIGKILL: f"The kernel does that when memory runs out (see dmesg). {_LESS_MEMORY}",
     signal.SIGBUS: "A model file was probably changed while in use. Replace files by renaming.",
-    signal.SIGILL: "It was built for another CPU. Run `llamasup build --force` on this machine.",
+    signal.SIGILL: "It was built for another CPU. Build it again here, adding --force.",
 }
+_ABORT = re.compile(r"GGML_ASSERT|^\S+\.(?:c|cpp|cu):\d+: |^ +what\(\): ")
 _READ_THE_LOG = "Read the log lines below; --verbose gives more of them."
 
 
@@ -85,8 +86,13 @@ def diagnose(status: int, log: Sequence[WorkerLine]) -> Diagnosis:
         for pattern, cause, next_step in _SIGNATURES:
             if match := re.search(pattern, line.text):
                 return Diagnosis(f"{cause.format(*match.groups())} ({ending})", next_step)
-    errors = (line.text[:300] for line in log if line.level is Level.ERROR)
-    first = next(errors, None) if status > 0 else None
+    # After a signal, the log's errors may be old ones; only an abort's own message counts.
+    reasons = (
+        line.text[:300]
+        for line in log
+        if _ABORT.search(line.text) or (status > 0 and line.level is Level.ERROR)
+    )
+    first = next(reasons, None)
     return Diagnosis(f"{first} ({ending})" if first else ending, _READ_THE_LOG)
 
 

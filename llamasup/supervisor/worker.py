@@ -8,6 +8,7 @@ import tempfile
 import threading
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
+from typing import NoReturn
 
 from llamasup.checks.plan import Plan
 from llamasup.errors import ServerError
@@ -67,10 +68,10 @@ class Worker:
         if self._exited.is_set():
             raise self._error(await self._diagnosis())
 
-    async def death(self) -> ServerError:
-        """Wait for an exit that nobody asked for, and explain it."""
+    async def watch(self) -> NoReturn:
+        """Wait for an exit that nobody asked for, and raise its diagnosis."""
         await self._exited.wait()
-        return self._error(await self._diagnosis(), "died")
+        raise self._error(await self._diagnosis(), "died")
 
     @contextlib.asynccontextmanager
     async def connect(self) -> AsyncIterator[tuple[asyncio.StreamReader, asyncio.StreamWriter]]:

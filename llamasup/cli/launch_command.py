@@ -1,0 +1,60 @@
+"""The command class of `run` and `check`, whose words typer must leave alone.
+
+Typer would pick our options out of the line, so that `--alias --allow-cpu x` named the model x,
+and it would read -hf as -h -f.
+"""
+
+from typing import Any
+
+import typer
+from typer._click.shell_completion import CompletionItem
+from typer.core import TyperCommand
+
+from llamasup.options.settings import OWN_FLAGS
+
+_HELP = ("-h", "--help")
+
+
+class LaunchCommand(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if not ctx.resilient_parsing and (not args or any(word in _HELP for word in args)):
+            typer.echo(ctx.get_help(), err=not args)
+            raise typer.Exit(0 if args else 2)
+        ctx.args = args
+        return args
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return ["MODEL", "[OPTIONS]"]
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        formatter.write_paragraph()
+        formatter.write_text(
+            "MODEL is a GGUF file or hf:OWNER/REPO[:QUANT]. OPTIONS are any of llama-server's, "
+            "such as --flash-attn on -c 32k --port 8080 (`llamasup options` lists them), and these:"
+        )
+        formatter.write_paragraph()
+        with formatter.indentation():
+            formatter.write_dl(
+                [(f"{flag.names[0]} {flag.hint}", flag.description) for flag in OWN_FLAGS]
+            )
+
+    def shell_complete(self, ctx: Any, incomplete: str) -> list[CompletionItem]:
+        """From the pin's options, so that no binary is run. With none, the shell offers files."""
+        from llamasup.options.flags import long_name
+        from llamasup.options.generated import PINNED
+        from llamasup.options.model import FIELD_BY_SPELLING, enum_of, spelled
+        from llamasup.options.roles import refusal
+
+        words: list[str] = []
+        if incomplete.startswith("-"):
+            flags = (*OWN_FLAGS, *PINNED.values())
+            words = [
+                name
+                for flag in flags
+                if not refusal(long_name(flag.names))
+                for name in flag.spellings
+            ]
+        elif ctx.args and ctx.args[-1].startswith("-"):
+            field = FIELD_BY_SPELLING.get(spelled(ctx.args[-1]))
+            words = [choice.value for choice in (field and enum_of(field)) or ()]
+        return [CompletionItem(word) for word in words if word.startswith(incomplete)]
