@@ -89,7 +89,7 @@ def _test(clone: Path, backend: Backend, command: list[str], listener: Listener)
     variables["LLAMA_CURL"] = "OFF"  # older commits want libcurl otherwise
     if backend is Backend.CUDA:
         variables["CMAKE_CUDA_COMPILER"] = str(find_nvcc())
-    work = WorkFolder(clone.with_name(backend), clone, find_toolchain(listener), listener)
+    work = WorkFolder(clone.with_name(backend.value), clone, find_toolchain(listener), listener)
     try:
         work.configure(variables, users=())
         binary = work.compile(job_count(BYTES_PER_JOB[backend]))

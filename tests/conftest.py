@@ -1,3 +1,4 @@
+import functools
 import os
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ from llamasup.binary.locate import describe
 from llamasup.binary.pin import load_pin
 from llamasup.checks.plan import plan_command
 from llamasup.errors import InputError
+from other_servers import BUILDS, PIN, older_server
 from running import Running
 from tiny_model import write_tiny_model
 
@@ -109,3 +111,20 @@ def wrapped(server, tmp_path):
         return script
 
     return write
+
+
+@pytest.fixture(scope="session")
+def binaries(server):
+    """A binary's description, by the name of its build."""
+    return functools.cache(lambda name: describe(server if name == PIN else older_server(name)))
+
+
+@pytest.fixture(params=[*BUILDS, PIN])
+def build_name(request):
+    return request.param
+
+
+@pytest.fixture
+def binary(binaries, build_name):
+    """Each of the eight builds in turn."""
+    return binaries(build_name)

@@ -72,10 +72,10 @@ def test_faults_of_every_stage_come_at_once_with_status_2(command, tiny):
         ("--chat-template llama3", "literal text", "--no-jinja"),
         ("--chat-template '{% if'", "not supported", "template"),
         ("--grammar 'root ::= digit'", "digit is missing", "Define"),
-        ("--grammar 'root ::= [a]' --ignore-eos", "llama-server refuses", "--ignore-eos"),
+        ("--grammar 'root ::= [a]' --ignore-eos", "from ending", "Leave one out"),
         ("--grammar 'root ::= [a]' -j {}", "set the same thing", "Keep one"),
         ("--embedding -b 2048", "would be lowered", "--ubatch-size 2048"),
-        ("-ub 4096", "would be lowered", "--batch-size 4096"),
+        ("-ub 4096 -b 512", "would be lowered", "--batch-size 4096"),
         ("--rerank --pooling mean", "rank pooling", "Leave --pooling out"),
         ("--ui-config {bad", "not valid JSON", "quoting"),
         ("--lora no.gguf", "no.gguf does not exist", "Check the path"),
@@ -153,6 +153,11 @@ def test_more_context_than_the_model_has_is_a_warning(check, events, tiny):
     assert not said(events)
     check(tiny, "-c", "64k")
     assert "32768 tokens" in said(events)
+
+
+def test_a_ubatch_above_the_default_batch_is_a_warning(check, events, tiny):
+    check(tiny, "--embedding", "-ub", "8192")
+    assert "Add --batch-size 8192" in said(events)
 
 
 def test_the_dry_run_has_no_side_effects(check, tiny, tmp_path):

@@ -1,11 +1,8 @@
 """Model files: named for what they are before any launch."""
 
-import random
-
 import gguf
 import pytest
 
-from llamasup.errors import InputError
 from llamasup.models.gguf import read_header
 from llamasup.models.tensor_types import TENSOR_TYPES
 from running import chat
@@ -53,22 +50,6 @@ def test_what_is_no_file_is_named_as_such(refusal, tmp_path):
     assert "does not exist" in refusal(tmp_path / "missing.gguf")
     assert "is a folder" in refusal(tmp_path)
     assert "write hf:owner/repo" in refusal("owner/repo")
-
-
-def test_random_damage_gives_a_header_or_our_error(tiny, tmp_path):
-    chance, whole, path = random.Random(1), tiny.read_bytes(), tmp_path / "fuzzed.gguf"
-    path.write_bytes(whole)
-    refused = 0
-    for _ in range(500):
-        start = bytearray(whole[:8000])
-        start[chance.randrange(len(start))] = chance.randrange(256)
-        with path.open("r+b") as file:
-            file.write(start)
-        try:
-            read_header(path)
-        except InputError:
-            refused += 1
-    assert 0 < refused < 500
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ from llamasup.options.generated import PINNED
 from llamasup.options.model import Options
 from llamasup.options.render import render
 from llamasup.options.roles import SECRET_VARIABLES
-from llamasup.options.rules import rule_faults
+from llamasup.options.rules import rule_faults, rule_warnings
 from llamasup.options.settings import Settings
 from llamasup.options.words import NO_MODEL, parse_words
 
@@ -84,8 +84,12 @@ def make_plan(
         faults += error.faults
     except ServerError as error:
         missing_gpu = error  # wrong input comes first, as no retry can mend it
-    if options.rpc or missing_gpu:  # the dry run would not know their devices
-        arguments = [argument for argument in arguments if argument.option not in NAME_DEVICES]
+    # The dry run would repeat a known fault, and would not know remote or missing devices.
+    at_fault = {fault.split()[0] for fault in faults}
+    unknowable = NAME_DEVICES if options.rpc or missing_gpu else ()
+    arguments = [
+        one for one in arguments if one.words[0] not in at_fault and one.option not in unknowable
+    ]
     _raise(faults + parser_faults(binary.path, arguments, variables))
     if missing_gpu:
         raise missing_gpu
@@ -161,5 +165,6 @@ def _warnings(
         yield placement.warning
     if access.open_hosts and not access.keys:
         yield f"Anyone who can reach {access.open_hosts[0]} can use the model. Set LLAMA_API_KEY."
+    yield from rule_warnings(options)
     if options.ui and binary.manifest and not options.path:
         yield "--ui has no page to show: the pinned build has none. Serve one with --path."

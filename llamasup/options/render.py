@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from llamasup.options import roles
+from llamasup.options import readers, roles
 from llamasup.options.drift import not_an_option, removed
 from llamasup.options.flags import Flag, Flags, long_name
 from llamasup.options.generated import PINNED
 from llamasup.options.model import Options, flag_name, given, marker
-from llamasup.options.readers import DECIMAL, LogitBias, ScaledFile
+from llamasup.options.readers import LogitBias, ScaledFile
 from llamasup.options.values import Items
 
 _ANOTHER_BINARY = "Leave it out, or use a binary that takes it."
@@ -149,7 +149,14 @@ def _extra(spelling: str, value: bool | tuple[str, ...], flags: Flags) -> list[l
         return [[spelling]] if value else [[long_name(opposite)]] if opposite else []
     if isinstance(value, bool) or not value or len(value) % flag.arity:
         raise _Inexpressible(f"{spelling} needs a value of the form {flag.hint}. Give one.")
-    if flag.hint == "N" and (bad := [word for word in value if not re.fullmatch(DECIMAL, word)]):
-        raise _Inexpressible(f"{spelling} {bad[0]!r} is not a number. Write plain digits.")
+    if flag.hint == "N":
+        # N stands for both kinds of number, and only the default tells them apart.
+        is_whole = re.fullmatch(r"-?\d+", flag.default or "")
+        read = readers.whole(-readers.INT32_MAX, tokens=True) if is_whole else readers.decimal()
+        try:
+            numbers = [read(word) for word in value]
+        except ValueError as error:
+            raise _Inexpressible(f"{spelling} {error}") from None
+        value = tuple(str(number).removesuffix(".0") for number in numbers)
     groups = [list(value[start : start + flag.arity]) for start in range(0, len(value), flag.arity)]
     return [use for group in groups for use in _use(spelling, flag, group)]

@@ -35,8 +35,14 @@ def rule_faults(options: Options, flags: Flags) -> list[str]:
         *_draft(options),
         *_template(options, flags),
         *_grammar(options),
-        *_samplers(options, flags),
+        *_newer_values(options, flags),
     ]
+
+
+def rule_warnings(options: Options) -> Iterator[str]:
+    # Not a fault, as many published lines for embedding models are written so.
+    if options.batch_size is None and (ubatch := options.ubatch_size or 0) > DEFAULT_BATCH:
+        yield f"--ubatch-size {ubatch} is lowered to {DEFAULT_BATCH}. Add --batch-size {ubatch}."
 
 
 def is_jinja(text: str) -> bool:
@@ -77,7 +83,7 @@ def _slots_and_batches(options: Options) -> Iterator[str]:
             f"--batch-size {batch} would be lowered to --ubatch-size, as an embedding takes one "
             f"pass. Add --ubatch-size {batch}."
         )
-    if ubatch and ubatch > (batch or DEFAULT_BATCH):
+    if ubatch and batch and ubatch > batch:
         yield f"--ubatch-size {ubatch} would be lowered to --batch-size. Set --batch-size {ubatch}."
 
 
@@ -119,12 +125,23 @@ def _template(options: Options, flags: Flags) -> Iterator[str]:
 
 
 def _grammar(options: Options) -> Iterator[str]:
+    constraints = (
+        options.grammar,
+        options.grammar_file,
+        options.json_schema,
+        options.json_schema_file,
+    )
+    if options.ignore_eos and any(constraints):
+        yield "--ignore-eos would keep a finished grammar or schema from ending. Leave one out."
     if options.grammar and (fault := grammar_fault(options.grammar)):
         yield f"--grammar {fault}"
 
 
-def _samplers(options: Options, flags: Flags) -> Iterator[str]:
-    """A binary only warns of a sampler that it lacks, and goes on without it."""
+def _newer_values(options: Options, flags: Flags) -> Iterator[str]:
+    budget = flags.by_spelling.get("--reasoning-budget")
+    if (options.reasoning_budget or 0) > 0 and budget and "only one of" in budget.description:
+        yield "--reasoning-budget can only be -1 or 0 in this llama-server. Use one of those."
+    # A binary only warns of a sampler that it lacks, and goes on without it.
     named = Sampler.ADAPTIVE_P in (options.samplers or ()) or "a" in (options.sampler_seq or "")
     if named and "--adaptive-target" not in flags:
         yield "The sampler adaptive_p is not in this llama-server. Leave it out of the chain."
