@@ -167,6 +167,8 @@ def test_the_shape_is_the_binarys_own(binaries, folder, build, written, rendered
         ("b7423", "--alias a,b", "takes one item"),
         ("b7423", "--fit-target 1,2", "takes one item"),
         ("b7423", "-ngl auto", "has no such value"),
+        ("b6191", "--chat-template {{x}}", "Add --jinja"),
+        ("b8224", "--reasoning-budget 5", "only be -1 or 0"),
         ("b6191", "-np -1", "has no such value"),
         ("b6191", "-ctv q8_0", "needs flash attention"),
         ("b6191", "--samplers adaptive_p", "not in this llama-server"),

@@ -107,13 +107,16 @@ def _draft(options: Options) -> Iterator[str]:
 def _template(options: Options, flags: Flags) -> Iterator[str]:
     """With Jinja on, any text is a template: a bare name becomes every request's whole prompt."""
     name = options.chat_template
+    jinja = "--no-jinja" in flags if options.jinja is None else options.jinja
+    if not jinja and (options.chat_template_file or is_jinja(name or "")):
+        yield "A chat template of your own is run only by Jinja, which is off. Add --jinja."
     if name is None or is_jinja(name) or name == "chatml":
         return
     flag = flags.by_spelling.get("--chat-template")
     listing = flag.description.partition("built-in templates:")[2] if flag else ""
     built_in = re.findall(r"[\w.-]+", listing)
     if name in built_in or not built_in:
-        if options.jinja or (options.jinja is None and "--no-jinja" in flags):
+        if jinja:
             yield (
                 f"--chat-template {name} would be used as literal text, since names are looked up "
                 "only without Jinja. Add --no-jinja, or use --chat-template-file."
