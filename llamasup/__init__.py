@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     )
     from llamasup.options.model import Options
     from llamasup.options.readers import LogitBias, ScaledFile
+    from llamasup.server import Server, serve
 
 __all__ = [
     "BuildError",
@@ -46,10 +47,12 @@ __all__ = [
     "RopeScaling",
     "Sampler",
     "ScaledFile",
+    "Server",
     "ServerError",
     "SpecType",
     "SplitMode",
     "Tool",
+    "serve",
 ]
 
 if not TYPE_CHECKING:  # or a type checker would accept any name
@@ -57,8 +60,8 @@ if not TYPE_CHECKING:  # or a type checker would accept any name
     def __getattr__(name: str) -> object:
         # Imported on first use, so that `llamasup --help` does not wait for pydantic.
         if name in __all__:
-            for part in ("readers", "generated", "model"):
-                module = importlib.import_module(f"llamasup.options.{part}")
+            for part in ("options.readers", "options.generated", "options.model", "server"):
+                module = importlib.import_module(f"llamasup.{part}")
                 if hasattr(module, name):
                     return getattr(module, name)
         raise AttributeError(f"module 'llamasup' has no attribute {name!r}")

@@ -1,5 +1,6 @@
-"""What the parts report while they work. Only the CLI turns events into text."""
+"""What the parts report while they work."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
@@ -40,3 +41,10 @@ class WorkerLine:
 
 Event = Notice | Progress | WorkerLine
 Listener = Callable[[Event], None]
+
+
+def log_event(event: Event) -> None:
+    """The listener for a host program, whose own logging setup decides what is shown."""
+    if not isinstance(event, Progress):
+        logger = logging.getLogger("llamasup" if isinstance(event, Notice) else "llamasup.worker")
+        logger.log(logging.getLevelNamesMapping()[event.level.name], "%s", event.text)

@@ -17,7 +17,7 @@ from pathlib import Path
 _GUARD = """
 trap '' HUP INT TERM
 read -r _
-[ -z "$1" ] || command -p rm -rf -- "$1"
+[ $# = 0 ] || command -p rm -rf -- "$@"
 kill -s KILL 0
 """
 
@@ -40,14 +40,14 @@ class GuardedProcess:
         self,
         argv: Sequence[str | Path],
         environment: Mapping[str, str],
-        scratch: Path | None = None,
+        scratch: Sequence[Path] = (),
     ) -> None:
-        """Start `argv`. The guard removes the folder `scratch` if we die without closing."""
+        """Start `argv`. The guard removes the `scratch` folders if we die without closing."""
         watched, self._lifeline = os.pipe()
         _lifelines.add(self._lifeline)
         try:
             self._guard = subprocess.Popen(
-                ["/bin/sh", "-c", _GUARD, "llamasup-guard", scratch or ""],
+                ["/bin/sh", "-c", _GUARD, "llamasup-guard", *scratch],
                 stdin=watched,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,

@@ -48,9 +48,9 @@ async def live_contract(binary: Path, model: Path) -> set[str]:
         plan = make_plan(options, describe(binary), Settings(), lambda _: None)
         keys = [("x-api-key", key) for key in plan.access.keys[:1]]  # LLAMA_API_KEY may be set
         async with (
-            serving(plan, lambda _: None) as server,
+            serving(plan, lambda _: None) as (url, _),
             httpx.AsyncClient(
-                base_url=server.url, headers=keys, timeout=REPLY_SECONDS, trust_env=False
+                base_url=url, headers=keys, timeout=REPLY_SECONDS, trust_env=False
             ) as http,
         ):
             for label, path, body in requests:

@@ -7,16 +7,29 @@ import numpy as np
 from numpy.typing import NDArray
 
 WORDS = ["▁red", "▁green", "▁blue", "▁cat", "▁dog", "▁sun", "▁moon", "▁sea"]
+TOOL_CALL, TOOL_CALL_ID = "<tool_call>", 259  # said only when a logit bias asks for it
 WIDTH, LAYERS = 128, 2
 TRAINED_CONTEXT = 32768
 
 
 def write_tiny_model(
-    path: Path, *, heads: int = 2, architecture: str = "llama", tensors_per_shard: int = 0
+    path: Path,
+    *,
+    heads: int = 2,
+    architecture: str = "llama",
+    tensors_per_shard: int = 0,
+    seed: int = 0,
 ) -> Path:
-    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *WORDS]
+    tokens = [
+        "<unk>",
+        "<s>",
+        "</s>",
+        *(f"<0x{byte:02X}>" for byte in range(256)),
+        TOOL_CALL,
+        *WORDS,
+    ]
     kind = gguf.TokenType
-    kinds = [kind.UNKNOWN, kind.CONTROL, kind.CONTROL, *[kind.BYTE] * 256]
+    kinds = [kind.UNKNOWN, kind.CONTROL, kind.CONTROL, *[kind.BYTE] * 256, kind.NORMAL]
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=tensors_per_shard)
     writer.add_context_length(TRAINED_CONTEXT)
     writer.add_embedding_length(WIDTH)
@@ -33,7 +46,7 @@ def write_tiny_model(
     writer.add_eos_token_id(2)
     writer.add_add_space_prefix(False)
 
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(seed)
 
     def weights(rows: int, columns: int, scale: float = 0.1) -> NDArray[np.float32]:
         return (random.standard_normal((rows, columns)) * scale).astype(np.float32)
@@ -56,8 +69,23 @@ def write_tiny_model(
         }
         for name, tensor in tensors.items():
             writer.add_tensor(f"blk.{layer}.{name}.weight", tensor)
+    _write(writer)
+    return path
+
+
+def write_tiny_adapter(path: Path) -> Path:
+    """A LoRA adapter for it, of rank 1."""
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    writer.add_tensor("blk.0.attn_q.weight.lora_a", np.ones((1, WIDTH), np.float32))
+    writer.add_tensor("blk.0.attn_q.weight.lora_b", np.ones((WIDTH, 1), np.float32))
+    _write(writer)
+    return path
+
+
+def _write(writer: gguf.GGUFWriter) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return path

@@ -81,6 +81,12 @@ class Running:
 
         return until(find)
 
+    def kill_worker(self):
+        """Returns once it is dead, so that `worker` is its successor."""
+        process = self.worker
+        process.kill()
+        until(lambda: is_gone(process))
+
     def ready(self, seconds=PATIENCE):
         until(lambda: "Try:" in self.stdout or self.process.poll() is not None, seconds)
         assert self.process.poll() is None, self.stderr

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from llamasup import machine
 from llamasup.binary import toolchain
 from llamasup.binary.backend import Backend
 from llamasup.binary.build import BuildRequest, build, default_build, make_default
@@ -246,7 +247,7 @@ def test_jobs_are_bounded_by_cores_and_memory(tmp_path, monkeypatch):
     assert toolchain.job_count(1 << 60) == 1
     assert 1 <= toolchain.job_count(1) <= os.cpu_count()
     if sys.platform == "linux":
-        monkeypatch.setattr(toolchain, "_CGROUPS", tmp_path)
+        monkeypatch.setattr(machine, "CGROUPS", tmp_path)
         (tmp_path / "cpu.max").write_text("max 100000\n")
         (tmp_path / "memory.max").write_text("1500\n")
         assert toolchain.job_count(1000) == 1

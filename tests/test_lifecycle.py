@@ -11,7 +11,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import anthropic
 import httpx
 import openai
 import psutil
@@ -160,7 +159,6 @@ def test_a_stop_during_the_load_is_clean(loading):
     process = running.worker
     http.get("/health")
     running.process.terminate()
-    until(lambda: "shutting down" in http.get("/health").text)
     process.resume()
     assert running.wait() == 0
     assert is_gone(process)
@@ -272,14 +270,16 @@ def test_a_stop_waits_for_an_upload_up_to_its_deadline(launch, tiny, seconds, st
     assert "Traceback" not in running.stderr
 
 
-def test_a_death_during_the_drain_is_reported(launch, tiny):
+def test_a_death_during_the_drain_is_reported_and_made_good(launch, tiny):
     running = launch(tiny, "--drain-timeout", "600")
-    with running.http.stream("POST", CHAT, json=chat(ENDLESS, stream=True)) as response:
+    process = running.worker
+    with running.http.stream("POST", CHAT, json=chat(2000, stream=True)) as response:
+        process.suspend()
         running.process.terminate()
         until(lambda: "Finishing" in running.stderr)
-        running.worker.kill()
-        assert b"SIGKILL" in response.read()
-    assert running.wait() == 1
+        process.kill()
+        assert response.read().endswith(b"data: [DONE]\n\n")
+    assert running.wait() == 0
     assert "llama-server died" in running.stderr
 
 
@@ -295,30 +295,6 @@ def test_a_second_ctrl_c_skips_the_wait(launch, tiny):
     assert running.wait() == 0
 
 
-def test_a_crash_is_an_error_in_every_sdk_and_ends_the_run(launch, tiny):
-    running = launch(tiny)
-    settings = {"api_key": "none", "max_retries": 0}
-    with (
-        openai.OpenAI(base_url=f"{running.url}/v1", **settings) as gpt,
-        anthropic.Anthropic(base_url=running.url, **settings) as claude,
-        concurrent.futures.ThreadPoolExecutor() as pool,
-    ):
-        plain = pool.submit(running.http.post, CHAT, json=chat(ENDLESS))
-        streams = [
-            gpt.chat.completions.create(model="any", stream=True, **chat(ENDLESS)),
-            gpt.responses.create(model="any", input="Hello", stream=True),
-            claude.messages.create(model="any", messages=MESSAGES, max_tokens=ENDLESS, stream=True),
-        ]
-        until(lambda: running.busy_slots() == 4)
-        running.worker.kill()
-        for stream in streams:
-            with pytest.raises((openai.APIError, anthropic.APIError), match="SIGKILL"):
-                list(stream)
-        assert plain.result().status_code == 502
-    assert running.wait() == 1
-    assert "llama-server died: killed by SIGKILL" in running.stderr
-
-
 def test_an_unread_log_stalls_nothing(launch, tiny):
     unread, log = os.pipe()
     try:
@@ -330,6 +306,13 @@ def test_an_unread_log_stalls_nothing(launch, tiny):
     finally:
         os.close(unread)
         os.close(log)
+
+
+def test_a_huge_log_line_stalls_nothing(launch, tiny, wrapped):
+    noisy = wrapped('[ "$1" = --model ] && head -c 3000000 /dev/zero | tr "\\0" x >&2')
+    running = launch(tiny, "--server", noisy, "-lv", "3")
+    assert running.http.post(CHAT, json=chat(1)).status_code == 200
+    assert 10_000 < max(map(len, running.stderr.splitlines())) < 20_000
 
 
 def test_log_options_apply_to_what_we_write(launch, tiny, tmp_path):

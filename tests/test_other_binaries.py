@@ -7,7 +7,6 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import gguf
 import pytest
 
 from llamasup.checks.plan import make_plan
@@ -18,7 +17,7 @@ from llamasup.options.roles import refusal as refused_for
 from llamasup.options.settings import Settings
 from llamasup.options.words import parse_words
 from running import chat, llamasup
-from tiny_model import write_tiny_model
+from tiny_model import write_tiny_adapter, write_tiny_model
 
 # Entries and spellings, counted in each help text by other means.
 SIZES = {
@@ -50,11 +49,7 @@ def folder(tiny, tmp_path, monkeypatch):
         shutil.copy(tiny, tmp_path / name)
     write_tiny_model(tmp_path / "mmproj.gguf", architecture="clip")
     for name in ("a.gguf", "b.gguf", "a,b.gguf"):
-        writer = gguf.GGUFWriter(tmp_path / name, "llama")
-        writer.add_type("adapter")
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.close()
+        write_tiny_adapter(tmp_path / name)
     (tmp_path / "keys.txt").write_text("key\n")
     (tmp_path / "slots").mkdir()
     monkeypatch.chdir(tmp_path)

@@ -8,11 +8,13 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from pathlib import Path
 
 import httpx
 import pytest
 
+from faults import freeze_inference
 from llamasup.binary.pin import load_pin
 from running import until
 
@@ -95,6 +97,27 @@ def test_a_truncated_slot_file_is_refused(server, tiny, tmp_path):
         os.truncate(tmp_path / "cut", (tmp_path / "whole").stat().st_size - 100)
         assert http.post("/slots/0?action=restore", json={"filename": "cut"}).status_code == 400
         assert http.post("/slots/0?action=restore", json={"filename": "whole"}).status_code == 200
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs ptrace")
+def test_the_heartbeat_stops_only_with_the_inference_thread(server, tiny):
+    with bare_server(server, tiny, "-b", "32768") as (process, http):
+
+        def beat():
+            return http.get("/health").json()["heartbeat"]
+
+        def prompt():
+            with contextlib.suppress(httpx.HTTPError):
+                http.post("/completion", json={"prompt": "a" * 30000, "n_predict": 1})
+
+        idle = beat()
+        until(lambda: beat() > idle)
+        threading.Thread(target=prompt, daemon=True).start()
+        until(lambda: beat() > idle + 100)  # all within one batch
+        freeze_inference(process.pid)
+        frozen = beat()
+        time.sleep(1)
+        assert beat() == frozen
 
 
 @pytest.mark.parametrize("patch", load_pin().patches, ids=lambda patch: patch.name)

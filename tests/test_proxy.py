@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import socket
 import subprocess
 import time
@@ -14,9 +15,9 @@ import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect, unix_connect
 
-from llamasup.proxy import body
+from llamasup.proxy import body, protocol
 from llamasup.server import serving
-from llamasup.supervisor import model
+from llamasup.supervisor import gate
 from running import MESSAGES, chat, until
 
 CHAT = "/v1/chat/completions"
@@ -178,8 +179,8 @@ def test_a_cut_body_is_a_broken_transfer(large_file):
 async def embedded(check, tiny):
     """A server in this process, on plain asyncio, so that its limits can be made small."""
     async with (
-        serving(check(tiny, "--port", "0", "-t", "1"), print) as server,
-        httpx.AsyncClient(base_url=server.url, trust_env=False) as http,
+        serving(check(tiny, "--port", "0", "-t", "1"), print) as (url, _),
+        httpx.AsyncClient(base_url=url, trust_env=False) as http,
     ):
         yield http
 
@@ -202,7 +203,35 @@ async def test_a_stalled_body_is_given_up(embedded, monkeypatch):
 
 
 async def test_open_requests_are_bounded(embedded, monkeypatch):
-    monkeypatch.setattr(model, "MAX_REQUESTS", 1)
+    monkeypatch.setattr(gate, "MAX_REQUESTS", 1)
     async with embedded.stream("POST", CHAT, json=chat(ENDLESS, stream=True)):
         assert (await embedded.get("/props")).status_code == 503
         assert (await embedded.get("/health")).status_code == 200
+
+
+async def raw_reply(http, *pieces):
+    reader, writer = await asyncio.open_connection("127.0.0.1", http.base_url.port)
+    writer.writelines(pieces)
+    head = await reader.readuntil(b"\r\n\r\n")
+    body = await reader.readexactly(int(re.search(rb"content-length: (\d+)", head)[1]))
+    writer.close()
+    return int(head.split()[1]), json.loads(body)
+
+
+async def test_a_head_is_bounded_in_size_and_time_and_errors_are_json(embedded, monkeypatch):
+    start = b"POST /v1/messages HTTP/1.1\r\n"
+    status, error = await raw_reply(embedded, start, b"X: ", b"x" * 70_000)
+    assert (status, error["type"]) == (431, "error")
+    assert (await raw_reply(embedded, b"no HTTP at all\r\n\r\n"))[0] == 400
+    monkeypatch.setattr(protocol, "HEAD_SECONDS", 0.05)
+    assert (await raw_reply(embedded, start))[0] == 408
+
+
+async def test_a_client_that_stops_reading_loses_its_slot(embedded, monkeypatch):
+    monkeypatch.setattr(protocol, "UNREAD_SECONDS", 0.05)
+    request = chat(ENDLESS, stream=True, logprobs=True, top_logprobs=200)
+    async with embedded.stream("POST", CHAT, json=request) as response:
+        while any(slot["is_processing"] for slot in (await embedded.get("/slots")).json()):
+            await asyncio.sleep(0.05)
+        with pytest.raises(httpx.TransportError):
+            await response.aread()

@@ -39,6 +39,12 @@ class Binary:
         return self.devices.gpu_backend
 
     @property
+    def has_heartbeat(self) -> bool:
+        return self.manifest is not None and any(
+            "heartbeat" in name for name in self.manifest.patches
+        )
+
+    @property
     def variables(self) -> list[str]:
         return [flag.variable for flag in self.flags if flag.variable]
 

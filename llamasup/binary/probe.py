@@ -18,6 +18,7 @@ _GPU_BACKENDS = "cuda|hip|metal|vulkan|sycl|musa|opencl|cann"
 class Device:
     name: str
     description: str
+    free: int = 0  # bytes, when it was listed
 
 
 @dataclass(frozen=True)
@@ -45,9 +46,13 @@ def read_commit(binary: Path) -> str | None:
 
 def read_devices(binary: Path) -> Devices:
     result = _succeed(binary, "--list-devices")
-    listed = re.findall(r"^ +(\w+): (.*) \((\d+) MiB, \d+ MiB free\)", result.stdout, re.MULTILINE)
+    listed = re.findall(
+        r"^ +(\w+): (.*) \((\d+) MiB, (\d+) MiB free\)", result.stdout, re.MULTILINE
+    )
     # BLAS is listed as a device too, with no memory.
-    gpus = tuple(Device(name, description) for name, description, mib in listed if int(mib))
+    gpus = tuple(
+        Device(name, text, int(free) << 20) for name, text, total, free in listed if int(total)
+    )
     # A backend that finds no device says so. One that cannot load leaves only its library.
     libraries = " ".join(path.name for path in binary.resolve().parent.glob("libggml-*"))
     signs = re.search(f"ggml[_-]({_GPU_BACKENDS})", f"{result.stderr} {libraries}")

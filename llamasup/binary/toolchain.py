@@ -1,6 +1,5 @@
 """The programs that a build needs, and how much of the machine it may use."""
 
-import math
 import os
 import re
 import shlex
@@ -9,8 +8,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
+from llamasup import machine
 from llamasup.binary.backend import Backend
 from llamasup.errors import BuildError
 from llamasup.events import Listener
@@ -18,7 +16,6 @@ from llamasup.tools import ToolError, helper_environment, run_tool
 
 OLDEST_CMAKE = (3, 18)  # what upstream's CUDA backend asks for
 BYTES_PER_JOB = {Backend.CPU: 2 << 30, Backend.METAL: 2 << 30, Backend.CUDA: 4 << 30}
-_CGROUPS = Path("/sys/fs/cgroup")
 
 
 @dataclass(frozen=True)
@@ -79,21 +76,4 @@ def _cmake_version(cmake: str) -> tuple[int, ...]:
 
 def job_count(bytes_per_job: int) -> int:
     """As many compilers as there are cores, and memory, for."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    memory = psutil.virtual_memory().available
-    for quota, period in _cgroup_limits("cpu.max"):
-        cores = min(cores, math.ceil(quota / period))
-    for (limit,) in _cgroup_limits("memory.max"):
-        memory = min(memory, limit)
-    return max(1, min(cores, memory // bytes_per_job))
-
-
-def _cgroup_limits(name: str) -> list[list[int]]:
-    """The numbers in this limit's file, for each enclosing cgroup that sets it."""
-    try:
-        own = Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip()
-    except OSError:
-        return []
-    files = [_CGROUPS / group / name for group in (Path(own), *Path(own).parents)]
-    limits = [file.read_text().split() for file in files if file.is_file()]
-    return [[int(word) for word in words] for words in limits if words[0] != "max"]
+    return max(1, min(machine.cores(), machine.available_memory() // bytes_per_job))

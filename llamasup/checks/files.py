@@ -2,7 +2,6 @@
 
 import codecs
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ from llamasup.errors import InputError
 from llamasup.models.gguf import read_header
 from llamasup.models.shards import read_parts
 from llamasup.options.grammar import grammar_fault
-from llamasup.options.model import Options, flag_name, given, marker
+from llamasup.options.model import Options, flag_name, given, marker, paths_in
 from llamasup.options.readers import json_object
 from llamasup.options.rules import is_jinja
 from llamasup.options.values import Needs
@@ -38,7 +37,7 @@ def file_faults(options: Options) -> dict[str, list[str]]:
     faults: dict[str, list[str]] = {}
     for field, value in given(options).items():
         needs = None if field == "extra" else marker(field, Needs)
-        for path in _paths(value) if needs else ():
+        for path in paths_in(value) if needs else ():
             try:
                 _check(field, path, needs, options)
             except InputError as error:
@@ -70,14 +69,6 @@ def read_text(path: Path) -> str:
     except UnicodeDecodeError:
         pass
     raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.")
-
-
-def _paths(value: object) -> Iterator[Path]:
-    if isinstance(value, Path):
-        yield value
-    elif isinstance(value, tuple):
-        for item in value:
-            yield from _paths(item)
 
 
 def _check(field: str, path: Path, needs: Needs | None, options: Options) -> None:

@@ -35,6 +35,7 @@ SHORTEST_SECRET = 8  # shorter strings of a secret setting are words such as "st
 class Plan:
     options: Options  # with every model a local file
     settings: Settings
+    model: Path
     header: Header
     binary: Binary
     argv: tuple[str, ...]
@@ -71,7 +72,19 @@ def make_plan(
     }
     variables = environment.server_environment(binary.variables) | secret_variables
     access, access_faults = check_access(options, settings.allowed_hosts)
+    if (
+        settings.keep_cache
+        and options.cache_idle_slots is None
+        and "--no-cache-idle-slots" in binary.flags
+    ):
+        # Otherwise each request moves the other slots to a memory that cannot be saved.
+        options = options.replace(cache_idle_slots=False)
     sound, local_faults = _local_faults(options, binary.flags)
+    if settings.keep_cache and (options.lora or options.lora_scaled):
+        local_faults.append(
+            "--keep-cache cannot tell with which adapter scales a cache was made. "
+            "Leave it out, or merge the adapter into the model."
+        )
     arguments, help_faults = render(sound, binary.flags)
     faults = [*earlier_faults, *help_faults, *local_faults, *access_faults]
     if not (options.model or options.hf_repo or options.model_url or earlier_faults):
@@ -111,6 +124,7 @@ def make_plan(
     return Plan(
         options=fetched,
         settings=settings,
+        model=fetched.model.absolute(),
         header=header,
         binary=binary,
         argv=(str(binary.path), *words, *_verbosity(options)),

@@ -15,7 +15,7 @@ import uvloop
 from llamasup.checks.plan import Plan
 from llamasup.cli.console import Console
 from llamasup.events import Level, Notice
-from llamasup.server import Server, serving
+from llamasup.server import serving
 from llamasup.tasks import first_of
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -43,17 +43,18 @@ def serve_until_stopped(plan: Plan, console: Console) -> None:
 
 async def _serve(plan: Plan, console: Console) -> None:
     with _signals_cancel_this_task() as task:
-        async with serving(plan, console) as server:
-            console.result(_announcement(plan, server))
-            model, seconds = server.model, plan.settings.drain_timeout
+        async with serving(plan, console) as (url, model):
+            assert model.worker is not None
+            console.result(_announcement(plan, url, model.worker.device))
+            seconds = plan.settings.drain_timeout
             try:
-                await model.worker.watch()
+                await model.watch()
             except asyncio.CancelledError:
                 task.uncancel()
-            if model.running:
-                waiting = f"Finishing {model.running} running request(s), for up to {seconds:g} s"
+            if running := model.gate.admitted:
+                waiting = f"Finishing {running} running request(s), for up to {seconds:g} s"
                 console(Notice(f"{waiting}; Ctrl-C again stops at once"))
-            await first_of(model.drain(seconds), model.worker.watch())
+            await first_of(model.drain(seconds), model.watch())
 
 
 @contextlib.contextmanager
@@ -70,9 +71,9 @@ def _signals_cancel_this_task() -> Iterator[asyncio.Task[object]]:
             signal.signal(number, signal.SIG_IGN)
 
 
-def _announcement(plan: Plan, server: Server) -> str:
+def _announcement(plan: Plan, url: str, device: str) -> str:
     if plan.settings.json:
-        return json.dumps({"url": server.url, "device": server.model.worker.device})
+        return json.dumps({"url": url, "device": device})
     body: dict[str, object]
     if plan.options.rerank:
         route, body = "rerank", {"query": "Hello", "documents": ["Hi", "Bye"]}
@@ -81,12 +82,9 @@ def _announcement(plan: Plan, server: Server) -> str:
     else:
         route = "chat/completions"
         body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 50}
-    command = ["curl", f"{server.url}/v1/{route}", "-d", json.dumps(body)]
-    if server.socket_file:
-        command += ["--unix-socket", server.socket_file]
+    command = ["curl", f"{url}/v1/{route}", "-d", json.dumps(body)]
+    if plan.access.hosts[0].endswith(".sock"):
+        command += ["--unix-socket", plan.access.hosts[0]]
     stand_in = "$LLAMA_API_KEY" if "LLAMA_API_KEY" in os.environ else "YOUR_KEY"
     key = f' -H "Authorization: Bearer {stand_in}"' if plan.access.keys else ""
-    return (
-        f"Serving at {server.url}\nDevice: {server.model.worker.device}\n"
-        f"Try: {shlex.join(command)}{key}"
-    )
+    return f"Serving at {url}\nDevice: {device}\nTry: {shlex.join(command)}{key}"

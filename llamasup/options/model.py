@@ -81,6 +81,14 @@ def given(options: Options) -> dict[str, Any]:
     return {field: value for field, value in options if value is not None and value != ()}
 
 
+def paths_in(value: object) -> Iterator[Path]:
+    if isinstance(value, Path):
+        yield value
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from paths_in(item)
+
+
 def salvage(fields: Mapping[str, Any]) -> tuple[Options, list[str]]:
     """The valid options and the faults of the rest, so that later checks can add theirs."""
     faults: dict[str, str] = {}

@@ -85,6 +85,17 @@ def decimal(
     return read
 
 
+def size(value: object) -> int:
+    """In bytes. G and GiB are powers of 1024, as for memory everywhere; GB is one of 1000."""
+    match = re.fullmatch(
+        r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?b?)|b)?", str(value).strip().lower(), re.ASCII
+    )
+    if match is None:
+        raise ValueError(f"{value!r} is not a size. Write it as 500M, 2G or 2GiB.")
+    base = 1000 if match[3] == "b" else 1024
+    return round(float(match[1]) * int(base ** " kmgt".index(match[2] or " ")))
+
+
 def gpu_layers(value: object) -> int | str:
     word = str(value).strip().lower()
     if word in ("auto", "all"):

@@ -15,12 +15,22 @@ class Settings:
     allow_cpu: bool = False
     allowed_hosts: tuple[str, ...] = ()
     drain_timeout: float = 30
+    hang_timeout: float | None = None  # None: it depends on the binary and the device
+    keep_cache: int = 0  # bytes
+    replay: bool = True
     json: bool = False
 
 
 def _hosts(values: list[str]) -> tuple[str, ...]:
     read = readers.matching(r"[\w.*-]+", "a host name, without scheme or port")
     return tuple(read(host.strip()).lower() for listed in values for host in listed.split(","))
+
+
+def _hang_timeout(value: str) -> float:
+    seconds = readers.decimal(0)(value)
+    if 0 < seconds < 1:
+        raise ValueError(f"{value} is shorter than a healthy pause. Use 1 or more, or 0 for never.")
+    return seconds
 
 
 # By spelling: the value's hint, the help, and how to read all the values that were given.
@@ -37,6 +47,17 @@ _OPTIONS: dict[str, tuple[str, str, Callable[[list[str]], object]]] = {
         f"How long requests may go on after a stop ({Settings.drain_timeout}).",
         lambda values: readers.decimal(0)(values[-1]),
     ),
+    "--hang-timeout": (
+        "SECONDS",
+        "Replace a worker that makes no progress for this long; 0 never does.",
+        lambda values: _hang_timeout(values[-1]),
+    ),
+    "--keep-cache": (
+        "SIZE",
+        "Keep this much of prompt caches on disk, such as 2GiB. They hold conversations.",
+        lambda values: readers.size(values[-1]),
+    ),
+    "--no-replay": ("", "End a stream that a crash cuts with an error at once.", lambda _: False),
     "--json": ("", "Print the result as JSON.", lambda _: True),
 }
 OWN_FLAGS = Flags(
@@ -50,7 +71,9 @@ def read_settings(given: Mapping[str, list[str]]) -> tuple[Settings, list[str]]:
     faults = []
     for name, values in given.items():
         try:
-            fields[name.removeprefix("--").replace("-", "_")] = _OPTIONS[name][2](values)
+            fields[name.removeprefix("--").removeprefix("no-").replace("-", "_")] = _OPTIONS[name][
+                2
+            ](values)
         except ValueError as error:
             faults.append(f"{name} {error}")
     return Settings(**fields), faults

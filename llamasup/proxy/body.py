@@ -14,31 +14,39 @@ MAX_TOTAL_BYTES = 1 << 30
 SILENCE_SECONDS = 60
 
 
-class Bodies:
-    """Bodies are read whole, so that a client's leaving is seen while its request waits."""
+class Budget:
+    """The bytes that all requests' bodies and streams' transcripts may hold together."""
 
     def __init__(self) -> None:
-        self._total = 0
+        self._held = 0
 
-    @contextlib.asynccontextmanager
-    async def read(self, receive: Receive, declared: int) -> AsyncIterator[list[bytes]]:
-        """The body's pieces, counted against the total until the block ends."""
-        pieces: list[bytes] = []
-        size = 0
-        try:
-            more = True
-            while more and max(size, declared) <= MAX_BODY_BYTES:
-                piece, more = await _next_piece(receive)
-                pieces.append(piece)
-                size += len(piece)
-                self._total += len(piece)
-                if self._total > MAX_TOTAL_BYTES:
-                    raise Refusal(503, "Too many large requests are open. Try again soon.")
-            if max(size, declared) > MAX_BODY_BYTES:
-                raise Refusal(413, f"The request is over {MAX_BODY_BYTES >> 20} MiB. Send less.")
-            yield pieces
-        finally:
-            self._total -= size
+    def take(self, size: int) -> bool:
+        if fits := self._held + size <= MAX_TOTAL_BYTES:
+            self._held += size
+        return fits
+
+    def give_back(self, size: int) -> None:
+        self._held -= size
+
+
+@contextlib.asynccontextmanager
+async def read_body(receive: Receive, declared: int, budget: Budget) -> AsyncIterator[list[bytes]]:
+    """Whole, so that it can be sent again, and a client's leaving is seen while it waits."""
+    pieces: list[bytes] = []
+    size = 0
+    try:
+        more = True
+        while more and max(size, declared) <= MAX_BODY_BYTES:
+            piece, more = await _next_piece(receive)
+            if not budget.take(len(piece)):
+                raise Refusal(503, "Too many large requests are open. Try again soon.")
+            pieces.append(piece)
+            size += len(piece)
+        if max(size, declared) > MAX_BODY_BYTES:
+            raise Refusal(413, f"The request is over {MAX_BODY_BYTES >> 20} MiB. Send less.")
+        yield pieces
+    finally:
+        budget.give_back(size)
 
 
 async def _next_piece(receive: Receive) -> tuple[bytes, bool]:

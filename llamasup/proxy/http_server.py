@@ -9,7 +9,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from llamasup.checks.access import Access
-from llamasup.proxy.upgrades import HttpProtocol
+from llamasup.proxy.protocol import HttpProtocol
 from llamasup.proxy.websocket import MAX_MESSAGE_BYTES
 
 FLUSH_SECONDS = 2  # for the last errors to reach their clients

@@ -1,12 +1,13 @@
-"""Passing one HTTP request to a worker, and its answer back as the bytes arrive."""
+"""One attempt at a request: passing it to a worker, and its answer on as the bytes arrive."""
 
 import asyncio
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Protocol
 
 import httptools
 
-from llamasup.proxy.reply import Headers, Reply
+from llamasup.proxy.reply import Headers
 from llamasup.supervisor.worker import Worker
 
 READ_BYTES = 64 << 10
@@ -22,8 +23,22 @@ _SPENT = {b"host", b"content-length", b"expect", b"authorization", b"x-api-key",
 @dataclass(frozen=True)
 class Request:
     method: str
+    route: str  # the path without its /v1
     target: bytes  # the path and query, still encoded as the client sent them
     headers: Headers
+
+
+class Sink(Protocol):
+    async def start(self, status: int, headers: Headers) -> None: ...
+    async def write(self, data: bytes, *, last: bool) -> None: ...
+
+
+class NotSent(Exception):
+    """The worker never saw the request."""
+
+
+class Cut(Exception):
+    """The answer broke off."""
 
 
 def forwarded(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
@@ -35,13 +50,24 @@ def forwarded(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
     ]
 
 
-async def relay(request: Request, body: list[bytes], worker: Worker, reply: Reply) -> None:
+async def relay(request: Request, body: list[bytes], worker: Worker, sink: Sink) -> None:
+    """On a connection of its own. Closing that is what cancels the request."""
     try:
-        async with worker.connect() as (reader, writer):
+        reader, writer = await asyncio.open_unix_connection(worker.socket)
+    except (ConnectionRefusedError, FileNotFoundError):
+        raise NotSent from None
+    except OSError:
+        raise Cut from None
+    try:
+        if worker.has_ended:
+            raise NotSent
+        with worker.tracking(writer.transport):
             writer.writelines([_head(request, sum(map(len, body))), *body])
-            await _pass_answer(reader, reply, head_only=request.method == "HEAD")
-    except (OSError, EOFError, httptools.HttpParserError):
-        await reply.fail(502, await worker.why_cut())
+            await _pass_answer(reader, sink, head_only=request.method == "HEAD")
+    except (OSError, httptools.HttpParserError):
+        raise Cut from None
+    finally:
+        writer.transport.abort()
 
 
 def _head(request: Request, size: int) -> bytes:
@@ -52,23 +78,23 @@ def _head(request: Request, size: int) -> bytes:
     return b"\r\n".join([*lines, *(b"%s: %s" % header for header in headers), b"", b""])
 
 
-async def _pass_answer(reader: asyncio.StreamReader, reply: Reply, head_only: bool) -> None:
+async def _pass_answer(reader: asyncio.StreamReader, sink: Sink, head_only: bool) -> None:
     answer = _Answer()
     parser = httptools.HttpResponseParser(answer)
     started = False
     while not answer.complete:
         # The reader stops taking from the socket while its small buffer is full.
         if not (data := await reader.read(READ_BYTES)):
-            raise EOFError
+            raise Cut
         parser.feed_data(data)
         if answer.has_head and not started:
             started = True
             answer.complete |= head_only  # its length is that of a body that never comes
-            await reply.start(parser.get_status_code(), answer.headers)
+            await sink.start(parser.get_status_code(), answer.headers)
         if answer.body or answer.complete:
             body = b"".join(answer.body)
             answer.body.clear()
-            await reply.write(body, last=answer.complete)
+            await sink.write(body, last=answer.complete)
 
 
 class _Answer:

@@ -18,11 +18,14 @@ _ANTHROPIC_TYPES = _OPENAI_TYPES | {413: "request_too_large", 502: "api_error", 
 
 
 class Refusal(Exception):
-    """Ends a request with this error."""
+    """Ends a request with this error. If it is `final`, the SDKs are told not to retry."""
 
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, status: int, message: str, *, final: bool = False) -> None:
         super().__init__(message)
         self.status = status
+        self.headers = [(b"retry-after", b"1")] if status == 503 else []
+        if final:
+            self.headers.append((b"x-should-retry", b"false"))
 
 
 def error_body(path: str, status: int, message: str) -> bytes:
@@ -31,6 +34,10 @@ def error_body(path: str, status: int, message: str) -> bytes:
         return json.dumps({"type": "error", "error": {"type": kind, "message": message}}).encode()
     kind = _OPENAI_TYPES.get(status, "invalid_request_error")
     return json.dumps({"error": {"code": status, "message": message, "type": kind}}).encode()
+
+
+def is_event_stream(headers: Sequence[tuple[bytes, bytes]]) -> bool:
+    return dict(headers).get(b"content-type", b"").startswith(b"text/event-stream")
 
 
 def _is_anthropic(path: str) -> bool:
@@ -51,7 +58,7 @@ class Reply:
 
     async def start(self, status: int, headers: Sequence[tuple[bytes, bytes]]) -> None:
         self.started = True
-        self._is_event_stream = dict(headers).get(b"content-type", b"").startswith(b"text/event-")
+        self._is_event_stream = is_event_stream(headers)
         all_headers = [*headers, *self._extra_headers]
         await self._send(
             {"type": f"{self._kind}.response.start", "status": status, "headers": all_headers}
@@ -59,10 +66,15 @@ class Reply:
 
     async def write(self, data: bytes, *, last: bool = False) -> None:
         """Returns when the client can take more, which is what slows the worker down."""
-        self._between_events = data.endswith(b"\n\n")
+        self._between_events = data.endswith(b"\n\n") and not last
         await self._send(
             {"type": f"{self._kind}.response.body", "body": data, "more_body": not last}
         )
+
+    async def ping(self) -> None:
+        """A comment, which keeps a stream's connection open and which clients ignore."""
+        if self._is_event_stream and self._between_events:
+            await self.write(b":\n\n")
 
     async def whole(self, status: int, body: bytes, headers: Headers | None = None) -> None:
         framing = [
@@ -72,11 +84,11 @@ class Reply:
         await self.start(status, framing + (headers or []))
         await self.write(body, last=True)
 
-    async def fail(self, status: int, message: str) -> None:
+    async def fail(self, refusal: Refusal) -> None:
         """Never lets a cut answer pass for a whole one: the SDKs accept a stream that just ends."""
-        body = error_body(self._path, status, message)
+        body = error_body(self._path, refusal.status, str(refusal))
         if not self.started:
-            await self.whole(status, body, [(b"retry-after", b"1")] if status == 503 else None)
+            await self.whole(refusal.status, body, refusal.headers)
         elif self._is_event_stream and self._between_events:
             name = b"event: error\n" if _is_anthropic(self._path) else b""
             await self.write(b"%sdata: %s\n\n" % (name, body), last=True)

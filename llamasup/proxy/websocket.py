@@ -38,7 +38,7 @@ async def relay_websocket(
         await refusal.whole(error.response.status_code, bytes(error.response.body))
         return
     except (OSError, InvalidHandshake):
-        raise Refusal(502, await worker.why_cut()) from None
+        raise Refusal(502, await _why_closed(worker)) from None
     async with upstream:
         with worker.tracking(upstream.transport):
             await receive()  # the client's "connect"
@@ -62,7 +62,12 @@ async def _to_client(upstream: ClientConnection, send: Send, worker: Worker) -> 
                 )
         code, reason = upstream.close_code, upstream.close_reason
         if code == CloseCode.ABNORMAL_CLOSURE:  # this one and the next may not be sent
-            code, reason = CloseCode.INTERNAL_ERROR, await worker.why_cut()
+            code, reason = CloseCode.INTERNAL_ERROR, await _why_closed(worker)
         elif code == CloseCode.NO_STATUS_RCVD:
             code = CloseCode.NORMAL_CLOSURE
         await send({"type": "websocket.close", "code": code, "reason": reason})
+
+
+async def _why_closed(worker: Worker) -> str:
+    how = await worker.death()
+    return f"llama-server died ({how})." if how else "llama-server closed the connection."

@@ -1,99 +1,115 @@
 """Why a worker ended. Exit status 1 covers nearly everything, so the log has to tell."""
 
+import dataclasses
 import re
 import shlex
 import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from llamasup.errors import quoted
+from llamasup.errors import ServerError, quoted
 from llamasup.events import Level, WorkerLine
 
 SHOWN_LINES = 12
 
-_LESS_MEMORY = "Lower --ctx-size, quantize the cache (-ctk q8_0), or use a smaller model."
-# A pattern in the log, the cause, and the next step.
-_SIGNATURES = (
-    (
-        r"unknown model architecture: ('.*')",
-        "it does not know the model's architecture, {}",
-        "Use a newer llama-server (--server), or another model.",
-    ),
-    (r"failed to open GGUF file ('.*')", "it could not open {}", "Check that the file is there."),
-    (
-        r"invalid magic|failed to read (?:magic|key-value)|not within the file bounds|found nan",
-        "a model file is damaged",
-        "Download or copy it again.",
-    ),
-    (
-        r"insufficient memory|out of memory|failed to allocate|bad_alloc",
-        "there is not enough memory",
-        _LESS_MEMORY,
-    ),
-    (
-        r"Resource temporarily unavailable",
-        "it could not start its threads",
-        "Raise the memory or process limit, or lower --threads.",
-    ),
-    (r"failed to parse grammar", "it could not use the grammar", "Correct the grammar."),
-    (
-        r"failed to (?:apply|load) lora|failed to load multimodal|mismatch between text model",
-        "an adapter or projector does not fit this model",
-        "Use one that was made for it.",
-    ),
-    (
-        r"failed to reload model after sleeping",
-        "it could not load the model again after sleeping",
-        "Keep the model file in place while it is served.",
-    ),
-    (
-        r"Remote RPC server crashed|Failed to connect to",
-        "an RPC server is not answering",
-        "Check the servers that --rpc names.",
-    ),
-)
-_SIGNALS = {
-    signal.SIGKILL: f"The kernel does that when memory runs out (see dmesg). {_LESS_MEMORY}",
-    signal.SIGBUS: "A model file was probably changed while in use. Replace files by renaming.",
-    signal.SIGILL: "It was built for another CPU. Build it again here, adding --force.",
-}
 _ABORT = re.compile(r"GGML_ASSERT|^\S+\.(?:c|cpp|cu):\d+: |^ +what\(\): ")
 _READ_THE_LOG = "Read the log lines below; --verbose gives more of them."
+_LESS_MEMORY = "Lower --ctx-size, quantize the cache (-ctk q8_0), or use a smaller model."
 
 
 @dataclass(frozen=True)
 class Diagnosis:
     cause: str
     next_step: str
+    is_lasting: bool = False  # another start would end the same way
+    lacks_memory: bool = False
 
-    def report(self, what: str, argv: Sequence[str], log: Sequence[WorkerLine]) -> str:
+
+class WorkerError(ServerError):
+    def __init__(
+        self, what: str, diagnosis: Diagnosis, argv: Sequence[str], log: Sequence[WorkerLine]
+    ) -> None:
+        self.diagnosis = diagnosis
+        self.summary = f"llama-server {what}: {diagnosis.cause}."
         lines = [line.text[:300] for line in log][-SHOWN_LINES:] or ["(none)"]
-        return (
-            f"llama-server {what}: {self.cause}.\n{self.next_step}\n"
+        super().__init__(
+            f"{self.summary}\n{diagnosis.next_step}\n"
             f"Command: {shlex.join(argv)}\nLast log lines:\n{quoted(lines)}"
         )
 
 
-def diagnose(status: int, log: Sequence[WorkerLine]) -> Diagnosis:
-    ending = describe_exit(status)
-    # A signal from outside says more than whatever the log held at the time.
-    for number, next_step in _SIGNALS.items():
-        if status == -number:
-            return Diagnosis(ending, next_step)
-    if status in (0, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP):
-        return Diagnosis(f"something stopped it ({ending})", "Stop llamasup, not its worker.")
+# By a pattern in the log, whose groups fill in the cause.
+_SIGNATURES = {
+    r"unknown model architecture: ('.*')": Diagnosis(
+        "it does not know the model's architecture, {}",
+        "Use a newer llama-server (--server), or another model.",
+        is_lasting=True,
+    ),
+    r"failed to open GGUF file ('.*')": Diagnosis(
+        "it could not open {}", "Check that the file is there.", is_lasting=True
+    ),
+    r"invalid magic|failed to read (?:magic|key-v)|within the file bounds|found nan": Diagnosis(
+        "a model file is damaged", "Download or copy it again.", is_lasting=True
+    ),
+    r"insufficient memory|out of memory|failed to allocate|bad_alloc": Diagnosis(
+        "there is not enough memory", _LESS_MEMORY, lacks_memory=True
+    ),
+    r"Resource temporarily unavailable": Diagnosis(
+        "it could not start its threads", "Raise the memory or process limit, or lower --threads."
+    ),
+    r"what\(\).*failed to parse grammar": Diagnosis(
+        "it could not use the grammar", "Correct the grammar."
+    ),
+    r"failed to (?:apply|load) lora|failed to load multimodal|mismatch between text": Diagnosis(
+        "an adapter or projector does not fit this model",
+        "Use one that was made for it.",
+        is_lasting=True,
+    ),
+    r"Remote RPC server crashed|Failed to connect to": Diagnosis(
+        "an RPC server is not answering", "Check the servers that --rpc names."
+    ),
+}
+_STOPPED = Diagnosis("something stopped it", "Stop llamasup, not its worker.")
+# These say more than whatever the log held at the time.
+_ENDINGS = {
+    -signal.SIGKILL: Diagnosis(
+        "something killed it", "See what sent the signal. On macOS, a lack of memory may have."
+    ),
+    -signal.SIGBUS: Diagnosis(
+        "a model file was probably changed while in use", "Replace such files by renaming."
+    ),
+    -signal.SIGILL: Diagnosis(
+        "it was built for another CPU", "Build it again here, adding --force.", is_lasting=True
+    ),
+    **dict.fromkeys((0, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP), _STOPPED),
+}
+_OUT_OF_MEMORY = Diagnosis(
+    "the kernel killed it, as memory ran out",
+    f"{_LESS_MEMORY} Or lower --cache-ram.",
+    lacks_memory=True,
+)
+
+
+def diagnose(status: int, log: Sequence[WorkerLine], out_of_memory: bool) -> Diagnosis:
+    """`out_of_memory`: whether the kernel has just killed some process for that."""
+    killed_for_memory = out_of_memory and status == -signal.SIGKILL
+    found = _OUT_OF_MEMORY if killed_for_memory else _ENDINGS.get(status) or _from_log(status, log)
+    return dataclasses.replace(found, cause=f"{found.cause} ({describe_exit(status)})")
+
+
+def _from_log(status: int, log: Sequence[WorkerLine]) -> Diagnosis:
     for line in log:  # the first error is the cause; the rest follow from it
-        for pattern, cause, next_step in _SIGNATURES:
-            if match := re.search(pattern, line.text):
-                return Diagnosis(f"{cause.format(*match.groups())} ({ending})", next_step)
+        for pattern, found in _SIGNATURES.items():
+            # A verbose log quotes prompts, which may say anything.
+            if line.level is not Level.DEBUG and (match := re.search(pattern, line.text)):
+                return dataclasses.replace(found, cause=found.cause.format(*match.groups()))
     # After a signal, the log's errors may be old ones; only an abort's own message counts.
     reasons = (
         line.text[:300]
         for line in log
         if _ABORT.search(line.text) or (status > 0 and line.level is Level.ERROR)
     )
-    first = next(reasons, None)
-    return Diagnosis(f"{first} ({ending})" if first else ending, _READ_THE_LOG)
+    return Diagnosis(next(reasons, "it crashed"), _READ_THE_LOG)
 
 
 def describe_exit(status: int) -> str:

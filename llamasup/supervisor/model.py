@@ -1,76 +1,199 @@
-"""A served model: it owns its worker, and lends it to requests."""
+"""A served model. Recovery and reload are both "start one worker, retire another"."""
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
-from enum import Enum, auto
+from collections.abc import Coroutine
+from typing import NoReturn
 
-from llamasup.errors import LlamasupError
+import httpx
+
+from llamasup.checks.plan import Plan
+from llamasup.errors import ServerError
+from llamasup.events import Level, Listener, Notice
+from llamasup.supervisor.diagnosis import WorkerError
+from llamasup.supervisor.gate import SHUTTING_DOWN, Gate
+from llamasup.supervisor.liveness import watch_for_a_hang
+from llamasup.supervisor.prompt_cache import PromptCache
+from llamasup.supervisor.prompt_store import PromptStore
+from llamasup.supervisor.restarts import Restarts
+from llamasup.supervisor.room import fits_beside
 from llamasup.supervisor.worker import Worker
+from llamasup.tasks import first_of
 
-MAX_REQUESTS = 1000  # llama-server has a thread for each, and starves soon after this many
-SHUTTING_DOWN = "The server is shutting down."
-
-
-class State(Enum):
-    LOADING = auto()
-    READY = auto()
-    CLOSED = auto()  # draining, stopping or failed
-
-
-class Unavailable(LlamasupError):
-    """The model cannot take this request. The message is for the client."""
+SWAP_DRAIN_SECONDS = 600  # how long a reload without room holds requests for the running ones
+ADAPTER_SECONDS = 60
 
 
 class Model:
-    def __init__(self, worker: Worker) -> None:
-        self.worker = worker
-        self.state = State.LOADING
-        self.running = 0
-        self._loaded = False
-        self._settled = asyncio.Event()  # no longer loading
-        self._idle = asyncio.Event()
-        self._idle.set()
+    def __init__(self, plan: Plan, listener: Listener) -> None:
+        self.plan = plan
+        self.gate = Gate()
+        self.restarts = Restarts()
+        self.adapter_scales: bytes | None = None  # what a client last posted to /lora-adapters
+        self.worker: Worker | None = None  # the one that gets new requests, or last did
+        self.listener = listener
+        self._workers: dict[Worker, PromptCache | None] = {}  # all that are not stopped yet
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._changing = asyncio.Lock()  # held by whoever is replacing `worker`
+        self._gave_up: asyncio.Future[ServerError] = asyncio.get_running_loop().create_future()
 
     async def start(self) -> None:
-        await self.worker.start()
-        self._loaded = True
-        self._settle(State.READY)
+        """A first start is not retried: whoever asked for it is still there to be told."""
+        self._serve_with(await self._launch(self.plan))
 
-    @contextlib.contextmanager
-    def lease(self) -> Iterator[None]:
-        """Held from a request's admission to its last byte. A drain waits for every lease."""
-        if self.state is State.CLOSED:
-            raise Unavailable(SHUTTING_DOWN)
-        if self.running >= MAX_REQUESTS:
-            raise Unavailable(f"{MAX_REQUESTS} requests are running or waiting. Try again soon.")
-        self.running += 1
-        self._idle.clear()
-        try:
-            yield
-        finally:
-            self.running -= 1
-            if not self.running:
-                self._idle.set()
+    async def watch(self) -> NoReturn:
+        """Wait until we give up on the model, and raise the diagnosis."""
+        raise await asyncio.shield(self._gave_up)
 
-    async def ready_worker(self) -> Worker:
-        """The only place where a request waits for us."""
-        await self._settled.wait()
-        if not self._loaded:
-            raise Unavailable("The model was not loaded, and the server is shutting down.")
-        return self.worker
+    async def reload(self, plan: Plan) -> None:
+        """Serve with this plan from now on; or raise, and go on with the old one."""
+        async with self._changing:
+            if self.gate.closed:
+                raise ServerError(f"It cannot be reloaded. {self.gate.closed}")
+            # In a task of ours, so that a stop ends it whatever the caller does.
+            await self._own(self._replace(plan))
 
     async def drain(self, seconds: float) -> None:
         """Admit no more requests, and give the running ones this long to finish."""
-        self._settle(State.CLOSED)
+        self.gate.closed = self.gate.closed or SHUTTING_DOWN
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._idle.wait(), seconds)
+            await asyncio.wait_for(self.gate.until(lambda: not self.gate.admitted), seconds)
+        if self.worker:
+            await self._save(self.worker)
 
     async def stop(self) -> None:
-        """Requests that are still running get an error."""
-        self._settle(State.CLOSED)
-        await self.worker.stop()
+        """Requests that are still open get an error."""
+        self.gate.fail(SHUTTING_DOWN)
+        for task in self._tasks:
+            task.cancel()
+        try:
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+        finally:
+            await asyncio.gather(*map(self._stop, list(self._workers)))
 
-    def _settle(self, state: State) -> None:
-        self.state = state
-        self._settled.set()
+    async def _replace(self, plan: Plan) -> None:
+        old = self.worker
+        assert old is not None
+        if await asyncio.to_thread(fits_beside, plan, self.plan):
+            await self._save(old)
+            try:
+                self._serve_with(await self._launch(plan))
+            except WorkerError as error:
+                if not error.diagnosis.lacks_memory:
+                    raise
+            else:
+                self._own(self._retire(old))
+                return
+        await self._swap(old, plan)
+
+    async def _swap(self, old: Worker, plan: Plan) -> None:
+        self.listener(Notice("There is no memory for two workers, so requests wait for the swap"))
+        self.gate.route_to(None)
+        try:
+            async with asyncio.timeout(SWAP_DRAIN_SECONDS):
+                await self.gate.until(lambda: not self.gate.is_using(old))
+            await self._retire(old)
+            self._serve_with(await self._launch(plan))
+        except TimeoutError:
+            raise ServerError(
+                f"Requests were still running after {SWAP_DRAIN_SECONDS} s, so nothing was "
+                "changed. Reload when the model is less busy."
+            ) from None
+        finally:
+            if self.worker is old:  # if it was stopped, its attendant starts its like
+                self.gate.route_to(old)
+
+    async def _launch(self, plan: Plan) -> Worker:
+        """A worker that is ready, and knows what the last one was told."""
+        try:
+            store = PromptStore(plan) if plan.settings.keep_cache else None
+        except OSError as error:
+            store = None
+            self.listener(Notice(f"Prompt caches cannot be kept: {error}", Level.WARNING))
+        worker = Worker(plan, self.listener, store.root if store else None)
+        cache = PromptCache(worker, store, self.gate, self.listener) if store else None
+        self._workers[worker] = cache
+        try:
+            await worker.start()
+            if cache:
+                await cache.restore()
+            if self.adapter_scales and _adapters(plan) == _adapters(self.plan):
+                await _set_adapter_scales(worker, self.adapter_scales)
+        except BaseException:
+            await self._stop(worker)
+            raise
+        return worker
+
+    def _serve_with(self, worker: Worker) -> None:
+        if _adapters(worker.plan) != _adapters(self.plan):
+            self.adapter_scales = None
+        self.plan, self.worker = worker.plan, worker
+        self.gate.route_to(worker)
+        self._own(self._attend(worker))
+
+    async def _attend(self, worker: Worker) -> None:
+        """Stay with a worker to its end, and replace it if it was still the one that serves."""
+        cache = self._workers[worker]
+        chores = [cache.save_when_idle()] if cache else []
+        watch = watch_for_a_hang(worker, lambda: self.gate.is_using(worker))
+        await first_of(worker.end(), watch, *chores)
+        failure = await worker.failure()
+        if failure:
+            self.listener(Notice(str(failure), Level.WARNING))
+        await self._stop(worker)
+        async with self._changing:
+            if self.worker is worker:
+                await self._recover(failure, worker.lifetime)
+
+    async def _recover(self, failure: WorkerError | None, lifetime: float) -> None:
+        while True:
+            if failure:
+                delay = self.restarts.delay_after(lifetime)
+                if delay is None or failure.diagnosis.is_lasting:
+                    self._give_up(failure)
+                    return
+                self.listener(Notice(f"Starting a new worker{f' in {delay:g} s' if delay else ''}"))
+                await asyncio.sleep(delay)
+            try:
+                self._serve_with(await self._launch(self.plan))
+                return
+            except WorkerError as error:
+                failure, lifetime = error, 0
+                self.listener(Notice(error.summary, Level.WARNING))
+
+    def _give_up(self, failure: WorkerError) -> None:
+        if failure.diagnosis.is_lasting:
+            why = "no restart can help"
+        else:
+            why = f"it failed {self.restarts.failures} times in a row"
+        self.gate.fail(f"The model is down, as {why}. The server's log has the diagnosis.")
+        self._gave_up.set_result(ServerError(f"Giving up, as {why}. {failure}"))
+
+    async def _retire(self, worker: Worker) -> None:
+        await self.gate.until(lambda: not self.gate.is_using(worker))
+        if worker is self.worker:  # otherwise its successor's saves are the newer ones
+            await self._save(worker)
+        await self._stop(worker)
+
+    async def _save(self, worker: Worker) -> None:
+        if cache := self._workers.get(worker):
+            await cache.save()
+
+    async def _stop(self, worker: Worker) -> None:
+        await worker.stop()
+        self._workers.pop(worker, None)
+
+    def _own(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+
+def _adapters(plan: Plan) -> object:
+    return plan.options.lora, plan.options.lora_scaled
+
+
+async def _set_adapter_scales(worker: Worker, scales: bytes) -> None:
+    with contextlib.suppress(httpx.TransportError):  # it died, and its attendant will see that
+        await worker.http.post("/lora-adapters", content=scales, timeout=ADAPTER_SECONDS)

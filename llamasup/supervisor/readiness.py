@@ -5,7 +5,6 @@ import contextlib
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import httpx
@@ -22,25 +21,23 @@ class Loaded:
     context: int | None  # for one request
 
 
-async def wait_until_loaded(socket: Path, on_progress: Callable[[float], None]) -> Loaded:
+async def wait_until_loaded(
+    client: httpx.AsyncClient, on_progress: Callable[[float], None]
+) -> Loaded:
     """Never gives up: the caller watches for the worker's exit, and for a stall."""
-    transport = httpx.AsyncHTTPTransport(uds=str(socket), verify=False)  # no CA file to load
-    async with httpx.AsyncClient(
-        transport=transport, base_url="http://localhost", trust_env=False, timeout=None
-    ) as client:
-        while True:
-            with contextlib.suppress(httpx.TransportError):  # not listening yet, or exiting
-                event = await _follow_events(client, on_progress)
-                # Older binaries have no event stream.
-                while not event and not (await client.get("/health")).is_success:
-                    await asyncio.sleep(POLL_SECONDS)
-                props = (await client.get("/props")).json()
-                return Loaded(
-                    devices=_devices_in_use(event.get("memory")),
-                    slots=props.get("total_slots"),
-                    context=props.get("default_generation_settings", {}).get("n_ctx"),
-                )
-            await asyncio.sleep(POLL_SECONDS)
+    while True:
+        with contextlib.suppress(httpx.TransportError):  # not listening yet, or exiting
+            event = await _follow_events(client, on_progress)
+            # Older binaries have no event stream.
+            while not event and not (await client.get("/health")).is_success:
+                await asyncio.sleep(POLL_SECONDS)
+            props = (await client.get("/props")).json()
+            return Loaded(
+                devices=_devices_in_use(event.get("memory")),
+                slots=props.get("total_slots"),
+                context=props.get("default_generation_settings", {}).get("n_ctx"),
+            )
+        await asyncio.sleep(POLL_SECONDS)
 
 
 async def _follow_events(

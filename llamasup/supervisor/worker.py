@@ -2,20 +2,22 @@
 
 import asyncio
 import contextlib
-import itertools
 import shutil
 import tempfile
 import threading
-from collections.abc import AsyncIterator, Iterator
+import time
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NoReturn
 
+import httpx
+import psutil
+
+from llamasup import machine
 from llamasup.checks.plan import Plan
-from llamasup.errors import ServerError
 from llamasup.events import Level, Listener, Notice, Progress
 from llamasup.process import GuardedProcess
 from llamasup.supervisor.comparison import device_in_use, differences
-from llamasup.supervisor.diagnosis import Diagnosis, describe_exit, diagnose
+from llamasup.supervisor.diagnosis import Diagnosis, WorkerError, describe_exit, diagnose
 from llamasup.supervisor.log import WorkerLog
 from llamasup.supervisor.readiness import wait_until_loaded
 from llamasup.tasks import first_of
@@ -25,29 +27,45 @@ STOP_SECONDS = 5  # from SIGTERM to SIGKILL
 EXIT_SECONDS = 1  # for an exit, and the log's last lines, to follow a closed socket or pipe
 REAP_SECONDS = 30  # a killed process may take a while to give back a GPU's memory
 _LONGEST_SOCKET_FOLDER = 60  # macOS allows 104 bytes for the whole path
-# CORS is the proxy's job, and older binaries show a log line's level only when asked.
-_OWN_ARGUMENTS = (("--cors-origins", "localhost"), ("--log-prefix",), ("--log-timestamps",))
+_NOT_STARTED = "could not start"
 
 
 class Worker:
     """Start it once, and stop it whatever came of that."""
 
-    def __init__(self, plan: Plan, listener: Listener) -> None:
-        self.device = ""  # known once it has started
-        self._plan = plan
+    def __init__(self, plan: Plan, listener: Listener, cache_root: Path | None = None) -> None:
+        """With a `cache_root`, it can save its slots to a folder on that disk."""
+        self.plan = plan
+        self.device, self.slots = "", 0  # known once it has started
+        self.is_saving = False
         self._listener = listener
+        self._born = time.monotonic()
         self._log = WorkerLog(plan.secrets, listener, self._note_progress)
-        self._exited = asyncio.Event()
-        self._stopping = False
+        self._exited = asyncio.Event()  # the process is gone
+        self._ended = asyncio.Event()  # or is about to be: it is being stopped or killed
+        self._stopped = False
+        self._verdict: Diagnosis | None = None  # why we killed it
         self._stall: asyncio.Timeout | None = None
         self._connections: set[asyncio.WriteTransport] = set()
-        self._folder = _private_folder()
-        self.socket = self._folder / "worker.sock"
+        self._folders: list[Path] = []
+        self.note_out_of_memory_kills()
+        self.slot_folder = plan.options.slot_save_path
         try:
-            self._process = GuardedProcess(self._argv(), plan.environment, scratch=self._folder)
+            self.socket = self._private_folder(_socket_parent()) / "worker.sock"
+            if cache_root and not self.slot_folder:
+                self.slot_folder = self._private_folder(cache_root)
+            self._process = GuardedProcess(self._argv(), plan.environment, self._folders)
         except OSError as error:
-            shutil.rmtree(self._folder)
-            raise ServerError(f"{plan.argv[0]} could not be started: {error}") from error
+            self._remove_folders()
+            advice = "Check the binary, the free disk space and the process limit."
+            raise self._error(Diagnosis(str(error), advice), _NOT_STARTED) from error
+        # No connection is kept, as each would hold one of its threads, and delay its exit.
+        transport = httpx.AsyncHTTPTransport(
+            uds=str(self.socket), verify=False, limits=httpx.Limits(max_keepalive_connections=0)
+        )
+        self.http = httpx.AsyncClient(
+            transport=transport, base_url="http://localhost", trust_env=False, timeout=None
+        )
         loop = asyncio.get_running_loop()
         # asyncio's own wait does not return while a grandchild holds the pipe.
         threading.Thread(target=self._reap, args=(loop,), daemon=True).start()
@@ -55,33 +73,61 @@ class Worker:
             loop.connect_read_pipe(lambda: self._log, self._process.output)
         )
 
+    @property
+    def has_ended(self) -> bool:
+        return self._ended.is_set()
+
+    @property
+    def lifetime(self) -> float:
+        return time.monotonic() - self._born
+
     async def start(self) -> None:
         """Return once it can serve, or raise with the cause."""
         try:
             async with asyncio.timeout(LOAD_STALL_SECONDS) as self._stall:
-                await first_of(self._load(), self._exited.wait())
+                await first_of(self._load(), self.end())
         except TimeoutError:
             cause = f"its load made no progress for {LOAD_STALL_SECONDS} s"
-            raise self._error(Diagnosis(cause, "Check the disk and the GPU driver.")) from None
+            self.condemn(cause, "Check the disk and the GPU driver.")
         finally:
             self._stall = None
-        if self._exited.is_set():
-            raise self._error(await self._diagnosis())
+        if self.has_ended and (failure := await self.failure(_NOT_STARTED)):
+            raise failure
 
-    async def watch(self) -> NoReturn:
-        """Wait for an exit that nobody asked for, and raise its diagnosis."""
-        await self._exited.wait()
-        raise self._error(await self._diagnosis(), "died")
+    async def end(self) -> None:
+        await self._ended.wait()
 
-    @contextlib.asynccontextmanager
-    async def connect(self) -> AsyncIterator[tuple[asyncio.StreamReader, asyncio.StreamWriter]]:
-        """A connection for one request. Closing it is what cancels that request."""
-        reader, writer = await asyncio.open_unix_connection(self.socket)
-        try:
-            with self.tracking(writer.transport):
-                yield reader, writer
-        finally:
-            writer.transport.abort()
+    async def failure(self, what: str = "died") -> WorkerError | None:
+        """Why it ended; None if we stopped it."""
+        if self._stopped:
+            return None
+        if self._verdict:
+            return self._error(self._verdict, what)
+        out_of_memory = machine.out_of_memory_kills() > self._out_of_memory_kills
+        await _happens(self._log.ended, EXIT_SECONDS)
+        return self._error(
+            diagnose(self._process.child.returncode, self._log.tail, out_of_memory), what
+        )
+
+    async def death(self) -> str | None:
+        """After a broken connection: how it died, in words for a client. None if it did not."""
+        if not await _happens(self._ended, EXIT_SECONDS) or self._stopped:
+            return None
+        return (
+            self._verdict.cause if self._verdict else describe_exit(self._process.child.returncode)
+        )
+
+    async def refused_a_connection(self) -> None:
+        """After a signal from outside, it closes its socket but lives on, answering nothing."""
+        if not await _happens(self._ended, EXIT_SECONDS):
+            self.condemn("it stopped listening", "Stop llamasup, not its worker.")
+
+    def condemn(self, cause: str, next_step: str) -> None:
+        if not self.has_ended:
+            self._verdict = Diagnosis(cause, next_step)
+            self._ended.set()
+            self._break_connections()
+            self._process.kill()
 
     @contextlib.contextmanager
     def tracking(self, connection: asyncio.WriteTransport) -> Iterator[None]:
@@ -92,40 +138,63 @@ class Worker:
         finally:
             self._connections.discard(connection)
 
-    async def why_cut(self) -> str:
-        """What to tell a client whose answer broke off. It holds no paths or log lines."""
-        if not self._stopping and await _happens(self._exited, EXIT_SECONDS):
-            ending = describe_exit(self._process.child.returncode)
-            return f"llama-server died before it finished the answer ({ending})."
-        if self._stopping:
-            return "llamasup was stopped before the answer was finished."
-        return "llama-server closed the connection before it finished the answer."
-
     async def stop(self) -> None:
         """One signal, then SIGKILL. Cancelling this goes straight to the SIGKILL."""
-        self._stopping = not self._exited.is_set()
         try:
-            for connection in self._connections:
-                connection.abort()
-            self._process.child.terminate()
-            if not await _happens(self._exited, STOP_SECONDS):
-                text = f"llama-server did not stop within {STOP_SECONDS} s, so it is killed"
-                self._listener(Notice(text, Level.WARNING))
+            if not self.has_ended:
+                self._stopped = True
+                self._ended.set()
+                self._break_connections()
+                self._process.child.terminate()
+                if not await _happens(self._exited, STOP_SECONDS):
+                    text = f"llama-server did not stop within {STOP_SECONDS} s, so it is killed"
+                    self._listener(Notice(text, Level.WARNING))
+            elif self._stopped:  # by another caller, whose signal should have its time
+                await _happens(self._exited, STOP_SECONDS + EXIT_SECONDS)
         finally:
             self._process.kill()
-            shutil.rmtree(self._folder, ignore_errors=True)
+            self._remove_folders()
             await _happens(self._exited, REAP_SECONDS)
             await _happens(self._log.ended, EXIT_SECONDS)
-            (await self._reading)[0].close()
+            (await asyncio.shield(self._reading))[0].close()
+
+    def cpu_seconds(self) -> float:
+        with contextlib.suppress(psutil.Error):
+            return float(sum(psutil.Process(self._process.child.pid).cpu_times()[:2]))
+        return 0
+
+    def note_out_of_memory_kills(self) -> None:
+        """While it lives, the kernel's kills were of other processes."""
+        self._out_of_memory_kills = machine.out_of_memory_kills()
 
     def _argv(self) -> list[str]:
-        own = (words for words in _OWN_ARGUMENTS if words[0] in self._plan.binary.flags)
-        return [*self._plan.argv, "--host", str(self.socket), *itertools.chain(*own)]
+        # CORS is the proxy's job, and older binaries show a log line's level only when asked.
+        own = [["--cors-origins", "localhost"], ["--log-prefix"], ["--log-timestamps"]]
+        if not self.plan.binary.has_heartbeat and self.plan.settings.hang_timeout != 0:
+            own += [] if self.plan.options.metrics else [["--metrics"]]
+        if self.slot_folder != self.plan.options.slot_save_path:
+            own += [["--slot-save-path", str(self.slot_folder)]]
+        words = [word for use in own if use[0] in self.plan.binary.flags for word in use]
+        return [*self.plan.argv, "--host", str(self.socket), *words]
+
+    def _private_folder(self, parent: Path) -> Path:
+        """Only we may enter it, so nobody can reach the worker around the proxy."""
+        self._folders.append(Path(tempfile.mkdtemp(prefix="llamasup-", dir=parent)))
+        return self._folders[-1]
+
+    def _remove_folders(self) -> None:
+        for folder in self._folders:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _break_connections(self) -> None:
+        for connection in self._connections:
+            connection.abort()
 
     def _reap(self, loop: asyncio.AbstractEventLoop) -> None:
         self._process.child.wait()
         with contextlib.suppress(RuntimeError):  # the loop is closed
             loop.call_soon_threadsafe(self._exited.set)
+            loop.call_soon_threadsafe(self._ended.set)
 
     def _show_progress(self, fraction: float) -> None:
         self._note_progress()
@@ -136,21 +205,18 @@ class Worker:
             self._stall.reschedule(asyncio.get_running_loop().time() + LOAD_STALL_SECONDS)
 
     async def _load(self) -> None:
-        loaded = await wait_until_loaded(self.socket, self._show_progress)
+        loaded = await wait_until_loaded(self.http, self._show_progress)
         self._show_progress(1)
-        if self._plan.placement.required and loaded.devices == ():
+        if self.plan.placement.required and loaded.devices == ():
             advice = "Check free GPU memory and any --rpc servers, or add --allow-cpu."
-            raise self._error(Diagnosis("it loaded the model on the CPU alone", advice))
-        self.device = device_in_use(self._plan, loaded)
-        for difference in differences(self._plan, loaded):
+            self.condemn("it loaded the model on the CPU alone", advice)
+            return
+        self.device, self.slots = device_in_use(self.plan, loaded), loaded.slots or 1
+        for difference in differences(self.plan, loaded):
             self._listener(Notice(difference, Level.WARNING))
 
-    async def _diagnosis(self) -> Diagnosis:
-        await _happens(self._log.ended, EXIT_SECONDS)
-        return diagnose(self._process.child.returncode, self._log.tail)
-
-    def _error(self, diagnosis: Diagnosis, what: str = "could not start") -> ServerError:
-        return ServerError(diagnosis.report(what, self._plan.argv, self._log.tail))
+    def _error(self, diagnosis: Diagnosis, what: str) -> WorkerError:
+        return WorkerError(what, diagnosis, self.plan.argv, self._log.tail)
 
 
 async def _happens(event: asyncio.Event, seconds: float) -> bool:
@@ -159,9 +225,8 @@ async def _happens(event: asyncio.Event, seconds: float) -> bool:
     return event.is_set()
 
 
-def _private_folder() -> Path:
-    """Only we may enter it, so nobody can reach the worker around the proxy."""
+def _socket_parent() -> Path:
     parent = tempfile.gettempdir()
     # --host takes a comma-separated list.
     usable = len(parent.encode()) <= _LONGEST_SOCKET_FOLDER and "," not in parent
-    return Path(tempfile.mkdtemp(prefix="llamasup-", dir=parent if usable else "/tmp"))
+    return Path(parent if usable else "/tmp")

@@ -1,0 +1,145 @@
+"""One request, from its first attempt to its whole answer or an error that says why."""
+
+import asyncio
+import json
+import secrets
+from typing import Any
+
+from llamasup.checks.plan import Plan
+from llamasup.events import Level, Notice
+from llamasup.proxy import routes
+from llamasup.proxy.body import Budget
+from llamasup.proxy.delivery import Delivery, Transcript
+from llamasup.proxy.relay import Cut, NotSent, Request, relay
+from llamasup.proxy.replay import RANDOM_SEEDS, Completion, failed, with_seed
+from llamasup.proxy.reply import Refusal, Reply
+from llamasup.supervisor.gate import Lease
+from llamasup.supervisor.model import Model
+from llamasup.supervisor.worker import Worker
+
+PING_SECONDS = 2
+COMPLETED = "A stream that a crash had cut was completed"
+_STOPPED = "llamasup was stopped before the answer was finished."
+_CLOSED = "llama-server closed the connection before it finished the answer."
+
+
+class Exchange:
+    def __init__(
+        self,
+        request: Request,
+        body: list[bytes],
+        model: Model,
+        lease: Lease,
+        reply: Reply,
+        budget: Budget,
+    ) -> None:
+        self._request = request
+        self._body = body
+        self._model = model
+        self._lease = lease
+        self._reply = reply
+        self._plan: Plan | None = None  # under which the client's part of the answer was made
+        fields = _stream_fields(request, body)
+        # The worker goes on with such a stream when its client has left.
+        self.is_resumable = bool(fields and dict(request.headers).get(b"x-conversation-id"))
+        # A new worker's buffer would not match the offsets that a client resumes from.
+        replayable = request.route in routes.COMPLETABLE and not self.is_resumable
+        replayable = replayable and model.plan.settings.replay
+        self._transcript = Transcript(budget) if fields and replayable else None
+        self._seed = fields.get("seed") if fields else None
+
+    async def run(self) -> None:
+        pings = None
+        try:
+            while not await self._attempt():
+                if self._reply.started and not pings:
+                    pings = asyncio.create_task(self._keep_alive())
+            if pings:
+                self._model.listener(Notice(COMPLETED))
+        except Refusal as refusal:
+            self._model.listener(Notice(f"A request failed: {refusal}", Level.WARNING))
+            raise
+        finally:
+            if pings:
+                pings.cancel()
+            if self._transcript:
+                self._transcript.close()
+
+    async def _attempt(self) -> bool:
+        """Whether the client has its whole answer. Raises if it never will."""
+        async with self._model.gate.worker_for(self._lease) as worker:
+            sink = self._sink(worker.plan)
+            try:
+                await relay(self._request, self._body, worker, sink)
+            except NotSent:
+                await worker.refused_a_connection()
+                return False
+            except Cut:
+                await self._consider_another_attempt(worker)
+                return False
+        if sink.status < 500:
+            self._model.restarts.clear()
+        if (self._request.method, self._request.route, sink.status) == (
+            "POST",
+            "/lora-adapters",
+            200,
+        ):
+            self._model.adapter_scales = b"".join(self._body)
+        return True
+
+    def _sink(self, plan: Plan) -> Delivery | Completion:
+        if self._reply.started:
+            assert self._transcript is not None and self._plan is not None
+            if plan.argv != self._plan.argv:
+                raise failed("the model has been reloaded since")
+            return Completion(
+                self._reply, self._transcript, lambda: self._model.gate.acquit(self._lease)
+            )
+        self._plan = plan
+        seed = plan.options.seed if self._seed is None else self._seed
+        if self._transcript and seed in RANDOM_SEEDS:
+            self._seed = secrets.randbelow(2**31)
+            self._body = with_seed(self._body, self._seed)
+        must_end_well = self._request.route in routes.GENERATING and not self.is_resumable
+        return Delivery(
+            self._reply, self._transcript, must_end_well and self._request.method == "POST"
+        )
+
+    async def _consider_another_attempt(self, worker: Worker) -> None:
+        how = await worker.death()
+        if how is None:
+            raise Refusal(502, _STOPPED if worker.has_ended else _CLOSED)
+        died = f"llama-server died before it finished the answer ({how})"
+        if self._lease.suspect:
+            # It had the worker to itself, so the fault is its own rather than the model's.
+            self._model.restarts.clear()
+            raise Refusal(
+                502, f"{died}, twice in a row. This request may be the cause.", final=True
+            )
+        if self._reply.started:
+            if self._transcript is None or self._transcript.data is None:
+                raise Refusal(502, f"{died}, and this stream cannot be replayed. Ask again.")
+        elif not routes.is_repeatable(self._request.method, self._request.route):
+            raise Refusal(
+                502,
+                f"{died}. The request may have had its effect, so it was not repeated.",
+                final=True,
+            )
+        self._lease.suspect = True
+
+    async def _keep_alive(self) -> None:
+        while True:
+            await asyncio.sleep(PING_SECONDS)
+            await self._reply.ping()
+
+
+def _stream_fields(request: Request, body: list[bytes]) -> dict[str, Any] | None:
+    """The request's JSON, if it asks for a stream."""
+    if request.method != "POST" or request.route not in routes.GENERATING:
+        return None
+    text = b"".join(body)
+    try:
+        fields = json.loads(text.decode("utf-8-sig")) if b'"stream"' in text else None
+    except (ValueError, RecursionError):
+        return None  # the worker says what is wrong with it
+    return fields if isinstance(fields, dict) and fields.get("stream") is True else None

@@ -1,0 +1,130 @@
+"""Carrying a worker's prompt cache over to the next one. Any trouble means a cold start."""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from llamasup.events import Level, Listener, Notice
+from llamasup.supervisor.gate import Gate
+from llamasup.supervisor.prompt_store import PromptStore
+from llamasup.supervisor.worker import Worker
+
+IDLE_SECONDS = 1.0
+SLOT_SECONDS = 120  # to write or read one slot
+
+
+class PromptCache:
+    """One worker's slots, and their files."""
+
+    def __init__(self, worker: Worker, store: PromptStore, gate: Gate, listener: Listener) -> None:
+        self._worker = worker
+        self._store = store
+        self._gate = gate
+        self._listener = listener
+        self._saved: dict[int, object] = {}  # each slot as it looked when its file was made
+        self._uses = gate.uses  # at the last save of all slots
+        self._saving = asyncio.Lock()
+
+    async def restore(self) -> None:
+        with self._survivable("restored"):
+            await asyncio.to_thread(self._store.evict)  # the limit may be lower than it was
+        for slot in range(self._worker.slots):
+            for path in self._store.files(slot)[:1]:
+                with self._survivable("restored"), self._staged() as staged:
+                    try:
+                        if not await asyncio.to_thread(self._store.is_whole, path):
+                            raise OSError("its checksum is wrong")
+                        staged.symlink_to(path)
+                        await self._act("restore", slot, staged)
+                    except (OSError, httpx.HTTPError):
+                        path.unlink(missing_ok=True)  # or it might kill every worker
+                        raise
+        with self._survivable("restored"):
+            self._saved = await self._slots()
+
+    async def save_when_idle(self) -> None:
+        """Save after each spell of requests, and before the server would fall asleep."""
+        sleep = self._worker.plan.options.sleep_idle_seconds or -1
+        quiet = min(IDLE_SECONDS, sleep / 3) if sleep > 0 else IDLE_SECONDS
+        while True:
+            await self._gate.until(lambda: self._is_idle() and self._gate.uses != self._uses)
+            uses = self._gate.uses
+            await asyncio.sleep(quiet)
+            if self._gate.uses == uses:
+                await self.save()
+
+    async def save(self) -> None:
+        """Save the idle slots that changed. With no request since the last save, ask nothing."""
+        async with self._saving:
+            if self._gate.uses == self._uses or self._worker.has_ended:
+                return
+            idle = self._is_idle()
+            if idle:
+                self._uses = self._gate.uses
+            with self._survivable("saved"):
+                for slot, state in (await self._changed_slots(idle)).items():
+                    with self._survivable("saved"):
+                        await self._save(slot)
+                        self._saved[slot] = state
+
+    async def _changed_slots(self, idle: bool) -> dict[int, object]:
+        props = await self._worker.http.get("/props", timeout=SLOT_SECONDS)
+        if props.json().get("is_sleeping"):
+            return {}  # its slots are empty, and asking for them would wake it
+        if slots := await self._slots():
+            free = {slot: state for slot, state in slots.items() if not state["is_processing"]}
+            return {slot: state for slot, state in free.items() if state != self._saved.get(slot)}
+        return dict.fromkeys(range(self._worker.slots)) if idle else {}
+
+    async def _save(self, slot: int) -> None:
+        with self._staged() as staged:
+            result = await self._act("save", slot, staged)
+            if not result["n_saved"]:
+                self._store.forget(slot)
+            elif staged.stat().st_size != result["n_written"]:
+                raise OSError("the disk is full")
+            else:
+                await asyncio.to_thread(self._store.put, slot, staged)
+
+    async def _slots(self) -> dict[int, Any]:
+        """Empty where /slots is off."""
+        response = await self._worker.http.get("/slots", timeout=SLOT_SECONDS)
+        return {slot["id"]: slot for slot in response.json()} if response.is_success else {}
+
+    async def _act(self, action: str, slot: int, file: Path) -> Any:
+        self._worker.is_saving = True
+        try:
+            response = await self._worker.http.post(
+                f"/slots/{slot}?action={action}", json={"filename": file.name}, timeout=SLOT_SECONDS
+            )
+        finally:
+            self._worker.is_saving = False
+        if not response.is_success:
+            raise OSError(f"llama-server answered {response.text[:200]}")
+        return response.json()
+
+    def _is_idle(self) -> bool:
+        return not self._gate.is_using(self._worker)
+
+    @contextlib.contextmanager
+    def _staged(self) -> Iterator[Path]:
+        """A name in the only folder where the server reads and writes slots."""
+        assert self._worker.slot_folder is not None
+        path = self._worker.slot_folder / f"llamasup-{secrets.token_hex(8)}"
+        try:
+            yield path
+        finally:
+            path.unlink(missing_ok=True)
+
+    @contextlib.contextmanager
+    def _survivable(self, done: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, httpx.HTTPError) as error:
+            text = f"A prompt cache was not {done}: {str(error) or repr(error)}"
+            self._listener(Notice(text, Level.WARNING))

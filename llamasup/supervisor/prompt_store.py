@@ -1,0 +1,121 @@
+"""Saved prompt caches on disk. Blocking: call it from a thread.
+
+llama-server restores a file that was made with other weights, or damaged, and then answers
+wrongly. So a file lies in a folder named after all that shaped it, and is named after its hash.
+"""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+from pathlib import Path
+
+from llamasup.binary.manifest import file_hash
+from llamasup.checks.plan import Plan
+from llamasup.folders import cache_folder
+from llamasup.models.shards import shard_names
+from llamasup.options import roles
+from llamasup.options.model import given, paths_in
+
+FORMAT = 1
+# Known not to shape the cache. Any other option does, until someone shows otherwise.
+_HARMLESS = frozenset(
+    {
+        *("alias", "tags", "metrics", "props", "slots", "timeout", "threads_http", "log_colors"),
+        *("threads", "threads_batch", "cache_ram", "sleep_idle_seconds", "slot_save_path"),
+        *("n_predict", "seed", "samplers", "temp", "top_k", "top_p", "min_p", "repeat_penalty"),
+    }
+)
+
+
+def _root() -> Path:
+    """Private, since it holds conversations."""
+    root = cache_folder() / "prompts"
+    root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return root
+
+
+def _key(plan: Plan) -> str:
+    options = {
+        name: value
+        for name, value in given(plan.options).items()
+        if name not in _HARMLESS | roles.OURS
+    }
+    if not plan.header.count(".rope.scaling.original_context_length"):
+        options.pop("ctx_size", None)  # only such models choose their RoPE factors by it
+    binary = plan.binary.path.resolve()
+    libraries = [*binary.parent.glob("lib*"), *binary.parent.parent.glob("lib/libllama*")]
+    shards = [plan.model.with_name(name) for name in shard_names(plan.model.name)]
+    files = [binary, *sorted(libraries), *shards, *paths_in(tuple(options.values()))]
+    variables = sorted(
+        pair for pair in plan.environment.items() if re.match("LLAMA_|GGML_", pair[0])
+    )
+    identity = [
+        FORMAT,
+        options,
+        variables,
+        [gpu.description for gpu in plan.placement.gpus],
+        [_version(path) for path in files],
+    ]
+    return hashlib.sha256(json.dumps(identity, default=str).encode()).hexdigest()[:32]
+
+
+def _version(path: Path) -> object:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    # The change time too, since a copy can keep the other.
+    return (
+        [path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+        if path.is_file()
+        else None
+    )
+
+
+class PromptStore:
+    """The files that fit one plan. Those of all plans share the limit."""
+
+    def __init__(self, plan: Plan) -> None:
+        """Made before the worker starts, since a file may be replaced while it runs."""
+        self.root = _root()
+        self._folder = self.root / f"v{FORMAT}-{_key(plan)}"
+        self._limit = plan.settings.keep_cache
+
+    def files(self, slot: int) -> list[Path]:
+        return sorted(self._folder.glob(f"{slot}-*.bin"))
+
+    def is_whole(self, path: Path) -> bool:
+        return path.stem.partition("-")[2] == file_hash(path)
+
+    def put(self, slot: int, staged: Path) -> None:
+        """Take over the file that the server wrote, in place of the slot's earlier one."""
+        if (size := staged.stat().st_size) > self._limit:
+            raise OSError(f"its {size:,} bytes are more than --keep-cache allows")
+        self._folder.mkdir(mode=0o700, exist_ok=True)
+        staged.chmod(0o600)
+        target = self._folder / f"{slot}-{file_hash(staged)}.bin"
+        partial = self._folder / f"{os.getpid()}.partial"
+        try:
+            shutil.move(staged, partial)  # a copy, if the user's folder is on another disk
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+        self.forget(slot, keep=target)
+        self.evict()
+
+    def forget(self, slot: int, keep: Path | None = None) -> None:
+        for path in self.files(slot):
+            if path != keep:
+                path.unlink(missing_ok=True)
+
+    def evict(self) -> None:
+        """Delete the oldest files until the rest fit."""
+        files = [(path.stat(), path) for path in self.root.glob("v*/*")]
+        total = sum(status.st_size for status, _ in files)
+        for status, path in sorted(files, key=lambda file: file[0].st_mtime_ns):
+            if total <= self._limit:
+                break
+            path.unlink(missing_ok=True)
+            total -= status.st_size

@@ -1,0 +1,20 @@
+"""When to start another worker, and when to give up."""
+
+MAX_FAILURES = 5
+BACKOFF_SECONDS = 0.5  # before the second restart in a row; it then doubles
+SETTLED_SECONDS = 600  # a worker that lived this long did not fail "in a row", even if unused
+
+
+class Restarts:
+    def __init__(self) -> None:
+        self.failures = 0
+
+    def clear(self) -> None:
+        self.failures = 0
+
+    def delay_after(self, lifetime: float) -> float | None:
+        """Count a failure. The seconds to wait before the next start, or None to give up."""
+        self.failures = 1 if lifetime >= SETTLED_SECONDS else self.failures + 1
+        if self.failures >= MAX_FAILURES:
+            return None
+        return 0 if self.failures == 1 else BACKOFF_SECONDS * float(2 ** (self.failures - 2))

@@ -1,0 +1,229 @@
+"""Many clients against a worker that is killed, frozen and reloaded at seeded random moments.
+
+Every answer is compared with the one that the same request got before any fault. Linux only.
+"""
+
+import asyncio
+import contextlib
+import logging
+import multiprocessing
+import os
+import random
+import tempfile
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Annotated, Any
+
+import httpx
+import psutil
+import typer
+import uvloop
+
+import llamasup
+from faults import freeze_inference
+from llamasup.proxy.exchange import COMPLETED
+from soak_requests import Outcome, Question, ask, questions
+from tiny_model import write_tiny_model
+
+HANG_SECONDS = 2
+PATIENCE_SECONDS = 120
+MEMORY_GROWTH_BYTES = 8 << 20  # what still counts as flat
+FAULTS = ("kill", "kill", "kill", "freeze", "freeze inference", "reload")
+
+
+@dataclass
+class Tally:
+    outcomes: Counter[Outcome] = field(default_factory=Counter)
+    faults: Counter[str] = field(default_factory=Counter)
+    violations: list[str] = field(default_factory=list)
+
+
+def main(
+    clients: int = 8,
+    requests: int = 5000,
+    faults: int = 100,
+    loads: Annotated[int, typer.Option(help="Loads and unloads, after the faults.")] = 100,
+    seed: int = 1,
+    draft: Annotated[bool, typer.Option("--draft", help="Use a draft model too.")] = False,
+) -> None:
+    """Exit 1 if any guarantee was broken."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        options = llamasup.Options(
+            model=write_tiny_model(folder / "tiny.gguf"), ctx_size="8k", parallel=4, threads=1
+        )
+        if draft:
+            model = write_tiny_model(folder / "draft.gguf", seed=1)
+            options = options.replace(spec_draft_model=model, spec_type="draft-simple")
+        (folder / "sockets").mkdir()
+        os.environ["TMPDIR"] = str(folder / "sockets")
+        # In a process of its own, so that its memory and descriptors are its own.
+        context = multiprocessing.get_context("spawn")
+        ours, theirs = context.Pipe()
+        host = context.Process(target=_host, args=(options, loads, theirs), daemon=True)
+        host.start()
+        theirs.close()
+        soak = Soak(psutil.Process(host.pid), ours, random.Random(seed))
+        uvloop.run(soak.run(clients, requests, faults, loads))
+        host.join(PATIENCE_SECONDS)
+        if left := [*(folder / "sockets").iterdir(), *filter(psutil.Process.is_running, soak.seen)]:
+            soak.tally.violations.append(f"left behind: {left}")
+    for violation in soak.tally.violations:
+        typer.echo(f"BROKEN: {violation}")
+    raise typer.Exit(bool(soak.tally.violations))
+
+
+class Soak:
+    def __init__(self, host: psutil.Process, pipe: Connection, chance: random.Random) -> None:
+        self.tally = Tally()
+        self.seen: set[psutil.Process] = set()
+        self._host, self._pipe, self._chance = host, pipe, chance
+
+    async def run(self, clients: int, requests: int, faults: int, loads: int) -> None:
+        url = await self._command(None)
+        async with httpx.AsyncClient(
+            base_url=url, timeout=PATIENCE_SECONDS, trust_env=False
+        ) as http:
+            expected = {question: (await ask(http, question))[1] for question in questions()}
+            plan = self._chance.choices(list(expected), k=requests)
+            moments = sorted(self._chance.sample(range(requests), faults))
+            started, half = time.monotonic(), requests // 2
+            usages = []
+            for part, offset in ((plan[:half], 0), (plan[half:], half)):
+                due = [moment - offset for moment in moments if 0 <= moment - offset < len(part)]
+                await self._storm(http, part, due, clients, expected)
+                usages.append(await self._settled_usage(http))
+        self._compare("from the middle to the end", *usages)
+        self._report(await self._command("stop"), time.monotonic() - started)
+        if loads:
+            self._compare(f"over {loads} loads and unloads", *await self._command(None))
+
+    async def _storm(
+        self,
+        http: httpx.AsyncClient,
+        plan: list[Question],
+        moments: list[int],
+        clients: int,
+        expected: dict[Question, str],
+    ) -> None:
+        due: asyncio.Queue[str] = asyncio.Queue()
+        pending = iter(enumerate(plan))
+
+        async def client() -> None:
+            for number, question in pending:
+                if number in moments:
+                    due.put_nowait(self._chance.choice(FAULTS))
+                outcome, text = await ask(http, question)
+                if outcome is Outcome.WHOLE and text != expected[question]:
+                    outcome = Outcome.WRONG
+                self.tally.outcomes[outcome] += 1
+                if outcome in (Outcome.WRONG, Outcome.SILENTLY_CUT, Outcome.FAILED):
+                    self.tally.violations.append(f"{outcome}: {question}: {text[:200]}")
+
+        async def strike() -> None:
+            while True:
+                await self._cause(await due.get(), http)
+                due.task_done()
+
+        async with asyncio.TaskGroup() as group:
+            striker = group.create_task(strike())
+            await asyncio.gather(*(client() for _ in range(clients)))
+            await due.join()
+            striker.cancel()
+
+    async def _cause(self, fault: str, http: httpx.AsyncClient) -> None:
+        self.tally.faults[fault] += 1
+        if fault == "reload":
+            await self._command("reload")
+            return
+        # A worker that is frozen while it loads is given minutes, so wait for one that serves.
+        while not (await http.get("/health")).is_success:
+            await asyncio.sleep(0.01)
+        worker = max(self._workers(), key=psutil.Process.create_time)
+        with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
+            if fault == "kill":
+                worker.kill()
+            elif fault == "freeze":
+                worker.suspend()
+            else:
+                await asyncio.to_thread(freeze_inference, worker.pid)
+        async with asyncio.timeout(PATIENCE_SECONDS):
+            while worker.is_running():
+                await asyncio.sleep(0.01)
+
+    def _workers(self) -> list[psutil.Process]:
+        self.seen.update(children := self._host.children())
+        found = []
+        for child in children:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                found += [child] if "--host" in child.cmdline() else []
+        return found
+
+    async def _settled_usage(self, http: httpx.AsyncClient) -> tuple[int, int]:
+        await http.get("/props")
+        while len(self._workers()) > 1:
+            await asyncio.sleep(0.1)
+        return usage(self._host)
+
+    def _compare(self, when: str, first: tuple[int, int], last: tuple[int, int]) -> None:
+        change = f"{first[0] / 2**20:.1f} -> {last[0] / 2**20:.1f} MiB, {first[1]} -> {last[1]} descriptors"
+        typer.echo(f"Usage {when}: {change}")
+        if last[0] - first[0] > MEMORY_GROWTH_BYTES or last[1] > first[1] + 1:  # 1: a probe's
+            self.tally.violations.append(f"usage grew {when}")
+
+    def _report(self, completed: int, seconds: float) -> None:
+        outcomes = self.tally.outcomes
+        typer.echo(
+            f"{outcomes.total()} requests in {seconds:.0f} s; faults: {dict(self.tally.faults)}"
+        )
+        for outcome in Outcome:
+            typer.echo(f"  {outcome}: {outcomes[outcome]}")
+        cut = completed + outcomes[Outcome.STREAM_ERROR]
+        typer.echo(f"Cut chat and text streams that were completed: {completed} of {cut}")
+
+    async def _command(self, command: str | None) -> Any:
+        if command:
+            self._pipe.send(command)
+        return await asyncio.to_thread(self._pipe.recv)
+
+
+def usage(process: psutil.Process) -> tuple[int, int]:
+    """Resident bytes, and open descriptors besides clients' idle connections."""
+    return process.memory_info().rss, process.num_fds() - len(process.net_connections("tcp"))
+
+
+class _Completions(logging.Handler):
+    count = 0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.count += record.getMessage() == COMPLETED
+
+
+def _host(options: llamasup.Options, loads: int, pipe: Connection) -> None:
+    uvloop.run(_serve(options, loads, pipe))
+
+
+async def _serve(options: llamasup.Options, loads: int, pipe: Connection) -> None:
+    completions, logger = _Completions(), logging.getLogger("llamasup")
+    logger.addHandler(completions)
+    logger.setLevel(logging.INFO)
+    async with llamasup.serve(options, hang_timeout=HANG_SECONDS) as server:
+        pipe.send(server.url)
+        while await asyncio.to_thread(pipe.recv) != "stop":
+            await server.reload(options)
+            pipe.send(None)
+    pipe.send(completions.count)
+    samples = []
+    for _ in range(loads):
+        async with llamasup.serve(options):
+            pass
+        samples.append(usage(psutil.Process()))
+    if samples:
+        pipe.send((samples[len(samples) // 10], samples[-1]))
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,65 @@
+"""Who gets the worker when, without any process."""
+
+import asyncio
+
+import pytest
+
+from llamasup.proxy.delivery import WholeEvents
+from llamasup.supervisor.gate import Gate, Unavailable
+
+
+class Idle:
+    has_ended = False
+
+
+@pytest.fixture
+async def visit():
+    gate, inside, tasks = Gate(), [], {}
+
+    async def run(name, suspect):
+        with gate.admit() as lease:
+            lease.suspect = suspect
+            async with gate.worker_for(lease):
+                inside.append(name)
+                try:
+                    await asyncio.Event().wait()
+                finally:
+                    inside.remove(name)
+
+    async def step(*, arrive="", suspects="", leave=""):
+        for name in arrive:
+            tasks[name] = asyncio.create_task(run(name, name in suspects))
+        for name in leave:
+            tasks[name].cancel()
+        for _ in range(5):
+            await asyncio.sleep(0)
+        return "".join(inside)
+
+    yield gate, step, tasks
+    await step(leave="".join(tasks))
+
+
+async def test_held_requests_go_in_order_and_suspects_alone(visit):
+    gate, step, _ = visit
+    assert await step(arrive="abcde", suspects="ab") == ""
+    gate.route_to(Idle())
+    assert await step() == "a"
+    assert await step(leave="ad") == "b"
+    assert await step(leave="b") == "ce"
+    assert gate.admitted == 2
+
+
+async def test_those_who_wait_learn_that_no_worker_will_come(visit):
+    gate, step, tasks = visit
+    await step(arrive="a")
+    gate.fail("down")
+    with pytest.raises(Unavailable, match="down"):
+        await tasks["a"]
+
+
+@pytest.mark.parametrize("size", range(1, 12))
+def test_only_whole_events_are_passed_on_however_the_bytes_are_split(size):
+    stream, events = b"data: 1\n\nevent: x\ndata: 2\n\n:\n\ndata: half", WholeEvents()
+    pieces = [events.take(stream[at : at + size], last=False) for at in range(0, len(stream), size)]
+    assert all(piece.endswith(b"\n\n") for piece in pieces if piece)
+    assert b"".join(pieces) == stream.removesuffix(b"data: half")

@@ -1,0 +1,90 @@
+"""A hung worker is replaced, and a slow or sleeping one is not."""
+
+import sys
+import time
+
+import psutil
+import pytest
+
+from faults import freeze_inference
+from llamasup.supervisor.liveness import Patience, Sign, hang_timeout
+from running import chat, is_gone, until
+
+CHAT = "/v1/chat/completions"
+needs_ptrace = pytest.mark.skipif(sys.platform != "linux", reason="it needs ptrace")
+FREEZES = [
+    pytest.param(lambda process: process.suspend(), id="wholly"),
+    pytest.param(lambda process: freeze_inference(process.pid), id="inference", marks=needs_ptrace),
+]
+
+
+@pytest.mark.parametrize("freeze", FREEZES)
+def test_an_idle_worker_that_hangs_is_replaced(launch, tiny, freeze):
+    running = launch(tiny, "--hang-timeout", "1")
+    process = running.worker
+    freeze(process)
+    until(lambda: is_gone(process))
+    assert running.http.post(CHAT, json=chat(1)).status_code == 200
+    assert "it hung, with no progress for 1 s" in running.stderr
+
+
+@pytest.mark.parametrize("freeze", FREEZES)
+@pytest.mark.parametrize("build", ["pin", "b9222", "b6191"])
+def test_a_hang_under_a_stream_loses_nothing(launch, binaries, tiny, build, freeze):
+    running = launch(tiny, "--hang-timeout", "2", "-c", "4k", "--server", binaries(build).path)
+    process = running.worker
+    with running.http.stream("POST", CHAT, json=chat(2000, stream=True)) as response:
+        freeze(process)
+        assert response.read().count(b'"content":" ') == 2000
+    assert is_gone(process)
+
+
+@pytest.mark.parametrize("build", ["pin", "b9222"])
+def test_a_long_prompt_is_not_a_hang(launch, binaries, tiny, build):
+    words = ["--hang-timeout", "1", "-b", "32k", "-c", "32k", "--server", binaries(build).path]
+    running = launch(tiny, *words)
+    reply = running.http.post("/completion", json={"prompt": "a" * 14000, "n_predict": 1}).json()
+    assert reply["tokens_evaluated"] > 14000
+    assert "died" not in running.stderr
+
+
+@pytest.mark.parametrize("build", ["pin", "b9222"])
+def test_probes_let_it_sleep(launch, binaries, tiny, build):
+    words = ["--hang-timeout", "1", "--sleep-idle-seconds", "1", "--server", binaries(build).path]
+    running = launch(tiny, *words, "--keep-cache", "1G")
+    running.http.post(CHAT, json=chat(1)).raise_for_status()
+    with running.direct() as direct:
+        until(lambda: direct.get("/props").json()["is_sleeping"])
+        time.sleep(2.5)  # a dozen probes, and more than the timeout
+        assert direct.get("/props").json()["is_sleeping"]
+    assert running.http.post(CHAT, json=chat(1)).status_code == 200
+    assert "died" not in running.stderr
+
+
+def test_our_own_pause_is_not_the_workers_hang(launch, tiny):
+    running = launch(tiny, "--hang-timeout", "1")
+    family = [psutil.Process(running.process.pid), running.worker]
+    for process in family:
+        process.suspend()
+    time.sleep(2)  # as when a laptop's lid is shut
+    for process in family:
+        process.resume()
+    assert running.http.post(CHAT, json=chat(1000)).status_code == 200
+    assert "died" not in running.stderr
+
+
+def test_cpu_time_is_a_sign_of_life_only_where_the_beat_has_gaps_and_not_forever():
+    def seconds_until_hung(sign, **settings):
+        patience = Patience(10, **settings)
+        return next(second for second in range(1, 9999) if patience.is_exhausted(sign, 1))
+
+    assert seconds_until_hung(Sign(computing=True), trust_cpu=False) == 10
+    assert seconds_until_hung(Sign(), trust_cpu=True) == 10
+    assert seconds_until_hung(Sign(computing=True), trust_cpu=True) == 3600
+    assert seconds_until_hung(Sign(loading=True), trust_cpu=False) == 600
+
+
+def test_the_default_is_longer_where_the_evidence_is_coarse(check, tiny, wrapped):
+    assert hang_timeout(check(tiny)) == 60
+    assert hang_timeout(check(tiny, "--rpc", "127.0.0.1:1")) == 300
+    assert hang_timeout(check(tiny, server=wrapped(""))) == 300

@@ -1,0 +1,131 @@
+"""`llamasup.serve` and `Server.reload`."""
+
+import asyncio
+import contextlib
+
+import httpx
+import psutil
+import pytest
+
+import llamasup
+from llamasup import machine
+from llamasup.supervisor import model as models
+from running import chat
+from tiny_model import write_tiny_model
+
+CHAT = "/v1/chat/completions"
+
+
+def workers():
+    def is_worker(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return "--host" in process.cmdline()
+
+    return list(filter(is_worker, psutil.Process().children()))
+
+
+@pytest.fixture
+def options(tiny):
+    return llamasup.Options(model=tiny, ctx_size="16k", threads=1)
+
+
+@pytest.fixture(params=["beside", "swap"])
+def room(request, monkeypatch):
+    if request.param == "swap":
+        monkeypatch.setattr(machine, "available_memory", lambda: 0)
+    return request.param
+
+
+@contextlib.asynccontextmanager
+async def client_of(options, **settings):
+    async with (
+        llamasup.serve(options, **settings) as server,
+        httpx.AsyncClient(base_url=server.url, timeout=60, trust_env=False) as http,
+    ):
+        yield server, http
+    assert workers() == []
+
+
+@contextlib.asynccontextmanager
+async def traffic(http):
+    """Requests one after another, every one of which must be answered."""
+    going, most_workers = True, 0
+
+    async def ask():
+        nonlocal most_workers
+        while going:
+            (await http.post(CHAT, json=chat(5))).raise_for_status()
+            most_workers = max(most_workers, len(workers()))
+
+    tasks = [asyncio.create_task(ask()) for _ in range(2)]
+    yield lambda: most_workers
+    going = False
+    await asyncio.gather(*tasks)
+
+
+async def context(http):
+    return (await http.get("/props")).json()["default_generation_settings"]["n_ctx"]
+
+
+async def test_a_reload_loses_no_request(options, room):
+    async with client_of(options) as (server, http), traffic(http) as most_workers:
+        async with http.stream("POST", CHAT, json=chat(4000, stream=True)) as response:
+            body, _ = await asyncio.gather(
+                response.aread(), server.reload(options.replace(ctx_size="8k"))
+            )
+        assert body.count(b'"content":" ') == 4000
+        assert await context(http) == 8192
+        assert most_workers() == (2 if room == "beside" else 1)
+        while len(workers()) > 1:  # the old one goes once it is drained
+            await asyncio.sleep(0.02)
+
+
+async def test_a_reload_that_fails_leaves_the_old_options_serving(options, room, tmp_path):
+    future = write_tiny_model(tmp_path / "future.gguf", architecture="future")
+    async with client_of(options) as (server, http), traffic(http):
+        with pytest.raises(llamasup.ServerError, match="does not know the model's architecture"):
+            await server.reload(options.replace(model=future, ctx_size="8k"))
+        assert await context(http) == 16384
+        await server.reload(options.replace(ctx_size="4k"))
+        assert await context(http) == 4096
+
+
+async def test_a_reload_is_checked_first(options):
+    async with client_of(options) as (server, _):
+        before = workers()
+        with pytest.raises(llamasup.InputError, match="needs flash attention"):
+            await server.reload(options.replace(flash_attn="off", cache_type_v="q8_0"))
+        with pytest.raises(llamasup.InputError, match="--api-key belongs to the proxy"):
+            await server.reload(options.replace(api_key="key"))
+        assert workers() == before
+
+
+async def test_a_swap_does_not_hold_requests_forever(options, monkeypatch):
+    monkeypatch.setattr(machine, "available_memory", lambda: 0)
+    monkeypatch.setattr(models, "SWAP_DRAIN_SECONDS", 0.05)
+    async with client_of(options) as (server, http):
+        async with http.stream("POST", CHAT, json=chat(16000, stream=True)):
+            with pytest.raises(llamasup.ServerError, match="nothing was changed"):
+                await server.reload(options.replace(ctx_size="8k"))
+        assert await context(http) == 16384
+
+
+async def test_a_cancelled_reload_leaves_one_worker_serving(options, room):
+    async with client_of(options) as (server, http):
+        (old,) = workers()
+        reload = asyncio.create_task(server.reload(options.replace(ctx_size="8k")))
+        while set(workers()) <= {old}:
+            await asyncio.sleep(0.001)
+        reload.cancel()
+        await asyncio.wait([reload])
+        assert await context(http) == (16384 if reload.cancelled() else 8192)
+
+
+async def test_an_error_in_the_block_arrives_as_itself_and_reaps_the_worker(options):
+    with pytest.raises(KeyError):
+        async with llamasup.serve(options):
+            raise KeyError
+    assert workers() == []
+    with pytest.raises(llamasup.InputError, match="--keep-cache"):
+        async with llamasup.serve(options, keep_cache="much"):
+            pass
