@@ -169,8 +169,8 @@ class Soak:
         return usage(self._host)
 
     def _compare(self, when: str, first: tuple[int, int], last: tuple[int, int]) -> None:
-        change = f"{first[0] / 2**20:.1f} -> {last[0] / 2**20:.1f} MiB, {first[1]} -> {last[1]} descriptors"
-        typer.echo(f"Usage {when}: {change}")
+        change = f"{first[0] / 2**20:.1f} -> {last[0] / 2**20:.1f} MiB"
+        typer.echo(f"Usage {when}: {change}, {first[1]} -> {last[1]} descriptors")
         if last[0] - first[0] > MEMORY_GROWTH_BYTES or last[1] > first[1] + 1:  # 1: a probe's
             self.tally.violations.append(f"usage grew {when}")
 
