@@ -1,7 +1,9 @@
 """Find the first upstream commit at which a command fails, with `git bisect run`."""
 
 import hashlib
+import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -24,6 +26,8 @@ from llamasup.tools import ToolError
 
 # What `git bisect run` makes of an exit status.
 GOOD, BAD, SKIP = 0, 1, 125
+# Carries our folder and variables through git, which changes both, to each step.
+_CALLER = "LLAMASUP_BISECT_CALLER"
 _VERDICTS = {GOOD: "passes", BAD: "fails", SKIP: "cannot be tested"}
 
 
@@ -33,7 +37,6 @@ def main(
     command: Annotated[list[str], typer.Argument(help="After --. Status 125 skips a commit.")],
     repository: Annotated[str | None, typer.Option(help="By default, the pin's.")] = None,
     backend: Backend = Backend.AUTO,
-    step_in: Annotated[Path | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Print the first commit at which COMMAND fails.
 
@@ -41,13 +44,16 @@ def main(
     """
     with reporting() as console:
         backend = choose_backend(backend)
-        if step_in:  # git is calling us back, from its own folder
-            os.chdir(step_in)
+        if caller := os.environ.get(_CALLER):  # git is calling us back
+            working_folder, variables = json.loads(caller)
+            os.chdir(working_folder)
+            os.environ.clear()
+            os.environ.update(variables)
         origin = repository or load_pin().repository
         origin = str(Path(origin).resolve()) if Path(origin).exists() else origin
         folder = cache_folder() / "bisect" / hashlib.sha256(origin.encode()).hexdigest()[:8]
         clone = folder / "source"
-        if step_in:
+        if caller:
             raise typer.Exit(_test(clone, backend, command, console))
         if shutil.which(command[0]) is None:
             raise InputError(f"{command[0]} is not a program. It is run without a shell.")
@@ -61,7 +67,8 @@ def main(
                     raise InputError(
                         f"The command {_VERDICTS[verdict]} at {name}. Choose another {side}."
                     )
-            again = [sys.executable, str(Path(__file__).resolve()), "--step-in", str(Path.cwd())]
+            os.environ[_CALLER] = json.dumps([str(Path.cwd()), dict(os.environ)])
+            again = [sys.executable, str(Path(__file__).resolve())]
             again += ["--repository", origin, "--backend", backend, good, bad, "--", *command]
             typer.echo(_bisect(clone, *ends, again))
 
@@ -70,13 +77,15 @@ def _update(clone: Path, origin: str, listener: Listener) -> None:
     listener(Notice(f"Fetching {origin}"))
     clone.mkdir(parents=True, exist_ok=True)
     git(clone, "init", "--quiet")
-    git(clone, "fetch", "--quiet", "--force", "--tags", origin, "refs/heads/*:refs/remotes/*")
+    branches = ["refs/heads/*:refs/remotes/*", "HEAD:refs/origin-HEAD"]
+    git(clone, "fetch", "--quiet", "--force", "--tags", origin, *branches)
 
 
 def _resolve(clone: Path, name: str) -> str:
+    theirs = re.sub(r"^HEAD\b", "origin-HEAD", name)  # the clone's own is wherever we left it
     lines: list[str] = []
     try:
-        git(clone, "rev-parse", "--verify", f"{name}^{{commit}}", on_line=lines.append)
+        git(clone, "rev-parse", "--verify", f"{theirs}^{{commit}}", on_line=lines.append)
     except ToolError:
         raise InputError(f"The repository has no {name}. Name a commit, tag or branch.") from None
     return lines[-1]

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import re
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Annotated
@@ -44,8 +45,7 @@ def main(
         scratch, old = Path(folder).resolve(), load_pin()
         new, tree = candidate(old, ref, commit, scratch / "new")
         typer.echo(f"From {old.version} ({old.short_commit}) to {new.version} ({new.short_commit})")
-        (scratch / "old").mkdir()
-        old_tree = download_source(old, scratch / "old", console)
+        old_tree = _old_tree(old, scratch, console)
         changes = compare(old_tree, tree, old.patches, scratch)
         typer.echo(changes)
         if changes.failures:
@@ -76,13 +76,12 @@ def candidate(old: Pin, ref: str, commit: str | None, scratch: Path) -> tuple[Pi
     source = Path(ref).resolve()
     if source.exists():
         tree = copy_source(source, scratch)
+    elif not re.fullmatch(r"\w[\w.-]*", ref):
+        raise InputError(f"{ref} is neither a file, nor a folder, nor a commit or tag. Check it.")
     else:
         tree = from_repository(old.repository, ref, scratch / "checkout")
     files = tree_hash(tree)
-    if commit is None:
-        commit = _commit_of(find_root(source, source) if source.is_dir() else tree, files)
-    if not re.fullmatch("[0-9a-f]{40}", commit):
-        raise InputError(f"--commit {commit} is not a full commit id. Give all 40 digits.")
+    commit = _commit_of(find_root(source, source) if source.is_dir() else tree, files, commit)
     text = (tree / "CMakeLists.txt").read_text(encoding="utf-8")
     version = ".".join(re.findall(r"set\(LLAMA_VERSION_(?:MAJOR|MINOR|PATCH) (\d+)\)", text))
     mirror = old.mirror if files == old.tree else _mirror(old, source)
@@ -90,15 +89,36 @@ def candidate(old: Pin, ref: str, commit: str | None, scratch: Path) -> tuple[Pi
     return dataclasses.replace(old, version=version, commit=commit, tree=files, mirror=mirror), tree
 
 
-def _commit_of(checkout: Path, files: str) -> str:
+def _commit_of(checkout: Path, files: str, claimed: str | None) -> str:
     lines: list[str] = []
     try:
         git(checkout, "rev-parse", "HEAD", "HEAD^{tree}", on_line=lines.append)
     except ToolError:
-        raise InputError("That tree has no git history. Name its commit with --commit.") from None
-    if lines[-1] != files:
-        raise InputError(f"That tree differs from its commit, {lines[-2]}. Undo its changes.")
-    return lines[-2]
+        if claimed and re.fullmatch("[0-9a-f]{40}", claimed):
+            return claimed
+        raise InputError(
+            "That tree has no git history. Give all 40 digits with --commit."
+        ) from None
+    commit, tree = lines[-2:]
+    if tree != files:
+        raise InputError(f"That tree differs from its commit, {commit}. Undo its changes.")
+    if claimed not in (None, commit):
+        raise InputError(f"That tree's history says that it is {commit}. Leave --commit out.")
+    return commit
+
+
+def _old_tree(old: Pin, scratch: Path, listener: Listener) -> Path:
+    """Unpatched, and kept, since rebasing patches takes several runs."""
+    kept = old.folder.with_name(f"unpatched-{old.short_commit}")
+    if not (kept.exists() and tree_hash(kept) == old.tree):
+        (scratch / "old").mkdir()
+        shutil.rmtree(kept, ignore_errors=True)
+        shutil.copytree(
+            download_source(old, scratch / "old", listener),
+            kept,
+            ignore=shutil.ignore_patterns(".git"),
+        )
+    return kept
 
 
 def _mirror(old: Pin, source: Path) -> Mirror | None:

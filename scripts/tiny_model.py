@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 WORDS = ["▁red", "▁green", "▁blue", "▁cat", "▁dog", "▁sun", "▁moon", "▁sea"]
-TOOL_CALL, TOOL_CALL_ID = "<tool_call>", 259  # said only when a logit bias asks for it
+TOOL_CALL, TOOL_CALL_ID = "<tool_call>\n", 259  # said only when a logit bias asks for it
 WIDTH, LAYERS = 128, 2
 TRAINED_CONTEXT = 32768
 

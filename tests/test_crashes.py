@@ -107,14 +107,14 @@ def test_a_cut_tool_call_keeps_its_id(launch, tiny):
     running = launch(tiny, "--chat-template-file", templates / "Qwen-Qwen2.5-7B-Instruct.jinja")
     text = {"type": "string", "pattern": "^[a-z]{1900}$"}
     parameters = {"type": "object", "properties": {"text": text}, "required": ["text"]}
-    request = chat(LONG, tool_choice="required", parallel_tool_calls=False)
+    request = chat(2100, tool_choice="required")
     request["tools"] = [{"type": "function", "function": {"name": "say", "parameters": parameters}}]
     # The model knows only words, so it is pushed to open the call.
     request["logit_bias"] = {str(TOOL_CALL_ID): 1000}
     calls = []
     with sdk(running) as client:
         for chunk in client.chat.completions.create(model="any", stream=True, **request):
-            calls += chunk.choices[0].delta.tool_calls or []
+            calls += [one for one in chunk.choices[0].delta.tool_calls or [] if one.index == 0]
             if len(calls) == 10:
                 running.kill_worker()
     assert len({call.id for call in calls if call.id}) == 1

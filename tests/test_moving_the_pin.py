@@ -1,6 +1,8 @@
 """scripts/bump.py and scripts/bisect_upstream.py."""
 
 import dataclasses
+import os
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -57,9 +59,29 @@ def test_a_tree_must_be_its_commit(pin, tmp_path):
     git(pin.repository, "archive", "-o", tmp_path / "source.tar", "HEAD")
     with pytest.raises(InputError, match="--commit"):
         bump.candidate(pin, str(tmp_path / "source.tar"), None, tmp_path / "b")
+    with pytest.raises(InputError, match="Leave --commit out"):
+        bump.candidate(pin, pin.repository, "1" * 40, tmp_path / "d")
     Path(pin.repository, "server.c").write_text("edited")
     with pytest.raises(InputError, match="differs from its commit"):
         bump.candidate(pin, pin.repository, None, tmp_path / "c")
+
+
+@pytest.mark.timeout(600)
+def test_a_bump_to_the_pin_itself_runs_every_step_and_changes_nothing(tmp_path):
+    source = shutil.copytree(prepare_source(REAL_PIN, print), tmp_path / "source")
+    for patch in reversed(REAL_PIN.patches):
+        git(source, "apply", "--reverse", patch)
+    project = shutil.copytree(
+        SCRIPTS.parent, tmp_path / "project", ignore=shutil.ignore_patterns(".*")
+    )
+    command = [sys.executable, project / "scripts" / "bump.py", source, "--commit", REAL_PIN.commit]
+    variables = os.environ | {"PYTHONPATH": str(project)}
+    report = subprocess.check_output(command, text=True, env=variables)
+    assert "0 files changed" in report
+    assert "Options:\n  unchanged" in report
+    assert "The pin has moved" in report
+    for name in ("vendor-build/pin.toml", "llamasup/options/generated.py"):
+        assert (project / name).read_text() == (SCRIPTS.parent / name).read_text()
 
 
 def test_a_stale_mirror_is_dropped_from_the_pin():
@@ -94,7 +116,11 @@ def test_fields_outlive_upstreams_removals_and_renames(flags):
     assert module["PINNED"]["ctx_size"].names == ("--context", "-c", "--ctx-size")
 
 
-WORKS = ["sh", "-c", '! "$LLAMASUP_SERVER" | grep -q broken && [ -e marker ]']
+WORKS = [
+    "sh",
+    "-c",
+    '! "$LLAMASUP_SERVER" | grep -q broken && [ -e marker ] && [ -z "$GIT_CEILING_DIRECTORIES" ]',
+]
 
 
 @pytest.fixture
@@ -116,8 +142,8 @@ def test_bisect_finds_the_commit_past_ones_that_do_not_build(pin, bisect, tmp_pa
     commit(pin, "notes", "", "three")
     commit(pin, "server.c", "return 0", "return 0;")
     culprit = commit(pin, "server.c", "stock", "broken")
-    head = commit(pin, "notes", "", "four")
-    result = bisect(pin.commit, head)
+    commit(pin, "notes", "", "four")
+    result = bisect("HEAD~7", "HEAD")
     assert result.stdout == f"{culprit} Write broken\n", result.stderr
     assert "does not build" in result.stderr
     assert (tmp_path / "home" / "steps").read_text().split() == ["first", "second"]  # incremental

@@ -17,7 +17,7 @@ from llamasup.options.roles import refusal as refused_for
 from llamasup.options.settings import Settings
 from llamasup.options.words import parse_words
 from running import chat, llamasup
-from tiny_model import write_tiny_adapter, write_tiny_model
+from tiny_model import TOOL_CALL, TOOL_CALL_ID, write_tiny_adapter, write_tiny_model
 
 # Entries and spellings, counted in each help text by other means.
 SIZES = {
@@ -75,7 +75,7 @@ def test_every_entry_is_read_with_the_parsers_arity(binary, build_name):
     "damage",
     [
         lambda text: "",
-        lambda text: text[:3000],
+        lambda text: text[: text.index("\n--port")],
         lambda text: text.replace(" " * 40, " " * 30),
         lambda text: text.replace("--ctx-size N", "--ctx-size=N"),
         lambda text: "a line of something else\n" + text,
@@ -140,6 +140,13 @@ def test_command_lines(binary, folder):
         ("b6191", "--no-jinja --warmup", ""),
         ("b6191", "--chat-template llama3", "--chat-template llama3"),
         ("b6191", "--spec-replace a b --draft-max 4", "--spec-replace a b --draft-max 4"),
+        ("b9222", "--no-mmap --mmap --no-mmap", "--no-mmap"),
+        (
+            "b7423",
+            "--draft-max 4 --draft 8 --draft-max 2",
+            "--draft-max 4 --draft-max 8 --draft-max 2",
+        ),
+        ("b6191", "--no-kv-unified", ""),
         ("b9222", "--no-mmap --mlock", "--no-mmap --mlock"),
     ],
 )
@@ -164,6 +171,8 @@ def test_the_shape_is_the_binarys_own(binaries, folder, build, written, rendered
         ("b7423", "-ngl auto", "has no such value"),
         ("b6191", "--chat-template {{x}}", "Add --jinja"),
         ("b8224", "--reasoning-budget 5", "only be -1 or 0"),
+        ("b6999", "--chat-template-kwargs {}", "Add --jinja"),
+        ("b8224", "--spec-draft-n-max 8", "It has --draft-max instead"),
         ("b6191", "-np -1", "has no such value"),
         ("b6191", "-ctv q8_0", "needs flash attention"),
         ("b6191", "--samplers adaptive_p", "not in this llama-server"),
@@ -187,6 +196,12 @@ def test_each_difference_from_the_request_is_a_warning(binaries, launch, tiny):
     running = launch(tiny, "--server", binaries("b7423").path, "-np", "1", "-c", "1000")
     assert "--parallel 1 was asked for, but there are 4 slots" in running.stderr
     assert "--ctx-size 1000 was asked for, but one request can use 1024" in running.stderr
+
+
+def test_a_sampling_option_is_applied_or_named_in_a_warning(binary, launch, tiny):
+    running = launch(tiny, "--server", binary.path, "--logit-bias", f"{TOOL_CALL_ID}+1000")
+    text = running.http.post("/completion", json={"prompt": "a", "n_predict": 1}).json()["content"]
+    assert (text == TOOL_CALL) != ("--logit-bias was asked for" in running.stderr)
 
 
 def test_a_failed_start_is_diagnosed(binary, tmp_path):
@@ -214,3 +229,5 @@ def test_the_diff_finds_each_kind_of_change(binaries):
     assert ("added", "--no-kv-unified") in found
     assert ("default", "--top-p") not in found  # only printed with more decimals
     assert changes(binaries, "b6191", "b6191") == {}
+    assert ("removed", "--no-jinja") in changes(binaries, "pin", "b6191")
+    assert "4096 -> 0" in llamasup("options", "ctx_size", "--diff", binaries("b6191").path).stdout

@@ -43,6 +43,8 @@ def test_options_shows_our_types_and_the_binarys_descriptions(binary):
 
 def test_options_finds_a_word():
     assert llamasup("options", "flash_attn").stdout.startswith("-fa, --flash-attn [on|off|auto]")
+    assert llamasup("options", "-hf").stdout.startswith("-hf,")
+    assert "--spec-draft-n-max" in llamasup("options", "draft-max").stderr
     assert "Refused" in llamasup("options", "models-dir").stdout
     assert llamasup("options", "no such word").returncode == 2
 
@@ -54,6 +56,7 @@ def test_options_finds_a_word():
         ("check --allow-c", ["--allow-cpu"]),
         ("run m.gguf -fa o", ["on", "off"]),
         ("run m.gguf --load-mode ''", ["auto", "none", "mmap", "mlock", "mmap+mlock", "dio"]),
+        ("run m.gguf -ngl a", ["auto", "all"]),
         ("run m.gguf --lora ''", []),
         ("build --backend c", ["cpu", "cuda"]),
         ("doc", ["doctor"]),
@@ -198,4 +201,5 @@ def test_doctor_fails_where_run_would_and_builds_nothing(tmp_path):
     assert "problem tools: The build needs" in findings(**bare)
     assert llamasup("doctor", **bare).returncode == 1
     assert not (tmp_path / "home").exists()
+    assert "problem environment: LLAMA_API_KEY is empty" in findings(LLAMA_API_KEY="")
     assert "problem server" in findings("--server", tmp_path)

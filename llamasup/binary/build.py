@@ -40,7 +40,7 @@ def build(pin: Pin, request: BuildRequest, listener: Listener) -> Path:
     recipe = hashlib.sha256(json.dumps(variables, sort_keys=True).encode()).hexdigest()[:8]
     binary = pin.folder / f"{backend}-{recipe}" / BINARY_NAME
     with exclusive(binary.parent, "building the same server", listener):
-        if request.force or not _is_intact(binary):
+        if request.force or not manifest.intact_manifest(binary):
             _compile(pin, request, backend, variables, binary, listener)
         elif request.source:
             listener(Notice(f"It is built already, so {request.source} was not read"))
@@ -62,11 +62,6 @@ def make_default(binary: Path, listener: Listener) -> None:
 def default_build(pin: Pin) -> Path | None:
     binary = pin.folder / "default" / BINARY_NAME
     return binary.resolve() if binary.exists() else None
-
-
-def _is_intact(binary: Path) -> bool:
-    record = manifest.read_manifest(binary)
-    return bool(record and binary.exists() and record.sha256 == manifest.file_hash(binary))
 
 
 def _compile(

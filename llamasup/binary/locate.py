@@ -9,7 +9,7 @@ from pathlib import Path
 from llamasup.binary import probe
 from llamasup.binary.backend import Backend
 from llamasup.binary.build import BINARY_NAME, BuildRequest, build, default_build, make_default
-from llamasup.binary.manifest import Manifest, read_manifest
+from llamasup.binary.manifest import Manifest, intact_manifest
 from llamasup.binary.pin import load_pin
 from llamasup.errors import InputError
 from llamasup.events import Listener, Notice
@@ -25,7 +25,7 @@ class Origin(StrEnum):
 
 @dataclass(frozen=True)
 class Binary:
-    """A llama-server, as it describes itself. Only our own builds have a manifest."""
+    """A llama-server, as it describes itself. Only our own, unchanged builds have a manifest."""
 
     path: Path
     flags: Flags
@@ -40,9 +40,10 @@ class Binary:
 
     @property
     def has_heartbeat(self) -> bool:
-        return self.manifest is not None and any(
-            "heartbeat" in name for name in self.manifest.patches
-        )
+        return self.has_patch("heartbeat")
+
+    def has_patch(self, word: str) -> bool:
+        return self.manifest is not None and any(word in name for name in self.manifest.patches)
 
     @property
     def variables(self) -> list[str]:
@@ -50,7 +51,7 @@ class Binary:
 
 
 def describe(path: Path) -> Binary:
-    return Binary(path, probe.read_flags(path), probe.read_devices(path), read_manifest(path))
+    return Binary(path, probe.read_flags(path), probe.read_devices(path), intact_manifest(path))
 
 
 def find_server(named: Path | None) -> tuple[Path, Origin] | None:

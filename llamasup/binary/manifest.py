@@ -32,6 +32,12 @@ def read_manifest(binary: Path) -> Manifest | None:
         return None
 
 
+def intact_manifest(binary: Path) -> Manifest | None:
+    """None also if the binary is not the one that the manifest describes."""
+    record = read_manifest(binary)
+    return record if record and binary.exists() and record.sha256 == file_hash(binary) else None
+
+
 def file_hash(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

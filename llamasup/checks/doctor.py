@@ -9,16 +9,19 @@ from pathlib import Path
 from llamasup.binary import environment
 from llamasup.binary.backend import Backend, choose_backend, find_nvcc
 from llamasup.binary.locate import Binary, describe, find_server
-from llamasup.binary.manifest import file_hash
+from llamasup.binary.manifest import read_manifest
 from llamasup.binary.pin import load_pin
 from llamasup.binary.toolchain import compilers, program_version
+from llamasup.checks.access import check_access
 from llamasup.errors import BuildError, LlamasupError
+from llamasup.options.model import Options
 
 _USE_THE_PIN = "Run `llamasup build`, and leave --server and LLAMASUP_SERVER unset."
 # Its --help does not tell whether a binary has the route, so these are worded as conditions.
 _UNPINNED_LIMITS = (
     "without /models/sse, there is no load progress and the device in use is not verified.",
     "options that came after it are refused, and some defaults differ (`llamasup options --diff`).",
+    "it may parse --logit-bias and its like and never apply them; `run` then warns.",
 )
 
 
@@ -49,7 +52,12 @@ def examine(named: Path | None) -> list[Finding]:
             Finding("limits", Severity.WARNING, text, _USE_THE_PIN) for text in limits(binary)
         ]
     clean = Finding("environment", Severity.OK, "No stray variables or config files.")
-    return findings + (list(stray_inputs(binary)) or [clean])
+    fix = "Correct or unset the variable."
+    keys = [
+        Finding("environment", Severity.PROBLEM, text, fix)
+        for text in check_access(Options(), ())[1]
+    ]
+    return findings + ([*keys, *stray_inputs(binary)] or [clean])
 
 
 def limits(binary: Binary) -> list[str]:
@@ -59,7 +67,7 @@ def limits(binary: Binary) -> list[str]:
     if manifest is None or manifest.commit != pin.commit:
         found += [f"It is not the pin: {limit}" for limit in _UNPINNED_LIMITS]
     for patch in pin.patches:
-        if manifest is None or patch.name not in manifest.patches:
+        if not binary.has_patch(patch.name):
             effects = re.findall("^Without it: (.*)", patch.read_text(), re.MULTILINE)
             found += [f"It lacks {patch.name}: {effect}" for effect in effects]
     return found
@@ -71,7 +79,7 @@ def stray_inputs(binary: Binary | None) -> Iterator[Finding]:
     if config := environment.user_config():
         ignored.append(str(config))
     if environment.SYSTEM_CONFIG.exists():
-        if binary is None or binary.manifest:
+        if binary is None or binary.has_patch("implicit-config"):
             ignored.append(str(environment.SYSTEM_CONFIG))
         else:
             text = f"{environment.SYSTEM_CONFIG} cannot be hidden from this llama-server."
@@ -130,10 +138,10 @@ def _devices(binary: Binary, backend: Backend) -> Finding:
 def _provenance(binary: Binary) -> Finding:
     pin, manifest = load_pin(), binary.manifest
     wanted = f"llama.cpp {pin.version} ({pin.short_commit})"
-    if manifest is None:
-        text = f"It has no manifest, so it is not our patched {wanted}."
-    elif manifest.sha256 != file_hash(binary.path):
+    if manifest is None and read_manifest(binary.path):
         text = "It has changed since it was built."
+    elif manifest is None:
+        text = f"It has no manifest, so it is not our patched {wanted}."
     elif manifest.commit != pin.commit:
         text = f"It was built from commit {manifest.commit[:7]}, not from {wanted}."
     elif manifest.patches != pin.patch_hashes:

@@ -103,8 +103,12 @@ def build(
         )
 
 
-for report in (reports.options, reports.inspect, reports.doctor):
-    app.command()(report)
+# So that `options --flash-attn` and `options -hf` look those up.
+app.command(context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})(
+    reports.options
+)
+app.command()(reports.inspect)
+app.command()(reports.doctor)
 
 
 def main() -> None:

@@ -42,7 +42,7 @@ class LaunchCommand(TyperCommand):
         """From the pin's options, so that no binary is run. With none, the shell offers files."""
         from llamasup.options.flags import long_name
         from llamasup.options.generated import PINNED
-        from llamasup.options.model import FIELD_BY_SPELLING, enum_of, spelled
+        from llamasup.options.model import FIELD_BY_SPELLING, spelled, words_for
         from llamasup.options.roles import refusal
 
         words: list[str] = []
@@ -56,5 +56,5 @@ class LaunchCommand(TyperCommand):
             ]
         elif ctx.args and ctx.args[-1].startswith("-"):
             field = FIELD_BY_SPELLING.get(spelled(ctx.args[-1]))
-            words = [choice.value for choice in (field and enum_of(field)) or ()]
+            words = words_for(field) if field else []
         return [CompletionItem(word) for word in words if word.startswith(incomplete)]

@@ -34,15 +34,20 @@ def options(
         from llamasup.binary.locate import executable, obtain_server
         from llamasup.binary.probe import read_flags
         from llamasup.options.diff import diff
+        from llamasup.options.drift import removed
         from llamasup.options.listing import entries
+        from llamasup.options.model import spelled
 
         before = read_flags(executable(other, "named by --diff")) if other else None
         flags = read_flags(obtain_server(server, console))
         found = entries(flags, word)
-        if not (found or before):
-            raise InputError(f"No option mentions {word!r}. Try a shorter word.")
+        earlier = entries(before, word) if before else []
+        if not (found or earlier):
+            advice = removed(spelled(word), flags.by_spelling) or "Try a shorter word."
+            raise InputError(f"No option mentions {word!r}. {advice}")
     if before:
-        changes = [change for change in diff(before, flags) if word in str(change)]
+        names = {name for entry in (*found, *earlier) for name in entry.spellings}
+        changes = [change for change in diff(before, flags) if change.option in names]
         rows = [dataclasses.asdict(change) for change in changes]
         text = "\n".join(map(str, changes)) or "No changes."
         typer.echo(json.dumps({"changes": rows}) if as_json else text)
@@ -114,7 +119,8 @@ def _cache_type(written: str | None) -> str:
 
 def _option_text(entry: "Entry") -> str:
     head = f"{', '.join(entry.spellings)} {entry.hint}".rstrip()
-    typed = f"[{entry.type}; in Python, {entry.field or 'extra'}]"
+    choices = f" ({', '.join(entry.choices)})" if entry.choices else ""
+    typed = f"[{entry.type}{choices}; in Python, {entry.field or 'extra'}]"
     body = "\n".join(filter(None, [typed, entry.note, *entry.description.splitlines()]))
     return f"{head}\n{textwrap.indent(body, '    ')}"
 

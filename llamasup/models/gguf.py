@@ -89,6 +89,8 @@ def read_header(path: Path) -> Header:
 def _not_a_file(path: Path) -> str:
     if path.exists():
         return f"{path} is {'a folder' if path.is_dir() else 'no regular file'}. Name a GGUF file."
+    if str(path).startswith("hf:"):
+        return f"{path} is not a file. `llamasup check {path}` fetches it and shows its path."
     like_a_repository = len(path.parts) == 2 and path.suffix != ".gguf"
     hub = f", or write hf:{path} for the hub" if like_a_repository else ""
     return f"{path} does not exist. Check the path{hub}."

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from llamasup.models.gguf import Header
-from llamasup.models.tensor_types import TENSOR_TYPES
+from llamasup.models.tensor_types import TENSOR_TYPES, UNKNOWN_TYPE
 
 CONTEXT_STEP = 256  # the server rounds a context up to this
 UBATCH = 512
@@ -62,8 +62,12 @@ def _cached_per_token(header: Header) -> tuple[int, int]:
 
 
 def _caveat(header: Header) -> str | None:
+    if UNKNOWN_TYPE.name in header.weights_by_type:
+        return "without the weights of a type that is new to us"
     if header.count(".attention.sliding_window"):
         return "an upper bound: sliding-window layers keep less"
     if header.count(".ssm.state_size") or header.count(".wkv.head_size"):
         return "without the state of its recurrent layers"
+    if not head_size(header, "key_length"):
+        return "without a KV cache, as the header does not describe its attention"
     return None

@@ -44,9 +44,15 @@ def _changes(before: Flag, new: Flags) -> Iterator[Change]:
         else:
             yield Change("removed", name)
         return
-    if lost := [word for word in before.spellings if word not in new]:
-        yield Change("renamed", name, ", ".join(lost), ", ".join(after.spellings))
-    elif name in after.names and long_name(after.names) not in before.names:
+    for side in (before.names, before.negations):
+        lost = [word for word in side if word not in new]
+        if lost and new.has_any(side):
+            yield Change(
+                "renamed", name, ", ".join(lost), ", ".join(word for word in side if word in new)
+            )
+        elif lost:  # one of two twins
+            yield Change("removed", long_name(lost))
+    if name in after.names and long_name(after.names) not in before.names:
         yield Change("renamed", name, name, f"{long_name(after.names)} (the old name still works)")
     if before.arity != after.arity:
         yield Change("arity", name, str(before.arity), str(after.arity))

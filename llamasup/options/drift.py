@@ -14,7 +14,8 @@ class Removal:
 
     @property
     def successors(self) -> list[str]:
-        return re.findall(r"--[\w-]+", self.advice)
+        """The options that do its job now."""
+        return re.findall(r"--[\w-]+", self.advice) if self.advice.startswith("Use ") else []
 
 
 _NOTHING = "Leave it out; nothing replaces it."
@@ -65,8 +66,16 @@ def removed(spelling: str, known: Collection[str]) -> str | None:
     return None
 
 
+def predecessors(spelling: str, known: Collection[str]) -> list[str]:
+    """The options that did this one's job in an older binary."""
+    return [
+        one.names[0] for one in REMOVALS if spelling in one.successors and one.names[0] in known
+    ]
+
+
 def not_an_option(spelling: str, known: Collection[str]) -> str:
     """The fault for a spelling that is not among the `known` ones."""
-    nearest = difflib.get_close_matches(spelling, known, n=1)
+    opposite = f"--{spelling[5:]}" if spelling.startswith("--no-") else f"--no-{spelling[2:]}"
+    nearest = difflib.get_close_matches(spelling, [name for name in known if name != opposite], n=1)
     advice = f"Did you mean {nearest[0]}?" if nearest else "`llamasup options` lists them."
     return removed(spelling, known) or f"{spelling} is not an option of this llama-server. {advice}"

@@ -77,8 +77,11 @@ def parse_help(text: str) -> Flags:
         else:
             raise ValueError(f"line {number} is neither an option nor a description: {line!r}")
     flags = Flags(_flag(head, lines) for head, lines in entries)
-    if "--model" not in flags or "--host" not in flags:  # a cut text, or another program's
-        raise ValueError("it does not list --model and --host")
+    # One from the start, the middle and the end of every help text that is known.
+    if missing := [
+        name for name in ("--model", "--host", "--chat-template-file") if name not in flags
+    ]:
+        raise ValueError(f"it does not list {missing[0]}")
     return flags
 
 

@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, get_args, get_origin
 
 from pydantic import SecretStr
 
 from llamasup.options import roles
 from llamasup.options.flags import Flag, Flags, long_name
-from llamasup.options.model import FIELD_BY_SPELLING, enum_of, marker, type_parts
+from llamasup.options.model import FIELD_BY_SPELLING, enum_of, marker, type_parts, words_for
 from llamasup.options.readers import LogitBias, ScaledFile
 from llamasup.options.values import Items
 
@@ -30,6 +29,7 @@ class Entry:
     hint: str
     field: str | None  # in `Options`; None for one that goes through `extra`
     type: str
+    choices: list[str]
     note: str | None  # how llamasup treats it, unless it is simply passed on
     description: str
 
@@ -51,7 +51,13 @@ def entries(flags: Flags, word: str = "") -> list[Entry]:
 def _entry(flag: Flag) -> Entry:
     field = next((FIELD_BY_SPELLING[n] for n in flag.spellings if n in FIELD_BY_SPELLING), None)
     return Entry(
-        flag.spellings, flag.hint, field, _type(flag, field), _note(flag, field), flag.description
+        flag.spellings,
+        flag.hint,
+        field,
+        _type(flag, field),
+        _choices(flag, field),
+        _note(flag, field),
+        flag.description,
     )
 
 
@@ -63,12 +69,12 @@ def _type(flag: Flag, field: str | None) -> str:
     elif field is None:
         name = "text"
     else:
-        parts = type_parts(field)
-        keywords = [
-            word for part in parts if get_origin(part) is Literal for word in get_args(part)
-        ]
-        name = " or ".join([next(_KINDS[kind] for kind in _KINDS if kind in parts), *keywords])
+        name = next(_KINDS[kind] for kind in _KINDS if kind in type_parts(field))
     return f"list of {name}" if field and marker(field, Items) else name
+
+
+def _choices(flag: Flag, field: str | None) -> list[str]:
+    return list(flag.choices) or (words_for(field) if field and flag.arity else [])
 
 
 def _note(flag: Flag, field: str | None) -> str | None:

@@ -4,7 +4,7 @@ import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Self, TypeVar, Unpack, get_args
+from typing import Annotated, Any, Literal, Self, TypeVar, Unpack, get_args, get_origin
 
 from pydantic import BeforeValidator, ConfigDict, SecretStr, ValidationError
 
@@ -125,6 +125,15 @@ def marker(field: str, kind: type[Marker]) -> Marker | None:
 def enum_of(field: str) -> type[Choice] | None:
     kinds = (part for part in type_parts(field) if isinstance(part, type))
     return next((kind for kind in kinds if issubclass(kind, Choice)), None)
+
+
+def words_for(field: str) -> list[str]:
+    """The fixed words that a field takes as its value."""
+    parts = type_parts(field)
+    if bool in parts:
+        return ["on", "off"] if PINNED[field].arity else []
+    keywords = [word for part in parts if get_origin(part) is Literal for word in get_args(part)]
+    return [*(choice.value for choice in enum_of(field) or ()), *keywords]
 
 
 def is_secret(field: str) -> bool:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from llamasup.options import readers, roles
-from llamasup.options.drift import not_an_option, removed
+from llamasup.options.drift import not_an_option, predecessors, removed
 from llamasup.options.flags import Flag, Flags, long_name
 from llamasup.options.generated import PINNED
 from llamasup.options.model import Options, flag_name, given, marker
@@ -20,6 +20,7 @@ _BUNDLES = ("spec_default", "agent")
 _SPECIAL_VALUES = {
     **dict.fromkeys(("parallel", "repeat_last_n", "dry_penalty_last_n"), (-1,)),
     **dict.fromkeys(("n_gpu_layers", "spec_draft_ngl"), ("auto", "all")),
+    "reasoning_format": ("auto", "deepseek-legacy"),
 }
 
 
@@ -65,7 +66,9 @@ def _typed(field: str, value: Any, flags: Flags) -> list[list[str]]:
     on = [word for word in (name, *pinned.names) if word in flags]
     off = sorted((word for word in pinned.negations if word in flags), key=lambda w: w[1] != "-")
     if not on and not off:
-        missing = f"{name} is not in this llama-server. {_ANOTHER_BINARY}"
+        older = " or ".join(predecessors(name, flags.by_spelling))
+        advice = f"It has {older} instead." if older else _ANOTHER_BINARY
+        missing = f"{name} is not in this llama-server. {advice}"
         raise _Inexpressible(removed(name, flags.by_spelling) or missing)
     if pinned.arity == 0:
         # Older binaries have only the spelling that departs from their default.

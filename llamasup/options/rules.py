@@ -30,7 +30,7 @@ def rule_faults(options: Options, flags: Flags) -> list[str]:
     return [
         *_alternatives(options),
         *_flash_attention(options, flags),
-        *_slots_and_batches(options),
+        *_slots_and_batches(options, flags),
         *_projector(options),
         *_draft(options),
         *_template(options, flags),
@@ -72,8 +72,9 @@ def _flash_attention(options: Options, flags: Flags) -> Iterator[str]:
             yield "--split-mode tensor needs flash attention. Use --flash-attn on."
 
 
-def _slots_and_batches(options: Options) -> Iterator[str]:
-    if options.kv_unified is False and options.parallel in (None, -1):
+def _slots_and_batches(options: Options, flags: Flags) -> Iterator[str]:
+    automatic = options.parallel in (None, -1) and "--no-kv-unified" in flags
+    if options.kv_unified is False and automatic:
         yield "--no-kv-unified is overridden while the slot count is automatic. Add --parallel N."
     if options.rerank and options.pooling not in (None, Pooling.RANK):
         yield f"--rerank needs rank pooling, not --pooling {options.pooling}. Leave --pooling out."
@@ -110,6 +111,9 @@ def _template(options: Options, flags: Flags) -> Iterator[str]:
     jinja = "--no-jinja" in flags if options.jinja is None else options.jinja
     if not jinja and (options.chat_template_file or is_jinja(name or "")):
         yield "A chat template of your own is run only by Jinja, which is off. Add --jinja."
+    if not jinja and (options.chat_template_kwargs or options.reasoning_budget == 0):
+        option = "--chat-template-kwargs" if options.chat_template_kwargs else "--reasoning-budget"
+        yield f"{option} reaches the template only through Jinja, which is off. Add --jinja."
     if name is None or is_jinja(name) or name == "chatml":
         return
     flag = flags.by_spelling.get("--chat-template")

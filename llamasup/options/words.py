@@ -99,9 +99,8 @@ class _Parser:
         flag = self._flag(spelling)
         if flag is None:
             self.faults.append(self._unknown(spelling))
-            # What follows is probably its value, and may be a secret: do not report it too.
-            following = self._words[0] if self._words and not attached else None
-            if following and not (_is_flag(following) or _is_model(following)):
+            # What follows is probably its values, and may be a secret: do not report it too.
+            while self._words and not (_is_flag(self._words[0]) or _is_model(self._words[0])):
                 self._words.popleft()
         elif reason := roles.refusal(long_name(flag.names)):
             self.faults.append(f"{spelling} {reason}")
@@ -163,9 +162,14 @@ class _Parser:
         field = FIELD_BY_SPELLING.get(spelling)
         if field is None and "" in values:
             self.faults.append(f"{spelling} is empty. Give a value, or leave it out.")
+        elif spelling in OWN_FLAGS:
+            self.own.setdefault(spelling, []).extend(values)
         elif field is None:
-            untyped = self.own if spelling in OWN_FLAGS else self.extra
-            untyped.setdefault(spelling, []).extend(values)
+            # Under its last spelling, so that its uses stay in order and the last one wins.
+            earlier = (
+                self.extra.pop(name, []) for name in self._flags.by_spelling[spelling].spellings
+            )
+            self.extra[spelling] = [*itertools.chain(*earlier), *values]
         elif not values:
             self.fields[field] = spelling not in PINNED[field].negations
         elif items := marker(field, Items):

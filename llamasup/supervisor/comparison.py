@@ -2,8 +2,18 @@
 
 from collections.abc import Iterator
 
+import httpx
+
 from llamasup.checks.plan import Plan
+from llamasup.options.model import flag_name
 from llamasup.supervisor.readiness import Loaded
+
+# By option: the setting in a reply, and its value if the option had no effect.
+_WHEN_DROPPED: dict[str, tuple[str, object]] = {
+    "logit_bias": ("logit_bias", []),
+    "ignore_eos": ("ignore_eos", False),
+    "dry_sequence_breaker": ("dry_sequence_breakers", ["\n", ":", '"', "*"]),
+}
 
 
 def device_in_use(plan: Plan, loaded: Loaded) -> str:
@@ -23,6 +33,24 @@ def differences(plan: Plan, loaded: Loaded) -> Iterator[str]:
         for name in options.device or ():
             if name not in (*loaded.devices, "none"):
                 yield f"--device {name} was asked for, but holds no part of the model."
+
+
+async def dropped_sampling(plan: Plan, http: httpx.AsyncClient) -> list[str]:
+    """Older binaries parse some sampling options and never apply them. One token shows which."""
+    asked = [name for name in _WHEN_DROPPED if getattr(plan.options, name)]
+    if plan.binary.manifest or not asked:
+        return []
+    try:
+        response = await http.post("/completion", json={"prompt": "a", "n_predict": 1})
+    except httpx.TransportError:
+        return []  # it died, which says more
+    used = response.json().get("generation_settings", {})
+    return [
+        f"{flag_name(name)} was asked for, but this llama-server does not apply it. "
+        "Set it in each request, or use the pinned build."
+        for name in asked
+        if used.get(_WHEN_DROPPED[name][0]) == _WHEN_DROPPED[name][1]
+    ]
 
 
 def _context(plan: Plan, got: int, slots: int) -> Iterator[str]:

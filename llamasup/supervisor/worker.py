@@ -16,7 +16,7 @@ from llamasup import machine
 from llamasup.checks.plan import Plan
 from llamasup.events import Level, Listener, Notice, Progress
 from llamasup.process import GuardedProcess
-from llamasup.supervisor.comparison import device_in_use, differences
+from llamasup.supervisor.comparison import device_in_use, differences, dropped_sampling
 from llamasup.supervisor.diagnosis import Diagnosis, WorkerError, describe_exit, diagnose
 from llamasup.supervisor.log import WorkerLog
 from llamasup.supervisor.readiness import wait_until_loaded
@@ -212,7 +212,8 @@ class Worker:
             self.condemn("it loaded the model on the CPU alone", advice)
             return
         self.device, self.slots = device_in_use(self.plan, loaded), loaded.slots or 1
-        for difference in differences(self.plan, loaded):
+        dropped = await dropped_sampling(self.plan, self.http)
+        for difference in (*differences(self.plan, loaded), *dropped):
             self._listener(Notice(difference, Level.WARNING))
 
     def _error(self, diagnosis: Diagnosis, what: str) -> WorkerError:
