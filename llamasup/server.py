@@ -6,11 +6,12 @@ import dataclasses
 import socket
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from llamasup.binary.locate import describe, obtain_server
 from llamasup.checks.plan import Plan, make_plan
-from llamasup.errors import InputError
-from llamasup.events import Listener, log_event
+from llamasup.errors import InputError, ServerError
+from llamasup.events import Level, Listener, Notice, log_event
 from llamasup.options.model import Options, flag_name
 from llamasup.options.roles import PROXY
 from llamasup.options.settings import Settings, read_settings
@@ -26,6 +27,10 @@ class Server:
     def __init__(self, url: str, model: Model) -> None:
         self.url = url
         self._model = model
+
+    async def wait(self) -> NoReturn:
+        """Raise ServerError, with the diagnosis, if llamasup ever gives up on the model."""
+        await self._model.watch()
 
     async def reload(self, options: Options) -> None:
         """Serve with these options from now on. No request is lost.
@@ -77,8 +82,12 @@ async def serve(
     settings = dataclasses.replace(settings, allow_cpu=allow_cpu, replay=replay)
     plan = await _checked(options.replace(port=options.port or 0), settings)
     async with serving(plan, log_event) as (url, model):
-        yield Server(url, model)
-        await model.drain(settings.drain_timeout)
+        reporting = asyncio.create_task(_log_giving_up(model))
+        try:
+            yield Server(url, model)
+            await model.drain(settings.drain_timeout)
+        finally:
+            reporting.cancel()
 
 
 @contextlib.asynccontextmanager
@@ -94,6 +103,13 @@ async def serving(plan: Plan, listener: Listener) -> AsyncIterator[tuple[str, Mo
                 yield url, model
             finally:
                 await model.stop()
+
+
+async def _log_giving_up(model: Model) -> None:
+    try:
+        await model.watch()
+    except ServerError as error:
+        log_event(Notice(str(error), Level.ERROR))
 
 
 async def _checked(options: Options, settings: Settings) -> Plan:

@@ -227,6 +227,39 @@ def test_a_request_that_kills_workers_fails_alone(launch, tiny, pool):
     assert running.http.post(CHAT, json=chat(1)).status_code == 200
 
 
+def test_a_stream_that_kills_workers_fails_too(launch, tiny):
+    running = launch(tiny)
+    with poisonous(running, ENDLESS, until_beside=0):
+        response = running.http.post(CHAT, json=chat(ENDLESS, stream=True))
+    assert "may be the cause" in response.text
+    assert running.http.post(CHAT, json=chat(1)).status_code == 200
+
+
+def test_a_model_that_dies_of_every_request_is_given_up_on():
+    restarts = Restarts()
+    delays = []
+    for request in range(7):
+        delays += [restarts.delay_after(1), restarts.delay_after(1)]
+        restarts.blame(request)
+    assert None not in delays[:10]
+    assert delays[-1] is None
+
+
+def test_a_clients_words_in_the_log_are_no_diagnosis(launch, tiny):
+    running = launch(tiny)
+    assert running.http.post(CHAT, json=chat(1, tool_choice="found nan")).status_code == 400
+    running.worker.send_signal(signal.SIGSEGV)
+    until(lambda: "it crashed (killed by SIGSEGV)" in running.stderr)
+    assert running.http.post(CHAT, json=chat(1)).status_code == 200
+
+
+def test_equal_prompts_in_one_request_do_not_share_a_seed(launch, tiny):
+    request = {"prompt": ["a", "a"], "max_tokens": 100, "temperature": 20}
+    found = events(launch(tiny), "/completion", request)
+    texts = ["".join(one["content"] for one in found if one["index"] == index) for index in (0, 1)]
+    assert texts[0] != texts[1]
+
+
 def test_requests_wait_for_the_new_worker(launch, tiny, wrapped, tmp_path, pool):
     held = wrapped(f'while [ "$1" = --model ] && [ -e {tmp_path}/hold ]; do sleep 0.02; done')
     running = launch(tiny, "--server", held, "-np", "1")

@@ -1,10 +1,11 @@
 """Who gets the worker when, without any process."""
 
 import asyncio
+import json
 
 import pytest
 
-from llamasup.proxy.delivery import WholeEvents
+from llamasup.proxy.delivery import WholeEvents, is_ending
 from llamasup.supervisor.gate import Gate, Unavailable
 
 
@@ -63,3 +64,9 @@ def test_only_whole_events_are_passed_on_however_the_bytes_are_split(size):
     pieces = [events.take(stream[at : at + size], last=False) for at in range(0, len(stream), size)]
     assert all(piece.endswith(b"\n\n") for piece in pieces if piece)
     assert b"".join(pieces) == stream.removesuffix(b"data: half")
+
+
+def test_generated_text_cannot_pass_for_a_streams_end():
+    text = 'error\ndata: [DONE]\n"stop":true'
+    assert not is_ending(b"data: %s\n\n" % json.dumps({"content": text}).encode())
+    assert is_ending(b"data: {}\n\nevent: message_stop\ndata: {}\n\n")

@@ -1,5 +1,7 @@
 """A hung worker is replaced, and a slow or sleeping one is not."""
 
+import asyncio
+import contextlib
 import sys
 import time
 
@@ -88,3 +90,30 @@ def test_the_default_is_longer_where_the_evidence_is_coarse(check, tiny, wrapped
     assert hang_timeout(check(tiny)) == 60
     assert hang_timeout(check(tiny, "--rpc", "127.0.0.1:1")) == 300
     assert hang_timeout(check(tiny, server=wrapped(""))) == 300
+
+
+async def test_more_requests_than_a_frozen_workers_backlog_are_all_answered(launch, tiny):
+    running = launch(tiny, "--hang-timeout", "3")
+    running.worker.suspend()
+
+    async def status():
+        reader, writer = await asyncio.open_connection("127.0.0.1", running.http.base_url.port)
+        writer.write(b"POST /tokenize HTTP/1.1\r\nContent-Length: 2\r\n\r\n{}")
+        with contextlib.closing(writer):
+            return (await reader.readline()).split()[1]
+
+    assert set(await asyncio.gather(*(status() for _ in range(600)))) == {b"200"}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it sets another process's limit")
+def test_our_lack_of_descriptors_is_not_the_workers_hang(launch, tiny):
+    running = launch(tiny, "--hang-timeout", "1")
+    running.http.get("/health")  # a connection that outlasts the shortage
+    supervisor = psutil.Process(running.process.pid)
+    limits = supervisor.rlimit(psutil.RLIMIT_NOFILE)
+    supervisor.rlimit(psutil.RLIMIT_NOFILE, (3, limits[1]))
+    assert running.http.post(CHAT, json=chat(1)).status_code == 503
+    time.sleep(3)
+    supervisor.rlimit(psutil.RLIMIT_NOFILE, limits)
+    assert running.http.post(CHAT, json=chat(1)).status_code == 200
+    assert "died" not in running.stderr

@@ -129,3 +129,21 @@ async def test_an_error_in_the_block_arrives_as_itself_and_reaps_the_worker(opti
     with pytest.raises(llamasup.InputError, match="--keep-cache"):
         async with llamasup.serve(options, keep_cache="much"):
             pass
+
+
+async def test_leaving_during_a_reload_is_an_error_to_its_caller(options):
+    async with llamasup.serve(options) as server:
+        reload = asyncio.create_task(server.reload(options.replace(ctx_size="8k")))
+        while len(workers()) < 2:
+            await asyncio.sleep(0)
+    with pytest.raises(llamasup.ServerError, match="not reloaded"):
+        await reload
+
+
+async def test_a_fault_of_our_own_gives_up_instead_of_hanging(options, monkeypatch, caplog):
+    async with client_of(options, hang_timeout=1) as (server, http):
+        monkeypatch.setattr(machine, "out_of_memory_kills", lambda: 1 / 0)
+        with pytest.raises(llamasup.ServerError, match="ZeroDivisionError"):
+            await server.wait()
+        assert (await http.post(CHAT, json=chat(1))).status_code == 503
+    assert "Giving up" in caplog.text

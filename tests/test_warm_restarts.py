@@ -3,6 +3,7 @@
 import os
 import shutil
 import stat
+import time
 
 import httpx
 import pytest
@@ -144,3 +145,14 @@ def test_adapters_are_refused(refusal, tiny, tmp_path):
     assert "adapter scales" in refusal(
         tiny, *KEEP, "--lora", write_tiny_adapter(tmp_path / "a.gguf")
     )
+
+
+def test_looking_at_the_server_does_not_keep_it_awake(launch, tiny):
+    running = launch(tiny, *KEEP, "--sleep-idle-seconds", "2")
+    ask(running)
+
+    def is_asleep():
+        time.sleep(0.8)  # slowly enough for an idle save to follow each look
+        return running.http.get("/props").json()["is_sleeping"]
+
+    assert until(is_asleep, seconds=20)

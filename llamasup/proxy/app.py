@@ -96,6 +96,6 @@ class ProxyApp:
 
 async def _pass_feed(request: Request, worker: Worker, reply: Reply) -> None:
     try:
-        await relay(request, [], worker, Delivery(reply, None, must_end_well=False))
+        await relay(request, [], worker, Delivery(reply))
     except (Cut, NotSent):
         raise Refusal(502, "The worker that this feed followed is gone. Connect again.") from None

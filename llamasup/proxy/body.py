@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncIterator
 
 from starlette.requests import ClientDisconnect
@@ -12,6 +13,7 @@ from llamasup.proxy.reply import Refusal
 MAX_BODY_BYTES = 100 << 20  # llama-server's own limit
 MAX_TOTAL_BYTES = 1 << 30
 SILENCE_SECONDS = 60
+UPLOAD_SECONDS = 600
 
 
 class Budget:
@@ -34,10 +36,11 @@ async def read_body(receive: Receive, declared: int, budget: Budget) -> AsyncIte
     """Whole, so that it can be sent again, and a client's leaving is seen while it waits."""
     pieces: list[bytes] = []
     size = 0
+    deadline = time.monotonic() + UPLOAD_SECONDS
     try:
         more = True
         while more and max(size, declared) <= MAX_BODY_BYTES:
-            piece, more = await _next_piece(receive)
+            piece, more = await _next_piece(receive, deadline)
             if not budget.take(len(piece)):
                 raise Refusal(503, "Too many large requests are open. Try again soon.")
             pieces.append(piece)
@@ -49,12 +52,12 @@ async def read_body(receive: Receive, declared: int, budget: Budget) -> AsyncIte
         budget.give_back(size)
 
 
-async def _next_piece(receive: Receive) -> tuple[bytes, bool]:
+async def _next_piece(receive: Receive, deadline: float) -> tuple[bytes, bool]:
     try:
-        async with asyncio.timeout(SILENCE_SECONDS):
+        async with asyncio.timeout(min(SILENCE_SECONDS, deadline - time.monotonic())):
             message = await receive()
     except TimeoutError:
-        raise Refusal(408, f"The request's body stalled for {SILENCE_SECONDS} s.") from None
+        raise Refusal(408, "The request's body came too slowly. Send it again.") from None
     if message["type"] == "http.disconnect":
         raise ClientDisconnect
     return message.get("body", b""), message.get("more_body", False)

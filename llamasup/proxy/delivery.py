@@ -4,6 +4,8 @@ Nothing is sent until there is a whole event, or a whole body of ordinary size. 
 has no answer yet can be asked again, and a stream is never left in the middle of an event.
 """
 
+from collections.abc import Callable
+
 from llamasup.proxy import routes
 from llamasup.proxy.body import Budget
 from llamasup.proxy.relay import Cut
@@ -56,7 +58,14 @@ class Transcript:
 class Delivery:
     """The sink for a request whose client has nothing yet."""
 
-    def __init__(self, reply: Reply, transcript: Transcript | None, must_end_well: bool) -> None:
+    def __init__(
+        self,
+        reply: Reply,
+        transcript: Transcript | None = None,
+        must_end_well: bool = False,
+        on_events: Callable[[bytes], None] | None = None,
+    ) -> None:
+        self._on_events = on_events
         self.status = 0
         self._reply = reply
         self._transcript = transcript
@@ -89,6 +98,8 @@ class Delivery:
             if self._transcript and self._events:
                 self._transcript.add(data)
             await self._reply.write(data, last=last and not cut)
+            if self._on_events and self._events:
+                self._on_events(data)
         if cut:
             raise Cut
 
@@ -98,4 +109,4 @@ class Delivery:
 
 def is_ending(events: bytes) -> bool:
     final = events.rstrip().rpartition(b"\n\n")[2]
-    return any(ending in final for ending in routes.ENDINGS)
+    return routes.ENDING.search(final) is not None

@@ -18,6 +18,10 @@ from llamasup.supervisor.model import Model
 from llamasup.supervisor.worker import Worker
 
 PING_SECONDS = 2
+TRIAL_EVENTS = 64  # past the cut; the dead worker may have been a little ahead of us
+# Parsing a larger request would hold up all the others.
+MAX_PARSED_BYTES = 16 << 20
+MAX_PARSED_VALUES = 100_000
 COMPLETED = "A stream that a crash had cut was completed"
 _STOPPED = "llamasup was stopped before the answer was finished."
 _CLOSED = "llama-server closed the connection before it finished the answer."
@@ -40,13 +44,18 @@ class Exchange:
         self._reply = reply
         self._plan: Plan | None = None  # under which the client's part of the answer was made
         fields = _stream_fields(request, body)
+        self._new_events = 0
+        lease.uses_a_slot = request.route in routes.GENERATING or "/slots/" in request.route
         # The worker goes on with such a stream when its client has left.
-        self.is_resumable = bool(fields and dict(request.headers).get(b"x-conversation-id"))
+        conversation = dict(request.headers).get(b"x-conversation-id")
+        self.is_resumable = fields is not None and bool(conversation)
         # A new worker's buffer would not match the offsets that a client resumes from.
-        replayable = request.route in routes.COMPLETABLE and not self.is_resumable
-        replayable = replayable and model.plan.settings.replay
-        self._transcript = Transcript(budget) if fields and replayable else None
+        wanted = model.plan.settings.replay and not self.is_resumable
+        replayable = wanted and fields and request.route in routes.COMPLETABLE
+        self._transcript = Transcript(budget) if replayable else None
         self._seed = fields.get("seed") if fields else None
+        # One seed would give equal prompts equal answers.
+        self._may_seed = bool(replayable and fields and not _has_several_prompts(fields))
 
     async def run(self) -> None:
         pings = None
@@ -72,7 +81,6 @@ class Exchange:
             try:
                 await relay(self._request, self._body, worker, sink)
             except NotSent:
-                await worker.refused_a_connection()
                 return False
             except Cut:
                 await self._consider_another_attempt(worker)
@@ -89,21 +97,28 @@ class Exchange:
 
     def _sink(self, plan: Plan) -> Delivery | Completion:
         if self._reply.started:
-            assert self._transcript is not None and self._plan is not None
-            if plan.argv != self._plan.argv:
-                raise failed("the model has been reloaded since")
-            return Completion(
-                self._reply, self._transcript, lambda: self._model.gate.acquit(self._lease)
-            )
+            assert self._transcript is not None
+            self._require_the_same_options(plan)
+            return Completion(self._reply, self._transcript, self._count_new_events)
         self._plan = plan
         seed = plan.options.seed if self._seed is None else self._seed
-        if self._transcript and seed in RANDOM_SEEDS:
+        if self._may_seed and seed in RANDOM_SEEDS:
             self._seed = secrets.randbelow(2**31)
             self._body = with_seed(self._body, self._seed)
-        must_end_well = self._request.route in routes.GENERATING and not self.is_resumable
+        generates = self._request.method == "POST" and self._request.route in routes.GENERATING
+        on_events = self._count_new_events if self._lease.suspect else None
         return Delivery(
-            self._reply, self._transcript, must_end_well and self._request.method == "POST"
+            self._reply, self._transcript, generates and not self.is_resumable, on_events
         )
+
+    def _count_new_events(self, events: bytes) -> None:
+        self._new_events += events.count(b"\n\n")
+        if self._new_events >= TRIAL_EVENTS:
+            self._model.gate.end_trial(self._lease)
+
+    def _require_the_same_options(self, plan: Plan) -> None:
+        if self._plan is None or plan.argv != self._plan.argv:
+            raise failed("the model has been reloaded since")
 
     async def _consider_another_attempt(self, worker: Worker) -> None:
         how = await worker.death()
@@ -111,14 +126,14 @@ class Exchange:
             raise Refusal(502, _STOPPED if worker.has_ended else _CLOSED)
         died = f"llama-server died before it finished the answer ({how})"
         if self._lease.suspect:
-            # It had the worker to itself, so the fault is its own rather than the model's.
-            self._model.restarts.clear()
+            self._model.restarts.blame(hash(tuple(self._body)))
             raise Refusal(
                 502, f"{died}, twice in a row. This request may be the cause.", final=True
             )
         if self._reply.started:
             if self._transcript is None or self._transcript.data is None:
                 raise Refusal(502, f"{died}, and this stream cannot be replayed. Ask again.")
+            self._require_the_same_options(self._model.plan)
         elif not routes.is_repeatable(self._request.method, self._request.route):
             raise Refusal(
                 502,
@@ -134,12 +149,21 @@ class Exchange:
 
 
 def _stream_fields(request: Request, body: list[bytes]) -> dict[str, Any] | None:
-    """The request's JSON, if it asks for a stream."""
+    """The request's JSON, if it asks for a stream; empty if it may, but is too large to tell."""
     if request.method != "POST" or request.route not in routes.GENERATING:
         return None
     text = b"".join(body)
+    if b'"stream"' not in text:
+        return None
+    if len(text) > MAX_PARSED_BYTES or text.count(b",") > MAX_PARSED_VALUES:
+        return {}
     try:
-        fields = json.loads(text.decode("utf-8-sig")) if b'"stream"' in text else None
+        fields = json.loads(text.decode("utf-8-sig"))
     except (ValueError, RecursionError):
         return None  # the worker says what is wrong with it
     return fields if isinstance(fields, dict) and fields.get("stream") is True else None
+
+
+def _has_several_prompts(fields: dict[str, Any]) -> bool:
+    prompt = fields.get("prompt")
+    return isinstance(prompt, list) and sum(not isinstance(part, int) for part in prompt) > 1

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import httptools
 
-from llamasup.proxy.reply import Headers
+from llamasup.proxy.reply import Headers, Refusal
 from llamasup.supervisor.worker import Worker
 
 READ_BYTES = 64 << 10
@@ -34,7 +34,7 @@ class Sink(Protocol):
 
 
 class NotSent(Exception):
-    """The worker never saw the request."""
+    """The worker ended before it saw the request."""
 
 
 class Cut(Exception):
@@ -53,11 +53,12 @@ def forwarded(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
 async def relay(request: Request, body: list[bytes], worker: Worker, sink: Sink) -> None:
     """On a connection of its own. Closing that is what cancels the request."""
     try:
-        reader, writer = await asyncio.open_unix_connection(worker.socket)
-    except (ConnectionRefusedError, FileNotFoundError):
-        raise NotSent from None
-    except OSError:
-        raise Cut from None
+        connection = await worker.connect()
+    except OSError as error:
+        raise Refusal(503, f"llamasup cannot open a connection: {error.strerror}.") from None
+    if connection is None:
+        raise NotSent
+    reader, writer = await asyncio.open_unix_connection(sock=connection)
     try:
         if worker.has_ended:
             raise NotSent

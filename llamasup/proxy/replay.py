@@ -15,7 +15,6 @@ from llamasup.proxy.relay import Cut
 from llamasup.proxy.reply import Headers, Refusal, Reply, is_event_stream
 
 RANDOM_SEEDS = (None, -1, 2**32 - 1)  # what llama-server takes for "pick one"
-ACQUITTING_EVENTS = 64  # past the cut; the dead worker may have been a little ahead of us
 _DONE = b"[DONE]"
 
 
@@ -29,15 +28,14 @@ class Completion:
     """The sink for a replay."""
 
     def __init__(
-        self, reply: Reply, transcript: Transcript, on_acquittal: Callable[[], None]
+        self, reply: Reply, transcript: Transcript, on_events: Callable[[bytes], None]
     ) -> None:
         self.status = 0
         self._reply = reply
         self._transcript = transcript
-        self._on_acquittal = on_acquittal
+        self._on_events = on_events
         self._events = WholeEvents()
         self._latest = b""
-        self._new_events = 0
         self._identity: dict[str, Any] = {}
         self._call_ids: dict[tuple[int, int], str] = {}
         # By choice, since several choices need not come interleaved the same way twice.
@@ -69,8 +67,7 @@ class Completion:
             await self._reply.write(fresh, last=last and not cut)
         if cut:
             raise Cut
-        if self._new_events >= ACQUITTING_EVENTS:
-            self._on_acquittal()
+        self._on_events(fresh)
 
     def _unsent(self, payload: bytes) -> bytes:
         """The event as the client should get it; nothing if it has it."""
@@ -83,7 +80,6 @@ class Completion:
             return b""
         if payload == _DONE and any(self._expected.values()):
             raise failed("its replay ended sooner")
-        self._new_events += 1
         if payload != _DONE:
             event.update((key, value) for key, value in self._identity.items() if key in event)
             for key, call in _tool_calls(event):

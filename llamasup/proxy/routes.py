@@ -1,5 +1,7 @@
 """What we need to know of llama-server's routes, each without its /v1."""
 
+import re
+
 CHAT = "/chat/completions"
 # Their streams can be checked against a replay, and so completed.
 COMPLETABLE = frozenset({CHAT, "/completions", "/completion"})
@@ -12,10 +14,11 @@ _REPEATABLE_POSTS = GENERATING | {
     *(f"{CHAT}/input_tokens", "/responses/input_tokens", "/messages/count_tokens"),
 }
 STATUS_FEED = "/models/sse"  # it never ends, so it is no work that anything should wait for
-# One of these is in the last event of every stream that was not cut.
-ENDINGS = (
-    *(b"[DONE]", b'"stop":true', b"message_stop", b"error"),
-    *(b"response.completed", b"response.incomplete", b"response.failed"),
+# The last event of a stream that was not cut. Generated text cannot match: it is JSON-escaped.
+ENDING = re.compile(
+    rb'^data: (\[DONE\]|\{"error":)|"stop":true|^error:'
+    rb"|^event: (error|message_stop|response\.(completed|incomplete|failed))$",
+    re.MULTILINE,
 )
 
 

@@ -24,7 +24,7 @@ async def relay_websocket(
     ]
     try:
         upstream = await unix_connect(
-            str(worker.socket),
+            str(worker.socket_file),
             f"ws://localhost{target.decode('latin-1')}",
             additional_headers=headers,
             subprotocols=scope["subprotocols"] or None,

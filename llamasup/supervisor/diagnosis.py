@@ -11,6 +11,7 @@ from llamasup.errors import ServerError, quoted
 from llamasup.events import Level, WorkerLine
 
 SHOWN_LINES = 12
+RECENT_LINES = 20
 
 _ABORT = re.compile(r"GGML_ASSERT|^\S+\.(?:c|cpp|cu):\d+: |^ +what\(\): ")
 _READ_THE_LOG = "Read the log lines below; --verbose gives more of them."
@@ -90,11 +91,17 @@ _OUT_OF_MEMORY = Diagnosis(
 )
 
 
-def diagnose(status: int, log: Sequence[WorkerLine], out_of_memory: bool) -> Diagnosis:
+def diagnose(
+    status: int, log: Sequence[WorkerLine], out_of_memory: bool, served: bool
+) -> Diagnosis:
     """`out_of_memory`: whether the kernel has just killed some process for that."""
+    if served:  # then the log has old news, and its warnings quote clients
+        log = [line for line in list(log)[-RECENT_LINES:] if line.level is not Level.WARNING]
     killed_for_memory = out_of_memory and status == -signal.SIGKILL
     found = _OUT_OF_MEMORY if killed_for_memory else _ENDINGS.get(status) or _from_log(status, log)
-    return dataclasses.replace(found, cause=f"{found.cause} ({describe_exit(status)})")
+    # After a death, only the next start can show that no start will work.
+    cause = f"{found.cause} ({describe_exit(status)})"
+    return dataclasses.replace(found, cause=cause, is_lasting=found.is_lasting and not served)
 
 
 def _from_log(status: int, log: Sequence[WorkerLine]) -> Diagnosis:

@@ -1,7 +1,8 @@
 """The queue between requests and workers: the only place where a request waits for us.
 
 Requests go in the order of their admission. One that was running when a worker died is a suspect,
-and is given the next worker alone. If that one dies too, we know why, and nobody else is hurt.
+and nobody else is let in during its trial on the next worker. No two suspects ever share one, so a
+second death is the second only for the request that caused it.
 """
 
 import asyncio
@@ -28,6 +29,7 @@ class Lease:
 
     order: int
     suspect: bool = False
+    uses_a_slot: bool = False
     worker: Worker | None = None
     turn: asyncio.Future[None] | None = None
 
@@ -36,13 +38,14 @@ class Gate:
     def __init__(self) -> None:
         self.closed: str | None = None  # why no more requests are admitted
         self.admitted = 0
-        self.uses = 0  # how often a worker has been lent
+        self.uses = 0  # how often a worker has been lent to a request that may change a slot
         self._worker: Worker | None = None
         self._broken: str | None = None
         self._orders = itertools.count()
         self._waiting: list[Lease] = []
         self._users: dict[Worker, int] = {}
-        self._on_trial: Lease | None = None
+        self._suspect: Lease | None = None  # the one that has a worker
+        self._on_trial = False
         self._released = asyncio.Event()
 
     @property
@@ -84,11 +87,10 @@ class Gate:
         finally:
             self._release(lease)
 
-    def acquit(self, lease: Lease) -> None:
-        """This suspect has got past the point where the last worker died."""
-        lease.suspect = False
-        if self._on_trial is lease:
-            self._on_trial = None
+    def end_trial(self, lease: Lease) -> None:
+        """This suspect is past the point where the last worker died, so others may join it."""
+        if self._suspect is lease and self._on_trial:
+            self._on_trial = False
             self._dispatch()
 
     def is_using(self, worker: Worker) -> bool:
@@ -108,8 +110,8 @@ class Gate:
             lease.worker = None
         elif lease in self._waiting:
             self._waiting.remove(lease)
-        if self._on_trial is lease:
-            self._on_trial = None
+        if self._suspect is lease:
+            self._suspect, self._on_trial = None, False
         self._released.set()
         self._dispatch()
 
@@ -121,15 +123,16 @@ class Gate:
                 pass
             elif self._broken:
                 lease.turn.set_exception(Unavailable(self._broken))
-            elif worker is None or worker.has_ended or self._must_wait(lease, worker):
+            elif worker is None or worker.has_ended or self._must_wait(lease):
                 return
             else:
                 lease.worker = worker
-                self._on_trial = lease if lease.suspect else None
+                if lease.suspect:
+                    self._suspect, self._on_trial = lease, True
                 self._users[worker] = self._users.get(worker, 0) + 1
-                self.uses += 1
+                self.uses += lease.uses_a_slot
                 lease.turn.set_result(None)
             del self._waiting[0]
 
-    def _must_wait(self, lease: Lease, worker: Worker) -> bool:
-        return self._on_trial is not None or (lease.suspect and self.is_using(worker))
+    def _must_wait(self, lease: Lease) -> bool:
+        return self._on_trial or (lease.suspect and self._suspect is not None)

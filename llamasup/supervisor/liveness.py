@@ -98,9 +98,12 @@ async def _probe(worker: Worker, is_used: bool, seconds: float) -> Sign:
             return Sign(resting=True)
         text = (await worker.http.get("/metrics", timeout=seconds)).text
     except httpx.ConnectError:
-        await worker.refused_a_connection()
+        try:
+            await worker.check_that_it_listens()
+        except OSError:  # we are out of descriptors, which says nothing of the worker
+            return Sign(resting=True)
         return Sign()
-    except httpx.HTTPError:
+    except (httpx.HTTPError, ValueError, KeyError):
         return Sign()
     metrics = dict(re.findall(r"^llamacpp:(\w+) (\S+)", text, re.MULTILINE))
     return Sign(

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import traceback
 from collections.abc import Coroutine
 from typing import NoReturn
 
@@ -15,12 +16,14 @@ from llamasup.supervisor.gate import SHUTTING_DOWN, Gate
 from llamasup.supervisor.liveness import watch_for_a_hang
 from llamasup.supervisor.prompt_cache import PromptCache
 from llamasup.supervisor.prompt_store import PromptStore
-from llamasup.supervisor.restarts import Restarts
+from llamasup.supervisor.restarts import MAX_FAILURES, Restarts
 from llamasup.supervisor.room import fits_beside
 from llamasup.supervisor.worker import Worker
 from llamasup.tasks import first_of
 
 SWAP_DRAIN_SECONDS = 600  # how long a reload without room holds requests for the running ones
+RETIRING_SECONDS = 3600  # for the requests of a worker that has a successor
+LAST_SAVE_SECONDS = 20
 ADAPTER_SECONDS = 60
 
 
@@ -51,15 +54,26 @@ class Model:
             if self.gate.closed:
                 raise ServerError(f"It cannot be reloaded. {self.gate.closed}")
             # In a task of ours, so that a stop ends it whatever the caller does.
-            await self._own(self._replace(plan))
+            task = self._own(self._replace(plan))
+            try:
+                await task
+            except asyncio.CancelledError:
+                caller = asyncio.current_task()
+                if caller and caller.cancelling():
+                    raise
+                raise ServerError(f"It was not reloaded. {SHUTTING_DOWN}") from None
 
     async def drain(self, seconds: float) -> None:
         """Admit no more requests, and give the running ones this long to finish."""
         self.gate.closed = self.gate.closed or SHUTTING_DOWN
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self.gate.until(lambda: not self.gate.admitted), seconds)
-        if self.worker:
-            await self._save(self.worker)
+        try:
+            async with asyncio.timeout(LAST_SAVE_SECONDS):
+                await self._save(self.worker)
+        except TimeoutError:
+            text = f"The prompt cache was not saved within {LAST_SAVE_SECONDS} s"
+            self.listener(Notice(text, Level.WARNING))
 
     async def stop(self) -> None:
         """Requests that are still open get an error."""
@@ -82,7 +96,7 @@ class Model:
                 if not error.diagnosis.lacks_memory:
                     raise
             else:
-                self._own(self._retire(old))
+                self._in_background(self._retire(old))
                 return
         await self._swap(old, plan)
 
@@ -119,6 +133,7 @@ class Model:
                 await cache.restore()
             if self.adapter_scales and _adapters(plan) == _adapters(self.plan):
                 await _set_adapter_scales(worker, self.adapter_scales)
+            await worker.raise_if_ended()
         except BaseException:
             await self._stop(worker)
             raise
@@ -129,7 +144,7 @@ class Model:
             self.adapter_scales = None
         self.plan, self.worker = worker.plan, worker
         self.gate.route_to(worker)
-        self._own(self._attend(worker))
+        self._in_background(self._attend(worker))
 
     async def _attend(self, worker: Worker) -> None:
         """Stay with a worker to its end, and replace it if it was still the one that serves."""
@@ -149,39 +164,46 @@ class Model:
         while True:
             if failure:
                 delay = self.restarts.delay_after(lifetime)
-                if delay is None or failure.diagnosis.is_lasting:
-                    self._give_up(failure)
-                    return
+                if failure.diagnosis.is_lasting:
+                    return self._give_up("no restart can help", str(failure))
+                if delay is None:
+                    return self._give_up(f"it failed {MAX_FAILURES} times in a row", str(failure))
                 self.listener(Notice(f"Starting a new worker{f' in {delay:g} s' if delay else ''}"))
                 await asyncio.sleep(delay)
             try:
-                self._serve_with(await self._launch(self.plan))
-                return
+                return self._serve_with(await self._launch(self.plan))
             except WorkerError as error:
                 failure, lifetime = error, 0
                 self.listener(Notice(error.summary, Level.WARNING))
 
-    def _give_up(self, failure: WorkerError) -> None:
-        if failure.diagnosis.is_lasting:
-            why = "no restart can help"
-        else:
-            why = f"it failed {self.restarts.failures} times in a row"
+    def _give_up(self, why: str, diagnosis: str) -> None:
         self.gate.fail(f"The model is down, as {why}. The server's log has the diagnosis.")
-        self._gave_up.set_result(ServerError(f"Giving up, as {why}. {failure}"))
+        if not self._gave_up.done():
+            self._gave_up.set_result(ServerError(f"Giving up, as {why}. {diagnosis}"))
 
     async def _retire(self, worker: Worker) -> None:
-        await self.gate.until(lambda: not self.gate.is_using(worker))
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(RETIRING_SECONDS):
+                await self.gate.until(lambda: not self.gate.is_using(worker))
         if worker is self.worker:  # otherwise its successor's saves are the newer ones
             await self._save(worker)
         await self._stop(worker)
 
-    async def _save(self, worker: Worker) -> None:
-        if cache := self._workers.get(worker):
+    async def _save(self, worker: Worker | None) -> None:
+        if worker and (cache := self._workers.get(worker)):
             await cache.save()
 
     async def _stop(self, worker: Worker) -> None:
         await worker.stop()
         self._workers.pop(worker, None)
+
+    def _in_background(self, work: Coroutine[None, None, None]) -> None:
+        def check(task: asyncio.Task[None]) -> None:
+            # Otherwise requests would wait for a worker that nobody is going to start.
+            if not task.cancelled() and (error := task.exception()):
+                self._give_up("llamasup itself failed", "".join(traceback.format_exception(error)))
+
+        self._own(work).add_done_callback(check)
 
     def _own(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)

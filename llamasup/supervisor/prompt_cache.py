@@ -41,6 +41,8 @@ class PromptCache:
                             raise OSError("its checksum is wrong")
                         staged.symlink_to(path)
                         await self._act("restore", slot, staged)
+                    except httpx.ConnectError:
+                        raise  # it never saw this file
                     except (OSError, httpx.HTTPError):
                         path.unlink(missing_ok=True)  # or it might kill every worker
                         raise

@@ -8,9 +8,17 @@ SETTLED_SECONDS = 600  # a worker that lived this long did not fail "in a row", 
 class Restarts:
     def __init__(self) -> None:
         self.failures = 0
+        self._blamed: set[int] = set()
 
     def clear(self) -> None:
         self.failures = 0
+        self._blamed.clear()
+
+    def blame(self, request: int) -> None:
+        """The last deaths were this request's fault, unless one request after another has them."""
+        self._blamed.add(request)
+        if len(self._blamed) < MAX_FAILURES:
+            self.failures = 0
 
     def delay_after(self, lifetime: float) -> float | None:
         """Count a failure. The seconds to wait before the next start, or None to give up."""

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import shutil
+import socket
 import tempfile
 import threading
 import time
@@ -25,6 +26,7 @@ from llamasup.tasks import first_of
 LOAD_STALL_SECONDS = 600  # with neither output nor progress
 STOP_SECONDS = 5  # from SIGTERM to SIGKILL
 EXIT_SECONDS = 1  # for an exit, and the log's last lines, to follow a closed socket or pipe
+BACKLOG_SECONDS = 0.05
 REAP_SECONDS = 30  # a killed process may take a while to give back a GPU's memory
 _LONGEST_SOCKET_FOLDER = 60  # macOS allows 104 bytes for the whole path
 _NOT_STARTED = "could not start"
@@ -51,7 +53,7 @@ class Worker:
         self.note_out_of_memory_kills()
         self.slot_folder = plan.options.slot_save_path
         try:
-            self.socket = self._private_folder(_socket_parent()) / "worker.sock"
+            self.socket_file = self._private_folder(_socket_parent()) / "worker.sock"
             if cache_root and not self.slot_folder:
                 self.slot_folder = self._private_folder(cache_root)
             self._process = GuardedProcess(self._argv(), plan.environment, self._folders)
@@ -61,7 +63,9 @@ class Worker:
             raise self._error(Diagnosis(str(error), advice), _NOT_STARTED) from error
         # No connection is kept, as each would hold one of its threads, and delay its exit.
         transport = httpx.AsyncHTTPTransport(
-            uds=str(self.socket), verify=False, limits=httpx.Limits(max_keepalive_connections=0)
+            uds=str(self.socket_file),
+            verify=False,
+            limits=httpx.Limits(max_keepalive_connections=0),
         )
         self.http = httpx.AsyncClient(
             transport=transport, base_url="http://localhost", trust_env=False, timeout=None
@@ -91,6 +95,10 @@ class Worker:
             self.condemn(cause, "Check the disk and the GPU driver.")
         finally:
             self._stall = None
+        await self.raise_if_ended()
+
+    async def raise_if_ended(self) -> None:
+        """For as long as it has not served anyone."""
         if self.has_ended and (failure := await self.failure(_NOT_STARTED)):
             raise failure
 
@@ -105,9 +113,8 @@ class Worker:
             return self._error(self._verdict, what)
         out_of_memory = machine.out_of_memory_kills() > self._out_of_memory_kills
         await _happens(self._log.ended, EXIT_SECONDS)
-        return self._error(
-            diagnose(self._process.child.returncode, self._log.tail, out_of_memory), what
-        )
+        status, log = self._process.child.returncode, self._log.tail
+        return self._error(diagnose(status, log, out_of_memory, served=what != _NOT_STARTED), what)
 
     async def death(self) -> str | None:
         """After a broken connection: how it died, in words for a client. None if it did not."""
@@ -117,10 +124,24 @@ class Worker:
             self._verdict.cause if self._verdict else describe_exit(self._process.child.returncode)
         )
 
-    async def refused_a_connection(self) -> None:
+    async def connect(self) -> socket.socket | None:
+        """A new connection, or None if it has ended. An OSError is our own lack of descriptors."""
+        while not self.has_ended:
+            with contextlib.suppress(BlockingIOError):  # its backlog is full, so wait for room
+                if connection := self._try_to_connect():
+                    return connection
+                await self.check_that_it_listens()
+            await _happens(self._ended, BACKLOG_SECONDS)
+        return None
+
+    async def check_that_it_listens(self) -> None:
         """After a signal from outside, it closes its socket but lives on, answering nothing."""
         if not await _happens(self._ended, EXIT_SECONDS):
-            self.condemn("it stopped listening", "Stop llamasup, not its worker.")
+            with contextlib.suppress(BlockingIOError):
+                if connection := self._try_to_connect():
+                    connection.close()
+                else:
+                    self.condemn("it stopped listening", "Stop llamasup, not its worker.")
 
     def condemn(self, cause: str, next_step: str) -> None:
         if not self.has_ended:
@@ -159,13 +180,25 @@ class Worker:
             (await asyncio.shield(self._reading))[0].close()
 
     def cpu_seconds(self) -> float:
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(psutil.Error, OSError):
             return float(sum(psutil.Process(self._process.child.pid).cpu_times()[:2]))
         return 0
 
     def note_out_of_memory_kills(self) -> None:
         """While it lives, the kernel's kills were of other processes."""
         self._out_of_memory_kills = machine.out_of_memory_kills()
+
+    def _try_to_connect(self) -> socket.socket | None:
+        # By hand, since asyncio takes a full backlog for a connection in progress.
+        with contextlib.ExitStack() as unless_connected:
+            connection = unless_connected.enter_context(socket.socket(socket.AF_UNIX))
+            connection.setblocking(False)
+            try:
+                connection.connect(str(self.socket_file))
+            except (ConnectionRefusedError, FileNotFoundError):
+                return None
+            unless_connected.pop_all()
+        return connection
 
     def _argv(self) -> list[str]:
         # CORS is the proxy's job, and older binaries show a log line's level only when asked.
@@ -175,7 +208,7 @@ class Worker:
         if self.slot_folder != self.plan.options.slot_save_path:
             own += [["--slot-save-path", str(self.slot_folder)]]
         words = [word for use in own if use[0] in self.plan.binary.flags for word in use]
-        return [*self.plan.argv, "--host", str(self.socket), *words]
+        return [*self.plan.argv, "--host", str(self.socket_file), *words]
 
     def _private_folder(self, parent: Path) -> Path:
         """Only we may enter it, so nobody can reach the worker around the proxy."""
