@@ -44,7 +44,7 @@ def events(running, path, request, cut_after=None):
     found = []
     with running.http.stream("POST", path, json=request | {"stream": True}) as response:
         for line in response.iter_lines():
-            if line.startswith("data: "):
+            if line.startswith("data: ") and line != "data: null":
                 found.append(line[6:] if line == "data: [DONE]" else json.loads(line[6:]))
                 if len(found) == cut_after:
                     running.kill_worker()

@@ -103,6 +103,7 @@ async def test_more_requests_than_a_frozen_workers_backlog_are_all_answered(laun
             return (await reader.readline()).split()[1]
 
     assert set(await asyncio.gather(*(status() for _ in range(600)))) == {b"200"}
+    assert "Traceback" not in running.stderr
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it sets another process's limit")

@@ -93,8 +93,9 @@ def failed(why: str) -> Refusal:
 
 
 def _payloads(events: bytes) -> Iterator[bytes]:
-    """Without the pings."""
-    return (line[6:] for line in events.split(b"\n") if line.startswith(b"data: "))
+    """Without the pings, and the nulls with which the server marks a further prompt's start."""
+    lines = (line for line in events.split(b"\n") if line != b"data: null")
+    return (line[6:] for line in lines if line.startswith(b"data: "))
 
 
 def _parse(payload: bytes) -> dict[str, Any]:

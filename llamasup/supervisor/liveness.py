@@ -6,13 +6,14 @@ long: a hung thread may spin. No probe wakes a sleeping server or keeps it awake
 """
 
 import asyncio
+import contextlib
 import dataclasses
+import errno
+import json
 import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-
-import httpx
 
 from llamasup.checks.plan import Plan
 from llamasup.supervisor.worker import LOAD_STALL_SECONDS, Worker
@@ -90,25 +91,34 @@ async def watch_for_a_hang(worker: Worker, is_used: Callable[[], bool]) -> None:
 
 async def _probe(worker: Worker, is_used: bool, seconds: float) -> Sign:
     try:
-        health = (await worker.http.get("/health", timeout=seconds)).json()
+        health = json.loads(await _get(worker, "/health", seconds))
         if worker.plan.binary.has_heartbeat:
             return Sign(health["heartbeat"], loading=health["waking"] or worker.is_saving)
         # An older server's /metrics may wake it, so it is asked only beside real requests.
         if not is_used:
             return Sign(resting=True)
-        text = (await worker.http.get("/metrics", timeout=seconds)).text
-    except httpx.ConnectError:
-        try:
-            await worker.check_that_it_listens()
-        except OSError:  # we are out of descriptors, which says nothing of the worker
-            return Sign(resting=True)
-        return Sign()
-    except (httpx.HTTPError, ValueError, KeyError):
+        text = await _get(worker, "/metrics", seconds)
+    except OSError as error:
+        # Our own lack of descriptors says nothing of the worker.
+        return Sign(resting=error.errno in (errno.EMFILE, errno.ENFILE))
+    except (ValueError, KeyError):
         return Sign()
     metrics = dict(re.findall(r"^llamacpp:(\w+) (\S+)", text, re.MULTILINE))
     return Sign(
         metrics.get("n_decode_total"), resting=metrics.get("requests_processing", "0") == "0"
     )
+
+
+async def _get(worker: Worker, path: str, seconds: float) -> str:
+    """Not through httpx, which spins on the full backlog of a frozen worker."""
+    async with asyncio.timeout(seconds):
+        connection = await worker.connect()
+        if connection is None:
+            raise ConnectionError
+        reader, writer = await asyncio.open_unix_connection(sock=connection)
+        with contextlib.closing(writer):
+            writer.write(f"GET {path} HTTP/1.1\r\nConnection: close\r\n\r\n".encode())
+            return (await reader.read()).partition(b"\r\n\r\n")[2].decode()
 
 
 def _beats_throughout(plan: Plan) -> bool:

@@ -46,6 +46,7 @@ class Worker:
         self._exited = asyncio.Event()  # the process is gone
         self._ended = asyncio.Event()  # or is about to be: it is being stopped or killed
         self._stopped = False
+        self._deaf_since: float | None = None
         self._verdict: Diagnosis | None = None  # why we killed it
         self._stall: asyncio.Timeout | None = None
         self._connections: set[asyncio.WriteTransport] = set()
@@ -127,21 +128,19 @@ class Worker:
     async def connect(self) -> socket.socket | None:
         """A new connection, or None if it has ended. An OSError is our own lack of descriptors."""
         while not self.has_ended:
-            with contextlib.suppress(BlockingIOError):  # its backlog is full, so wait for room
+            try:
                 if connection := self._try_to_connect():
+                    self._deaf_since = None
                     return connection
-                await self.check_that_it_listens()
+            except BlockingIOError:
+                pass  # its backlog is full, so wait for room
+            else:
+                # After a signal from outside, it closes its socket but may live on.
+                self._deaf_since = self._deaf_since or time.monotonic()
+                if time.monotonic() - self._deaf_since > EXIT_SECONDS:
+                    self.condemn("it stopped listening", "Stop llamasup, not its worker.")
             await _happens(self._ended, BACKLOG_SECONDS)
         return None
-
-    async def check_that_it_listens(self) -> None:
-        """After a signal from outside, it closes its socket but lives on, answering nothing."""
-        if not await _happens(self._ended, EXIT_SECONDS):
-            with contextlib.suppress(BlockingIOError):
-                if connection := self._try_to_connect():
-                    connection.close()
-                else:
-                    self.condemn("it stopped listening", "Stop llamasup, not its worker.")
 
     def condemn(self, cause: str, next_step: str) -> None:
         if not self.has_ended:
