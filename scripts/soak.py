@@ -97,7 +97,7 @@ class Soak:
                 await self._storm(http, part, due, clients, expected)
                 usages.append(await self._settled_usage(http))
         self._compare("from the middle to the end", *usages)
-        self._report(await self._command("stop"), time.monotonic() - started)
+        self._report(time.monotonic() - started, *await self._command("stop"))
         if loads:
             self._compare(f"over {loads} loads and unloads", *await self._command(None))
 
@@ -174,7 +174,9 @@ class Soak:
         if last[0] - first[0] > MEMORY_GROWTH_BYTES or last[1] > first[1] + 1:  # 1: a probe's
             self.tally.violations.append(f"usage grew {when}")
 
-    def _report(self, completed: int, seconds: float) -> None:
+    def _report(self, seconds: float, completed: int, deaths: int) -> None:
+        if deaths > self.tally.faults.total() - self.tally.faults["reload"]:
+            self.tally.violations.append(f"{deaths} workers died, more than we struck")
         outcomes = self.tally.outcomes
         typer.echo(
             f"{outcomes.total()} requests in {seconds:.0f} s; faults: {dict(self.tally.faults)}"
@@ -195,11 +197,12 @@ def usage(process: psutil.Process) -> tuple[int, int]:
     return process.memory_info().rss, process.num_fds() - len(process.net_connections("tcp"))
 
 
-class _Completions(logging.Handler):
-    count = 0
+class _Notices(logging.Handler):
+    completions = deaths = 0
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.count += record.getMessage() == COMPLETED
+        self.completions += record.getMessage() == COMPLETED
+        self.deaths += record.getMessage().startswith("llama-server died")
 
 
 def _host(options: llamasup.Options, loads: int, pipe: Connection) -> None:
@@ -207,15 +210,15 @@ def _host(options: llamasup.Options, loads: int, pipe: Connection) -> None:
 
 
 async def _serve(options: llamasup.Options, loads: int, pipe: Connection) -> None:
-    completions, logger = _Completions(), logging.getLogger("llamasup")
-    logger.addHandler(completions)
+    notices, logger = _Notices(), logging.getLogger("llamasup")
+    logger.addHandler(notices)
     logger.setLevel(logging.INFO)
     async with llamasup.serve(options, hang_timeout=HANG_SECONDS) as server:
         pipe.send(server.url)
         while await asyncio.to_thread(pipe.recv) != "stop":
             await server.reload(options)
             pipe.send(None)
-    pipe.send(completions.count)
+    pipe.send((notices.completions, notices.deaths))
     samples = []
     for _ in range(loads):
         async with llamasup.serve(options):

@@ -117,7 +117,8 @@ async def _get(worker: Worker, path: str, seconds: float) -> str:
             raise ConnectionError
         reader, writer = await asyncio.open_unix_connection(sock=connection)
         with contextlib.closing(writer):
-            writer.write(f"GET {path} HTTP/1.1\r\nConnection: close\r\n\r\n".encode())
+            head = f"GET {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n"
+            writer.write(head.encode())
             return (await reader.read()).partition(b"\r\n\r\n")[2].decode()
 
 

@@ -11,6 +11,7 @@ import httpx
 from llamasup.checks.plan import Plan
 from llamasup.errors import ServerError
 from llamasup.events import Level, Listener, Notice
+from llamasup.folders import cache_folder
 from llamasup.supervisor.diagnosis import WorkerError
 from llamasup.supervisor.gate import SHUTTING_DOWN, Gate
 from llamasup.supervisor.liveness import watch_for_a_hang
@@ -119,13 +120,16 @@ class Model:
 
     async def _launch(self, plan: Plan) -> Worker:
         """A worker that is ready, and knows what the last one was told."""
-        try:
-            store = PromptStore(plan) if plan.settings.keep_cache else None
-        except OSError as error:
-            store = None
-            self.listener(Notice(f"Prompt caches cannot be kept: {error}", Level.WARNING))
+        store, cache = None, None
+        if plan.settings.keep_cache:
+            with contextlib.suppress(OSError):
+                store = PromptStore(plan)
         worker = Worker(plan, self.listener, store.root if store else None)
-        cache = PromptCache(worker, store, self.gate, self.listener) if store else None
+        if store and worker.slot_folder:
+            cache = PromptCache(worker, store, self.gate, self.listener)
+        elif plan.settings.keep_cache:
+            text = f"Prompt caches cannot be kept: no folder can be made in {cache_folder()}"
+            self.listener(Notice(text, Level.WARNING))
         self._workers[worker] = cache
         try:
             await worker.start()

@@ -56,7 +56,8 @@ class Worker:
         try:
             self.socket_file = self._private_folder(_socket_parent()) / "worker.sock"
             if cache_root and not self.slot_folder:
-                self.slot_folder = self._private_folder(cache_root)
+                with contextlib.suppress(OSError):  # a full disk must not stop the start
+                    self.slot_folder = self._private_folder(cache_root)
             self._process = GuardedProcess(self._argv(), plan.environment, self._folders)
         except OSError as error:
             self._remove_folders()
