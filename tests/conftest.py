@@ -1,6 +1,6 @@
+import contextlib
 import functools
 import os
-import sys
 from pathlib import Path
 
 import pytest
@@ -10,6 +10,7 @@ from llamasup.binary.build import BuildRequest, build
 from llamasup.binary.locate import describe
 from llamasup.binary.pin import load_pin
 from llamasup.checks.plan import plan_command
+from llamasup.cli.console import Console
 from llamasup.errors import InputError
 from other_servers import BUILDS, PIN, older_server
 from running import Running
@@ -25,9 +26,9 @@ def server(pytestconfig):
     """The real pinned server, built into the user's cache the first time."""
     if named := pytestconfig.getoption("--server"):
         return Path(named)
-    with pytestconfig.pluginmanager.getplugin("capturemanager").global_and_fixture_disabled():
-        request = BuildRequest(Backend.CPU)
-        return build(load_pin(), request, lambda event: print(event, file=sys.stderr))
+    capture = pytestconfig.pluginmanager.getplugin("capturemanager")
+    with capture.global_and_fixture_disabled(), contextlib.closing(Console()) as console:
+        return build(load_pin(), BuildRequest(Backend.CPU), console)
 
 
 @pytest.fixture(scope="session")

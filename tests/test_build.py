@@ -25,8 +25,9 @@ from mini_upstream import git, make_upstream, write_patch
 from running import until
 
 BUILD_ELSEWHERE = """
-import pickle, sys
+import pickle, signal, sys
 from llamasup.binary.build import build
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
 print(build(*pickle.loads(bytes.fromhex(sys.argv[1])), lambda event: print(event, flush=True)))
 """
 CPU = BuildRequest(Backend.CPU)
