@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -115,9 +116,14 @@ def test_the_heartbeat_stops_only_with_the_inference_thread(server, tiny):
         threading.Thread(target=prompt, daemon=True).start()
         until(lambda: beat() > idle + 100)  # all within one batch
         freeze_inference(process.pid)
-        frozen = beat()
-        time.sleep(1)
-        assert beat() == frozen
+        try:
+            frozen = beat()
+            time.sleep(1)
+            assert beat() == frozen
+        finally:
+            # We are its tracer too, so Popen would take the stop for an exit and not kill it.
+            os.kill(process.pid, signal.SIGKILL)
+            until(lambda: is_gone(psutil.Process(process.pid)))
 
 
 @pytest.mark.parametrize("patch", load_pin().patches, ids=lambda patch: patch.name)
