@@ -13,11 +13,12 @@ import time
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 
 from faults import freeze_inference
 from llamasup.binary.pin import load_pin
-from running import until
+from running import is_gone, until
 
 STOP_SECONDS = 10
 
