@@ -230,8 +230,9 @@ def test_a_request_that_kills_workers_fails_alone(launch, tiny, pool):
 def test_a_stream_that_kills_workers_fails_too(launch, tiny):
     running = launch(tiny)
     with poisonous(running, ENDLESS, until_beside=0):
-        response = running.http.post(CHAT, json=chat(ENDLESS, stream=True))
-    assert "may be the cause" in response.text
+        for _ in range(8):  # each gets another seed, and is still the same request
+            response = running.http.post(CHAT, json=chat(ENDLESS, stream=True))
+            assert "may be the cause" in response.text
     assert running.http.post(CHAT, json=chat(1)).status_code == 200
 
 

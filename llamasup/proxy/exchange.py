@@ -38,7 +38,8 @@ class Exchange:
         budget: Budget,
     ) -> None:
         self._request = request
-        self._body = body
+        self._body = body  # as the worker gets it, which may be with our seed
+        self._clients_body = body
         self._model = model
         self._lease = lease
         self._reply = reply
@@ -126,7 +127,7 @@ class Exchange:
             raise Refusal(502, _STOPPED if worker.has_ended else _CLOSED)
         died = f"llama-server died before it finished the answer ({how})"
         if self._lease.suspect:
-            self._model.restarts.blame(hash(tuple(self._body)))
+            self._model.restarts.blame(hash(b"".join(self._clients_body)))
             raise Refusal(
                 502, f"{died}, twice in a row. This request may be the cause.", final=True
             )
