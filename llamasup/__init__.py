@@ -3,9 +3,39 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from llamasup.errors import BuildError, DownloadError, InputError, LlamasupError, ServerError
+from llamasup.errors import (
+    BuildError,
+    ContextExceededError,
+    DownloadError,
+    InputError,
+    LlamasupError,
+    RequestError,
+    ServerError,
+    StreamCutError,
+    UnauthorizedError,
+    UnavailableError,
+)
+from llamasup.events import (
+    Cause,
+    Event,
+    Level,
+    Notice,
+    Progress,
+    State,
+    StateChanged,
+    WorkerDied,
+    WorkerLine,
+    WorkerReady,
+)
 
 if TYPE_CHECKING:
+    from llamasup.client import replies
+    from llamasup.client.chunks import ChatChunk, CompletionChunk
+    from llamasup.client.client import Client
+    from llamasup.client.parameters import ChatParameters, CompletionParameters, image
+    from llamasup.client.replies import ChatReply, Completion, Message, ToolCall
+    from llamasup.client.stream import Stream
+    from llamasup.config.config import Config
     from llamasup.options.generated import (
         CacheType,
         DraftSampling,
@@ -30,20 +60,36 @@ if TYPE_CHECKING:
 __all__ = [
     "BuildError",
     "CacheType",
+    "Cause",
+    "ChatChunk",
+    "ChatParameters",
+    "ChatReply",
+    "Client",
+    "Completion",
+    "CompletionChunk",
+    "CompletionParameters",
+    "Config",
+    "ContextExceededError",
     "DownloadError",
     "DraftSampling",
+    "Event",
     "FlashAttn",
     "InputError",
     "LazyMode",
+    "Level",
     "LlamasupError",
     "LoadMode",
     "LogColors",
     "LogitBias",
+    "Message",
+    "Notice",
     "Numa",
     "Options",
     "Pooling",
+    "Progress",
     "Reasoning",
     "ReasoningFormat",
+    "RequestError",
     "RopeScaling",
     "Sampler",
     "ScaledFile",
@@ -51,17 +97,38 @@ __all__ = [
     "ServerError",
     "SpecType",
     "SplitMode",
+    "State",
+    "StateChanged",
+    "Stream",
+    "StreamCutError",
     "Tool",
+    "ToolCall",
+    "UnauthorizedError",
+    "UnavailableError",
+    "WorkerDied",
+    "WorkerLine",
+    "WorkerReady",
+    "image",
+    "replies",
     "serve",
 ]
+
+# Where the rest is, with the lightest first.
+_PARTS = (
+    *("client.replies", "client.parameters", "client.client"),
+    *("options.readers", "options.generated", "options.model", "config.config", "server"),
+)
 
 if not TYPE_CHECKING:  # or a type checker would accept any name
 
     def __getattr__(name: str) -> object:
         # Imported on first use, so that `llamasup --help` does not wait for pydantic.
         if name in __all__:
-            for part in ("options.readers", "options.generated", "options.model", "server"):
+            for part in _PARTS:
                 module = importlib.import_module(f"llamasup.{part}")
                 if hasattr(module, name):
                     return getattr(module, name)
         raise AttributeError(f"module 'llamasup' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

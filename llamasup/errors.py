@@ -4,11 +4,17 @@ LlamasupError
 ├── InputError     what was asked for is wrong, and nothing was launched (exit status 2)
 ├── BuildError     the pinned server could not be built
 ├── DownloadError  a model could not be fetched or converted
-└── ServerError    the server could not start, or died
+├── ServerError    the server could not start, or died
+└── RequestError   a client's request got no whole answer
+    ├── ContextExceededError  the prompt is longer than the context
+    ├── UnauthorizedError     the API key is missing or wrong
+    ├── UnavailableError      no server or no worker answered; a later try may succeed
+    └── StreamCutError        a stream ended before its answer did
 """
 
 import textwrap
 from collections.abc import Iterable
+from typing import Any
 
 
 class LlamasupError(Exception):
@@ -39,6 +45,41 @@ class DownloadError(LlamasupError):
 
 class ServerError(LlamasupError):
     """The server could not start, or died."""
+
+
+class RequestError(LlamasupError):
+    """`message` and `body` are the server's, and `status` its response's, if one came."""
+
+    def __init__(self, message: str, status: int | None = None, body: Any = None) -> None:
+        super().__init__(message)
+        self.message, self.status, self.body = message, status, body
+
+
+class ContextExceededError(RequestError):
+    """The prompt has `prompt_tokens`, and one request may use `context_size`."""
+
+    def __init__(
+        self,
+        message: str,
+        status: int | None = None,
+        body: Any = None,
+        prompt_tokens: int | None = None,
+        context_size: int | None = None,
+    ) -> None:
+        super().__init__(message, status, body)
+        self.prompt_tokens, self.context_size = prompt_tokens, context_size
+
+
+class UnauthorizedError(RequestError):
+    """The API key is missing or wrong."""
+
+
+class UnavailableError(RequestError):
+    """No server or no worker answered. A later try may succeed."""
+
+
+class StreamCutError(RequestError):
+    """A stream ended before its answer did."""
 
 
 def quoted(lines: Iterable[str]) -> str:

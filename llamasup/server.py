@@ -1,131 +1,169 @@
-"""Wires a plan to a model and a proxy, and orders their shutdown."""
+"""`serve`: a supervised server inside a Python program."""
 
 import asyncio
 import contextlib
 import dataclasses
-import socket
+import logging
+import os
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
+
+from starlette.types import ASGIApp
 
 from llamasup.binary.locate import describe, obtain_server
-from llamasup.checks.plan import Plan, make_plan
+from llamasup.checks.access import Access
+from llamasup.checks.plan import make_plan
+from llamasup.client.client import Client
+from llamasup.client.replies import Changes
+from llamasup.config.config import Config, read_config
+from llamasup.config.plan import FleetPlan, fleet_of_one, plan_fleet
+from llamasup.config.tables import Values
 from llamasup.errors import InputError, ServerError
-from llamasup.events import Level, Listener, Notice, log_event
+from llamasup.events import Event, Level, Listener, Notice, log_event
 from llamasup.options.model import Options, flag_name
 from llamasup.options.roles import PROXY
 from llamasup.options.settings import Settings, read_settings
-from llamasup.proxy.app import ProxyApp
-from llamasup.proxy.http_server import http_server
-from llamasup.proxy.sockets import listening
-from llamasup.supervisor.model import Model
+from llamasup.service import Planner, Service, serving
+from llamasup.tasks import in_thread
+
+Source = Options | Config | str | os.PathLike[str]
 
 
 class Server:
     """A running llamasup, as `serve` gives it."""
 
-    def __init__(self, url: str, model: Model) -> None:
-        self.url = url
-        self._model = model
+    def __init__(self, service: Service, settings: dict[str, Any], client: Client) -> None:
+        self.url = service.url
+        self.client = client
+        self.app: ASGIApp = service.app(_for_a_host)
+        """The same routes, to be mounted in an application that runs on this event loop."""
+        self._service = service
+        self._settings = settings
 
     async def wait(self) -> NoReturn:
-        """Raise ServerError, with the diagnosis, if llamasup ever gives up on the model."""
-        await self._model.watch()
+        """Raise ServerError, with the diagnosis, if llamasup ever gives up on its only model."""
+        await self._service.fleet.watch()
 
-    async def reload(self, options: Options) -> None:
-        """Serve with these options from now on. No request is lost.
+    async def reload(self, options: Source | None = None, *, dry_run: bool = False) -> Changes:
+        """Serve with these options or this config from now on. No request is lost.
 
-        If they are wrong (InputError) or cannot load (ServerError), the old ones go on serving.
+        Without an argument, the last ones are read and checked again. If they are wrong
+        (InputError) or cannot load (ServerError), the old ones go on serving.
         """
-        old = self._model.plan
-        if options.port is None:
-            options = options.replace(port=old.options.port)
-        if fixed := sorted(
-            name for name in PROXY if getattr(options, name) != getattr(old.options, name)
-        ):
-            advice = "belongs to the proxy, which a reload leaves as it is. Start a new server."
-            raise InputError(*(f"{flag_name(name)} {advice}" for name in fixed))
-        await self._model.reload(await _checked(options, old.settings))
+        if isinstance(options, Options):
+            options = _with_the_proxy_as_it_is(options, self._service.fleet.plan.options)
+        planner = None if options is None else _planner(options, self._settings)
+        changes = await self._service.reload(
+            dry_run, planner, restart_all=isinstance(options, Options)
+        )
+        return Changes(**dataclasses.asdict(changes))
 
 
 @contextlib.asynccontextmanager
 async def serve(
-    options: Options,
+    options: Source,
     *,
+    on_event: Listener | None = None,
     server: Path | str | None = None,
     allow_cpu: bool = False,
     allowed_hosts: Sequence[str] = (),
-    drain_timeout: float = Settings.drain_timeout,
+    drain_timeout: float | None = None,
     hang_timeout: float | None = None,
     keep_cache: int | str = 0,
     replay: bool = True,
+    memory: int | str | None = None,
 ) -> AsyncIterator[Server]:
-    """Serve a model, on a free port unless `options` names one. It is ready on entry.
+    """Serve one model's `Options`, a `Config` or the path of one. It is ready on entry.
 
-    The keywords are `llamasup run`'s own options. On every way out the workers are reaped; on an
-    ordinary one, running requests may finish first. Events go to the logger "llamasup".
+    The port is a free one unless they name another. On every way out the workers are reaped; on
+    an ordinary one, running requests may finish first. Events go to the logger "llamasup", and to
+    `on_event` on this event loop. The other keywords are `llamasup run`'s own options.
     """
-    given = {
-        "--server": server,
-        "--allowed-hosts": allowed_hosts
-        if isinstance(allowed_hosts, str)
-        else ",".join(allowed_hosts) or None,
-        "--drain-timeout": drain_timeout,
-        "--hang-timeout": hang_timeout,
-        "--keep-cache": keep_cache,
+    keywords = {
+        "server": server,
+        "allow_cpu": allow_cpu or None,
+        "allowed_hosts": allowed_hosts if isinstance(allowed_hosts, str) else list(allowed_hosts),
+        "drain_timeout": drain_timeout,
+        "hang_timeout": hang_timeout,
+        "keep_cache": keep_cache or None,
+        "replay": None if replay else False,
+        "memory": memory,
     }
     settings, faults = read_settings(
-        {name: [str(value)] for name, value in given.items() if value is not None}
+        {name: value for name, value in keywords.items() if value not in (None, [])}
     )
     if faults:
         raise InputError(*faults)
-    settings = dataclasses.replace(settings, allow_cpu=allow_cpu, replay=replay)
-    plan = await _checked(options.replace(port=options.port or 0), settings)
-    async with serving(plan, log_event) as (url, model):
-        reporting = asyncio.create_task(_log_giving_up(model))
+    planner, listener = _planner(options, settings), _listener(on_event)
+    plan = await in_thread(planner, listener)
+    async with serving(plan, planner, listener) as service, _client_of(service) as client:
+        reporting = asyncio.create_task(_report_giving_up(service))
         try:
-            yield Server(url, model)
-            await model.drain(settings.drain_timeout)
+            yield Server(service, settings, client)
+            await service.fleet.drain(service.fleet.plan.settings.drain_timeout)
         finally:
             reporting.cancel()
 
 
-@contextlib.asynccontextmanager
-async def serving(plan: Plan, listener: Listener) -> AsyncIterator[tuple[str, Model]]:
-    """The URL and the model, which is ready on entry and stopped on every way out."""
-    with listening(plan.access) as sockets:
-        url = _url(plan, sockets[0])
-        model = Model(plan, listener)
-        # The proxy outlasts the workers, so that cut requests get their errors.
-        async with http_server(ProxyApp(model, plan.access), sockets, plan.access):
-            try:
-                await model.start()
-                yield url, model
-            finally:
-                await model.stop()
+def _planner(source: Source, settings: dict[str, Any]) -> Planner:
+    def plan(listener: Listener) -> FleetPlan:
+        if isinstance(source, Options):
+            own = Settings(**settings)
+            binary = describe(obtain_server(own.server, listener))
+            return fleet_of_one(
+                make_plan(source.replace(port=source.port or 0), binary, own, listener)
+            )
+        reading = read_config(where, Values(settings=settings), Values(options={"port": 0}))
+        return plan_fleet(reading, listener)
+
+    if isinstance(source, Config):
+        where = source.source
+    elif isinstance(source, str | os.PathLike):
+        where = Path(os.path.expanduser(source)).absolute()
+    elif not isinstance(source, Options):
+        raise InputError(f"A {type(source).__name__} cannot be served. Give Options or a Config.")
+    return plan
 
 
-async def _log_giving_up(model: Model) -> None:
+def _listener(on_event: Listener | None) -> Listener:
+    def listen(event: Event) -> None:
+        log_event(event)
+        try:
+            if on_event:
+                on_event(event)
+        except Exception:  # it is called in the middle of our own work, which must go on
+            logging.getLogger("llamasup").exception("on_event failed")
+
+    return listen
+
+
+def _client_of(service: Service) -> Client:
+    access = service.fleet.plan.access
+    return Client(
+        service.url,
+        api_key=lambda: next(iter(service.fleet.plan.access.keys), None),
+        socket=access.hosts[0] if access.hosts[0].endswith(".sock") else None,
+        verify=False,  # the port is our own, and its certificate is for the names that others use
+    )
+
+
+def _for_a_host(access: Access) -> Access:
+    """The application that mounts us decides which names it answers to."""
+    return dataclasses.replace(access, allowed_hosts=("*",))
+
+
+def _with_the_proxy_as_it_is(options: Options, old: Options) -> Options:
+    if options.port is None:
+        options = options.replace(port=old.port)
+    if fixed := sorted(name for name in PROXY if getattr(options, name) != getattr(old, name)):
+        advice = "belongs to the proxy, which a reload leaves as it is. Start a new server."
+        raise InputError(*(f"{flag_name(name)} {advice}" for name in fixed))
+    return options
+
+
+async def _report_giving_up(service: Service) -> None:
     try:
-        await model.watch()
+        await service.fleet.watch()
     except ServerError as error:
-        log_event(Notice(str(error), Level.ERROR))
-
-
-async def _checked(options: Options, settings: Settings) -> Plan:
-    def check() -> Plan:
-        return make_plan(
-            options, describe(obtain_server(settings.server, log_event)), settings, log_event
-        )
-
-    return await asyncio.to_thread(check)
-
-
-def _url(plan: Plan, listener: socket.socket) -> str:
-    scheme = "https" if plan.access.tls else "http"
-    if listener.family == socket.AF_UNIX:
-        return f"{scheme}://localhost{plan.access.prefix}"
-    host = plan.access.hosts[0]
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)  # an address that one can call
-    authority = f"[{host}]" if ":" in host else host
-    return f"{scheme}://{authority}:{listener.getsockname()[1]}{plan.access.prefix}"
+        service.tell(Notice(str(error), Level.ERROR))

@@ -1,7 +1,15 @@
-"""Racing two waits without leaving either behind."""
+"""Tasks that are never left behind."""
 
 import asyncio
-from collections.abc import Awaitable
+import concurrent.futures
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import TypeVar
+
+from llamasup.events import Event, Listener
+
+ABANDON_SECONDS = 5
+Result = TypeVar("Result")
 
 
 async def first_of(*waits: Awaitable[object]) -> None:
@@ -16,3 +24,91 @@ async def first_of(*waits: Awaitable[object]) -> None:
     for task in tasks:
         if not task.cancelled():
             task.result()
+
+
+async def all_of(*waits: Awaitable[object]) -> None:
+    """Return when all have ended. The first error cancels the others, and is raised as itself."""
+    tasks = [asyncio.ensure_future(wait) for wait in waits]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def to_the_end(work: Coroutine[None, None, None], if_cancelled: Callable[[], None]) -> None:
+    """Finish it however often we are cancelled meanwhile. `if_cancelled` may speed it up."""
+    task, cancelled = asyncio.create_task(work), None
+    while not task.done():
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError as error:
+            cancelled = error
+            if_cancelled()
+    task.result()
+    if cancelled:
+        raise cancelled
+
+
+async def in_thread(work: Callable[[Listener], Result], listener: Listener) -> Result:
+    """Run blocking work, whose events are heard on this loop. A cancel ends it at its next."""
+    loop, abandoned = asyncio.get_running_loop(), threading.Event()
+    outcome: concurrent.futures.Future[Result] = concurrent.futures.Future()
+
+    def pass_on(event: Event) -> None:
+        if abandoned.is_set():
+            raise asyncio.CancelledError
+        loop.call_soon_threadsafe(listener, event)
+
+    def run() -> None:
+        try:
+            outcome.set_result(work(pass_on))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    outcome.set_running_or_notify_cancel()
+    thread = threading.Thread(target=run, daemon=True)  # so that it never delays an exit
+    thread.start()
+    try:
+        return await asyncio.wrap_future(outcome)
+    except asyncio.CancelledError:
+        abandoned.set()
+        await asyncio.to_thread(thread.join, ABANDON_SECONDS)  # it reaps its own processes
+        raise
+
+
+class Background:
+    """The tasks that one owner has started, and ends with itself."""
+
+    def __init__(self, on_error: Callable[[BaseException], None]) -> None:
+        self._on_error = on_error
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def start(self, work: Coroutine[None, None, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._finished)
+
+    async def run(self, work: Coroutine[None, None, None]) -> bool:
+        """Wait for it, and raise its error. False if `cancel` ended it."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        try:
+            await task
+        except asyncio.CancelledError:
+            if (caller := asyncio.current_task()) and caller.cancelling():
+                raise
+            return False
+        return True
+
+    async def cancel(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _finished(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            self._on_error(error)

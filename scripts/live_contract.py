@@ -5,13 +5,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-import httpx
-
-from llamasup.binary.locate import describe
-from llamasup.checks.plan import make_plan
+import llamasup
 from llamasup.options.model import Options
-from llamasup.options.settings import Settings
-from llamasup.server import serving
 
 REPLY_SECONDS = 60
 _CHAT = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2, "temperature": 0}
@@ -45,27 +40,27 @@ async def live_contract(binary: Path, model: Path) -> set[str]:
     embedding = base.replace(embedding=True, pooling="mean")
     found: set[str] = set()
     for options, requests in ((base, _REQUESTS), (embedding, _EMBEDDING_REQUESTS)):
-        plan = make_plan(options, describe(binary), Settings(), lambda _: None)
-        keys = [("x-api-key", key) for key in plan.access.keys[:1]]  # LLAMA_API_KEY may be set
-        async with (
-            serving(plan, lambda _: None) as (url, _),
-            httpx.AsyncClient(
-                base_url=url, headers=keys, timeout=REPLY_SECONDS, trust_env=False
-            ) as http,
-        ):
+        async with llamasup.serve(options, server=binary) as server:
             for label, path, body in requests:
-                response = await http.request("POST" if body else "GET", path, json=body)
-                found |= {f"{label}: {key}" for key in _reply_keys(response)}
-            names = re.findall(r"^# TYPE (\S+)", (await http.get("/metrics")).text, re.MULTILINE)
-            found |= {f"/metrics: {name}" for name in names}
+                found |= {f"{label}: {key}" for key in await _reply_keys(server.client, path, body)}
+            names = {sample.name for sample in await server.client.metrics()}
+            found |= {f"/metrics: {name}" for name in names if name.startswith("llamacpp:")}
     return found
 
 
-def _reply_keys(response: httpx.Response) -> Iterator[str]:
-    yield f"status {response.status_code}"
-    for document in re.findall(r"^(?:data: )?([{[].*[}\]])$", response.text, re.MULTILINE):
-        if document != "[DONE]":
-            yield from _paths(json.loads(document), "")
+async def _reply_keys(client: llamasup.Client, path: str, body: object) -> list[str]:
+    try:
+        response = await client.request(
+            "POST" if body else "GET", path, json=body, timeout=REPLY_SECONDS
+        )
+    except llamasup.RequestError as error:
+        return [f"status {error.status}", *_paths(error.body, "")]
+    texts = re.findall(r"^(?:data: )?([{[].*[}\]])$", response.text, re.MULTILINE)
+    documents = [json.loads(text) for text in texts if text != "[DONE]"]
+    return [
+        f"status {response.status_code}",
+        *(key for one in documents for key in _paths(one, "")),
+    ]
 
 
 def _paths(value: object, prefix: str) -> Iterator[str]:

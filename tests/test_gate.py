@@ -6,7 +6,7 @@ import json
 import pytest
 
 from llamasup.proxy.delivery import WholeEvents, is_ending
-from llamasup.supervisor.gate import Gate, Unavailable
+from llamasup.supervisor.gate import Gate, Lease, Unavailable
 
 
 class Idle:
@@ -15,17 +15,17 @@ class Idle:
 
 @pytest.fixture
 async def visit():
-    gate, inside, tasks = Gate(), [], {}
+    gate, inside, tasks = Gate(), set(), {}
 
     async def run(name, suspect):
-        with gate.admit() as lease:
-            lease.suspect = suspect
-            async with gate.worker_for(lease):
-                inside.append(name)
-                try:
-                    await asyncio.Event().wait()
-                finally:
-                    inside.remove(name)
+        lease = Lease(suspect=suspect)
+        try:
+            await gate.borrow(lease)
+            inside.add(name)
+            await asyncio.Event().wait()
+        finally:
+            inside.discard(name)
+            gate.release(lease)
 
     async def step(*, arrive="", suspects="", leave=""):
         for name in arrive:
@@ -34,7 +34,7 @@ async def visit():
             tasks[name].cancel()
         for _ in range(5):
             await asyncio.sleep(0)
-        return "".join(inside)
+        return "".join(sorted(inside))
 
     yield gate, step, tasks
     await step(leave="".join(tasks))
@@ -47,7 +47,6 @@ async def test_held_requests_go_in_order_and_suspects_alone(visit):
     assert await step() == "a"
     assert await step(leave="ad") == "b"
     assert await step(leave="b") == "ce"
-    assert gate.admitted == 2
 
 
 async def test_those_who_wait_learn_that_no_worker_will_come(visit):

@@ -16,8 +16,8 @@ import openai
 import psutil
 import pytest
 
+from llamasup import Options, serve
 from llamasup.errors import ServerError
-from llamasup.server import serving
 from llamasup.supervisor import worker
 from running import MESSAGES, chat, free_port, is_gone, llamasup, until
 from tiny_model import write_tiny_model
@@ -113,13 +113,12 @@ def test_a_load_that_falls_back_to_the_cpu_fails(tiny):
     assert "on the CPU alone" in result.stderr
 
 
-async def test_a_stalled_load_ends(check, tiny, wrapped, monkeypatch):
+async def test_a_stalled_load_ends(tiny, wrapped, monkeypatch):
     monkeypatch.setattr(worker, "LOAD_STALL_SECONDS", 0.2)
     stalling = wrapped('[ "$1" = --model ] && exec sleep 100')
-    plan = check(tiny, "--port", "0", server=stalling)
     before = set(psutil.Process().children())
     with pytest.raises(ServerError, match="made no progress"):
-        async with serving(plan, print):
+        async with serve(Options(model=tiny), server=stalling):
             pass
     assert set(psutil.Process().children()) == before
 

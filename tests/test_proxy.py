@@ -15,9 +15,9 @@ import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect, unix_connect
 
+from llamasup import Options, serve
 from llamasup.proxy import body, protocol
-from llamasup.server import serving
-from llamasup.supervisor import gate
+from llamasup.supervisor import fleet
 from running import MESSAGES, chat, until
 
 CHAT = "/v1/chat/completions"
@@ -50,7 +50,6 @@ def test_the_anthropic_sdk_works(served):
         ("GET", "/props", {}),
         ("HEAD", "/props", {}),
         ("GET", "/lora-adapters", {}),
-        ("GET", "/metrics", {}),
         ("GET", "/tools", {}),
         ("GET", "/no/such%20route?a=%2F", {}),
         ("GET", "/v1/stream?conv_id=a%20b", {}),
@@ -176,11 +175,11 @@ def test_a_cut_body_is_a_broken_transfer(large_file):
 
 
 @pytest.fixture
-async def embedded(check, tiny):
+async def embedded(tiny):
     """A server in this process, on plain asyncio, so that its limits can be made small."""
     async with (
-        serving(check(tiny, "--port", "0", "-t", "1"), print) as (url, _),
-        httpx.AsyncClient(base_url=url, trust_env=False) as http,
+        serve(Options(model=tiny, threads=1)) as server,
+        httpx.AsyncClient(base_url=server.url, trust_env=False) as http,
     ):
         yield http
 
@@ -203,7 +202,7 @@ async def test_a_stalled_body_is_given_up(embedded, monkeypatch):
 
 
 async def test_open_requests_are_bounded(embedded, monkeypatch):
-    monkeypatch.setattr(gate, "MAX_REQUESTS", 1)
+    monkeypatch.setattr(fleet, "MAX_REQUESTS", 1)
     async with embedded.stream("POST", CHAT, json=chat(ENDLESS, stream=True)):
         assert (await embedded.get("/props")).status_code == 503
         assert (await embedded.get("/health")).status_code == 200

@@ -102,7 +102,7 @@ async def test_a_reload_is_checked_first(options):
 
 async def test_a_swap_does_not_hold_requests_forever(options, monkeypatch):
     monkeypatch.setattr(machine, "available_memory", lambda: 0)
-    monkeypatch.setattr(models, "SWAP_DRAIN_SECONDS", 0.05)
+    monkeypatch.setattr(models, "DRAIN_SECONDS", 0.05)
     async with client_of(options) as (server, http):
         async with http.stream("POST", CHAT, json=chat(16000, stream=True)):
             with pytest.raises(llamasup.ServerError, match="nothing was changed"):

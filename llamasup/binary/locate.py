@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -50,8 +51,10 @@ class Binary:
         return [flag.variable for flag in self.flags if flag.variable]
 
 
-def describe(path: Path) -> Binary:
-    return Binary(path, probe.read_flags(path), probe.read_devices(path), intact_manifest(path))
+def describe(path: Path, variables: Mapping[str, str] | None = None) -> Binary:
+    """`variables` are added to its environment, where they may choose its GPUs or libraries."""
+    flags, devices = probe.read_flags(path, variables), probe.read_devices(path, variables)
+    return Binary(path, flags, devices, intact_manifest(path))
 
 
 def find_server(named: Path | None) -> tuple[Path, Origin] | None:

@@ -28,8 +28,8 @@ class Devices:
     output: str
 
 
-def read_flags(binary: Path) -> Flags:
-    text = _succeed(binary, "--help").stdout
+def read_flags(binary: Path, variables: Mapping[str, str] | None = None) -> Flags:
+    text = _succeed(binary, "--help", variables).stdout
     try:
         return parse_help(text)
     except ValueError as error:
@@ -44,8 +44,8 @@ def read_commit(binary: Path) -> str | None:
     return match[1] if match else None
 
 
-def read_devices(binary: Path) -> Devices:
-    result = _succeed(binary, "--list-devices")
+def read_devices(binary: Path, variables: Mapping[str, str] | None = None) -> Devices:
+    result = _succeed(binary, "--list-devices", variables)
     listed = re.findall(
         r"^ +(\w+): (.*) \((\d+) MiB, (\d+) MiB free\)", result.stdout, re.MULTILINE
     )
@@ -66,8 +66,10 @@ def dry_run(binary: Path, arguments: Sequence[str], environment: Mapping[str, st
     return None if result.returncode == 0 else result.stderr or f"status {result.returncode}"
 
 
-def _succeed(binary: Path, argument: str) -> subprocess.CompletedProcess[str]:
-    result = _run(binary, [argument], server_environment())
+def _succeed(
+    binary: Path, argument: str, variables: Mapping[str, str] | None = None
+) -> subprocess.CompletedProcess[str]:
+    result = _run(binary, [argument], {**server_environment(), **(variables or {})})
     if result.returncode != 0:
         raise ServerError(
             f"`{binary} {argument}` failed with status {result.returncode}:\n"

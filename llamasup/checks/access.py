@@ -15,6 +15,7 @@ from llamasup.options.model import Options, flag_name, given
 
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 8080
+KEYS_CREDENTIAL = "api-keys"  # the name under which systemd hands us a file of keys
 # Each lets a client run commands, touch files or make requests from this machine.
 _TOOLS = ("tools", "agent", "mcp_servers_config", "mcp_servers_json", "ui_mcp_proxy")
 
@@ -98,6 +99,9 @@ def _keys(options: Options) -> tuple[tuple[str, ...], list[str]]:
         "--api-key-file": options.api_key_file,
         "LLAMA_ARG_API_KEY_FILE": os.environ.get("LLAMA_ARG_API_KEY_FILE"),
     }
+    if credentials := os.environ.get("CREDENTIALS_DIRECTORY"):
+        credential = Path(credentials, KEYS_CREDENTIAL)
+        files["The credential"] = credential if credential.exists() else None
     for source, path in files.items():
         if path is not None:
             try:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from llamasup.errors import InputError
-from llamasup.models.gguf import read_header
+from llamasup.models.gguf import Header, read_header
 from llamasup.models.shards import read_parts
 from llamasup.options.grammar import grammar_fault
 from llamasup.options.model import Options, flag_name, given, marker, paths_in
@@ -71,6 +71,11 @@ def read_text(path: Path) -> str:
     raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.")
 
 
+def gguf_role(header: Header) -> str | None:
+    """The field that such a file belongs in; None for a model."""
+    return _GGUF_KINDS.get(header.architecture) or _GGUF_KINDS.get(header.text("general.type"))
+
+
 def _check(field: str, path: Path, needs: Needs | None, options: Options) -> None:
     if needs is Needs.GGUF:
         _check_gguf(field, path, shards_are_listed=field == "model" and bool(options.shard))
@@ -93,7 +98,7 @@ def _check_gguf(field: str, path: Path, shards_are_listed: bool) -> None:
         read_header(path)
         return
     header = read_parts(path, shards_are_listed=shards_are_listed)[path]
-    found = _GGUF_KINDS.get(header.architecture) or _GGUF_KINDS.get(header.text("general.type"))
+    found = gguf_role(header)
     wanted = next((kind for kind in _GGUF_KINDS.values() if field.startswith(kind)), None)
     if found != wanted:
         use = f"Pass it with {flag_name(found)}." if found else "Name the right file."

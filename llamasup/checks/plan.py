@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,18 +14,20 @@ from llamasup.checks.architecture import model_faults, model_warnings
 from llamasup.checks.devices import NAME_DEVICES, Placement, place
 from llamasup.checks.doctor import Severity, limits, stray_inputs
 from llamasup.checks.files import file_faults, without_byte_order_marks
+from llamasup.checks.kinds import suited_to_its_kind
 from llamasup.checks.parser import parser_faults
 from llamasup.errors import InputError, ServerError
 from llamasup.events import Level, Listener, Notice
-from llamasup.models.gguf import Header, read_header
+from llamasup.models.gguf import Header, file_version, read_header
 from llamasup.models.resolve import fetch_models
+from llamasup.models.shards import shard_names
 from llamasup.options.flags import Flags
 from llamasup.options.generated import PINNED
-from llamasup.options.model import Options
+from llamasup.options.model import Options, given, paths_in
 from llamasup.options.render import render
-from llamasup.options.roles import SECRET_VARIABLES
+from llamasup.options.roles import OURS, SECRET_VARIABLES
 from llamasup.options.rules import rule_faults, rule_warnings
-from llamasup.options.settings import Settings
+from llamasup.options.settings import FOR_SEVERAL_MODELS, OF_A_MODEL, Settings, setting_flag
 from llamasup.options.words import NO_MODEL, parse_words
 
 SHORTEST_SECRET = 8  # shorter strings of a secret setting are words such as "stdio"
@@ -33,6 +35,8 @@ SHORTEST_SECRET = 8  # shorter strings of a secret setting are words such as "st
 
 @dataclass(frozen=True)
 class Plan:
+    """How to start one worker."""
+
     options: Options  # with every model a local file
     settings: Settings
     model: Path
@@ -43,10 +47,29 @@ class Plan:
     secrets: tuple[str, ...] = field(repr=False)  # to be kept out of the worker's log
     placement: Placement
     access: Access
+    files: tuple[object, ...]  # the versions of all that it reads, when they were checked
+
+    def runs_the_same_as(self, other: "Plan") -> bool:
+        mine = (self.argv, self.environment, self.files)
+        return mine == (other.argv, other.environment, other.files) and all(
+            getattr(self.settings, name) == getattr(other.settings, name) for name in OF_A_MODEL
+        )
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A launch that has passed every check that needs no download."""
+
+    options: Options
+    settings: Settings
+    binary: Binary
+    environment: dict[str, str] = field(repr=False)
+    placement: Placement
+    access: Access
 
 
 def plan_command(words: Sequence[str], listener: Listener) -> Plan:
-    """Check a command line, building the pinned server first if there is no other."""
+    """Check `run`'s command line, building the pinned server first if there is no other."""
     # A first reading finds --server. And nobody should wait for a build to learn of a typo.
     pinned = Flags(PINNED.values())
     line = parse_words(words, pinned)
@@ -54,7 +77,11 @@ def plan_command(words: Sequence[str], listener: Listener) -> Plan:
         _raise([*line.faults, *_local_faults(line.options, pinned)[1]])
     binary = describe(obtain_server(line.settings.server, listener))
     line = parse_words(words, binary.flags)
-    return make_plan(line.options, binary, line.settings, listener, line.faults)
+    idle = [
+        f"{setting_flag(name)} is for several models. Leave it out, or use `llamasup serve`."
+        for name in sorted(FOR_SEVERAL_MODELS & line.own.keys())
+    ]
+    return make_plan(line.options, binary, line.settings, listener, line.faults + idle)
 
 
 def make_plan(
@@ -65,12 +92,18 @@ def make_plan(
     earlier_faults: Sequence[str] = (),
 ) -> Plan:
     """Run every check, then fetch the models. Raises InputError with all the faults at once."""
-    secret_variables = {
-        variable: secret.get_secret_value()
-        for name, variable in SECRET_VARIABLES.items()
-        if (secret := getattr(options, name))
-    }
-    variables = environment.server_environment(binary.variables) | secret_variables
+    return complete(make_draft(options, binary, settings, earlier_faults), listener)
+
+
+def make_draft(
+    options: Options,
+    binary: Binary,
+    settings: Settings,
+    earlier_faults: Sequence[str] = (),
+    env: Mapping[str, str] | None = None,
+) -> Draft:
+    variables = environment.server_environment(binary.variables) | _secret_variables(options)
+    variables.update(env or {})
     access, access_faults = check_access(options, settings.allowed_hosts)
     if (
         settings.keep_cache
@@ -106,33 +139,61 @@ def make_plan(
     _raise(faults + parser_faults(binary.path, arguments, variables))
     if missing_gpu:
         raise missing_gpu
+    return Draft(sound, settings, binary, variables, placement, access)
 
-    # Downloads come last, so that a typo costs none. What they bring is checked in turn.
-    fetched = fetch_models(sound, listener)
-    arguments, faults = render(fetched, binary.flags)
-    if fetched != sound:
-        faults += _local_faults(fetched, binary.flags)[1]
-    _raise(faults)
-    assert isinstance(fetched.model, Path)
-    header = read_header(fetched.model)
+
+def complete(draft: Draft, listener: Listener, *, recognise: bool = False) -> Plan:
+    """Fetch the models, and check what they bring. It comes last, so a typo costs no download.
+
+    With `recognise`, an embedding or rerank model gets the options that it needs.
+    """
+    binary = draft.binary
+    options = fetch_models(draft.options, listener)
+    if options != draft.options:
+        _raise(_local_faults(options, binary.flags)[1])
+    assert isinstance(options.model, Path)
+    model, header = options.model, read_header(options.model)
+    if recognise:
+        options = suited_to_its_kind(options, header)
+    arguments, faults = render(options, binary.flags)
+    _raise(faults + rule_faults(options, binary.flags))
     for warning in (
-        *_warnings(fetched, binary, placement, access),
-        *model_warnings(fetched, header),
+        *_warnings(options, binary, draft.placement, draft.access),
+        *model_warnings(options, header),
     ):
         listener(Notice(warning, Level.WARNING))
     words = [word for argument in arguments for word in argument.words]
+    secrets = _secret_variables(options).values()
+    read = {name: value for name, value in given(options).items() if name not in OURS}
     return Plan(
-        options=fetched,
-        settings=settings,
-        model=fetched.model.absolute(),
+        options=options,
+        settings=draft.settings,
+        model=model.absolute(),
         header=header,
         binary=binary,
         argv=(str(binary.path), *words, *_verbosity(options)),
-        environment=variables,
-        secrets=tuple(part for text in secret_variables.values() for part in _secret_parts(text)),
-        placement=placement,
-        access=access,
+        environment=draft.environment,
+        secrets=tuple(part for text in secrets for part in _secret_parts(text)),
+        placement=draft.placement,
+        access=draft.access,
+        files=tuple(map(file_version, files_in_use(binary, model, read))),
     )
+
+
+def files_in_use(binary: Binary, model: Path, options: Mapping[str, object]) -> list[Path]:
+    """The binary, its libraries, the model's parts and what these options name."""
+    program = binary.path.resolve()
+    libraries = [*program.parent.glob("lib*"), *program.parent.parent.glob("lib/libllama*")]
+    shards = [model.with_name(name) for name in shard_names(model.name)]
+    return [program, *sorted(libraries), *shards, *paths_in(tuple(options.values()))]
+
+
+def _secret_variables(options: Options) -> dict[str, str]:
+    return {
+        variable: secret.get_secret_value()
+        for name, variable in SECRET_VARIABLES.items()
+        if (secret := getattr(options, name))
+    }
 
 
 def _raise(faults: Sequence[str]) -> None:

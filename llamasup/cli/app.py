@@ -2,15 +2,17 @@
 
 import json
 import shlex
+import signal
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from llamasup.binary.backend import Backend
-from llamasup.cli import reports
+from llamasup.cli import chat, remote, reports, service
 from llamasup.cli.common import AsJson, reporting
-from llamasup.cli.launch_command import LaunchCommand
+from llamasup.cli.launch_command import CheckCommand, LaunchCommand, ServeCommand
+from llamasup.events import Level, Notice
 
 app = typer.Typer(
     help="Run llama.cpp's llama-server so that what you asked for is what runs.",
@@ -47,22 +49,68 @@ def run(context: typer.Context) -> None:
     """Serve one model."""
     with reporting(when_stopped=0) as console:
         from llamasup.checks.plan import plan_command
-
-        plan = plan_command(context.args, console)
         from llamasup.cli.foreground import serve_until_stopped
+        from llamasup.config.plan import fleet_of_one
 
-        console.configure(plan.options)
-        serve_until_stopped(plan, console)
+        serve_until_stopped(lambda tell: fleet_of_one(plan_command(context.args, tell)), console)
 
 
-@app.command(cls=LaunchCommand)
+@app.command(cls=ServeCommand)
+def serve(context: typer.Context) -> None:
+    """Serve several models, each loaded when it is asked for."""
+    signal.signal(signal.SIGHUP, lambda *_: None)  # it means a reload, and nothing is read yet
+    with reporting(when_stopped=0) as console:
+        from llamasup.cli.foreground import serve_until_stopped
+        from llamasup.config.command import plan_serve_command
+
+        console.names_models = True
+        serve_until_stopped(lambda tell: plan_serve_command(context.args, tell), console)
+
+
+@app.command(cls=CheckCommand)
 def check(context: typer.Context) -> None:
-    """Check what `run` would, launch nothing, and print the command."""
+    """Check what `run` or `serve` would, launch nothing, and print the command."""
     with reporting() as console:
         from llamasup.checks.plan import plan_command
+        from llamasup.config.command import names_a_config, plan_serve_command
+        from llamasup.config.plan import fleet_of_one, memory_warnings
 
-        plan = plan_command(context.args, console)
-        typer.echo(json.dumps({"argv": plan.argv}) if plan.settings.json else shlex.join(plan.argv))
+        console.names_models = names_a_config(context.args)
+        if console.names_models:
+            plan = plan_serve_command(context.args, console)
+        else:
+            plan = fleet_of_one(plan_command(context.args, console))
+        for warning in memory_warnings(plan, plan.capacity()):
+            console(warning)
+        argvs = {model.name: model.replicas[0].argv for model in plan.models}
+        if plan.is_single:
+            (argv,) = argvs.values()
+            typer.echo(json.dumps({"argv": argv}) if plan.settings.json else shlex.join(argv))
+        elif plan.settings.json:
+            typer.echo(json.dumps({"models": {name: {"argv": argvs[name]} for name in argvs}}))
+        else:
+            typer.echo("\n".join(f"# {name}\n{shlex.join(argv)}" for name, argv in argvs.items()))
+
+
+@app.command("import")
+def import_config(
+    file: Annotated[Path, typer.Argument(help="A llama-swap YAML or a llama-server preset INI.")],
+    output: Annotated[
+        Path, typer.Option("-o", "--output", help="Where to write; - for stdout.")
+    ] = Path("llamasup.toml"),
+) -> None:
+    """Write a llamasup.toml from another program's config."""
+    with reporting() as console:
+        from llamasup.importing.convert import convert, write_new
+
+        text, left_out = convert(file)
+        if str(output) == "-":
+            typer.echo(text, nl=False)
+        else:
+            write_new(output, text)
+            typer.echo(output)
+        for line in left_out:
+            console(Notice(f"Not carried over: {line}", Level.WARNING))
 
 
 @app.command()
@@ -107,8 +155,12 @@ def build(
 app.command(context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})(
     reports.options
 )
-app.command()(reports.inspect)
-app.command()(reports.doctor)
+for command in (
+    *(reports.inspect, reports.doctor),
+    *(remote.status, remote.logs, remote.reload, remote.load, remote.unload, chat.chat),
+):
+    app.command()(command)
+app.add_typer(service.app, name="service")
 
 
 def main() -> None:

@@ -40,3 +40,10 @@ def reporting(when_stopped: int = INTERRUPTED) -> Iterator[Console]:
         except KeyboardInterrupt:
             console(Notice("Stopped."))
             raise typer.Exit(when_stopped) from None
+
+
+def printable(text: str, keep: str = "\n\t") -> str:
+    """Text from a file or a server must not steer the terminal."""
+    return "".join(
+        letter if letter.isprintable() or letter in keep else repr(letter)[1:-1] for letter in text
+    )

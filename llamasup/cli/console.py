@@ -1,7 +1,10 @@
 """Turning events into text, as llama-server's log options ask."""
 
+import contextlib
 import json
+import os
 import sys
+import textwrap
 from dataclasses import dataclass
 from datetime import datetime
 from typing import TYPE_CHECKING
@@ -15,6 +18,7 @@ if TYPE_CHECKING:
 
 BAR_WIDTH = 30
 _COLOURS = {Level.ERROR: "\033[31m", Level.WARNING: "\033[33m"}
+_PRIORITIES = {Level.ERROR: 3, Level.WARNING: 4, Level.INFO: 6, Level.DEBUG: 7}  # syslog's
 _RESET = "\033[0m"
 _CLEAR_LINE = "\r\033[K"
 
@@ -33,11 +37,13 @@ class Console:
     """A `Listener`. Results go to stdout; all else goes to stderr, and to the log file."""
 
     def __init__(self) -> None:
+        self.names_models = False
+        self._has_priorities = _writes_to_the_journal(2)
         self._terminal = sys.stderr.isatty()
         self._style = _Style(colours=self._terminal)
         self._stdout, self._stderr = Outlet(1), Outlet(2)
         self._file: Outlet | None = None
-        self._shown: tuple[str, int] | None = None  # the last progress step
+        self._shown: dict[str | None, tuple[str, int]] = {}  # each model's last progress step
 
     def configure(self, options: "Options") -> None:
         level = sys.maxsize if options.verbose else options.verbosity
@@ -63,18 +69,17 @@ class Console:
                 ) from error
 
     def __call__(self, event: Event) -> None:
-        match event:
-            case Notice(text, level) if level <= self._style.ours:
-                self._log("llamasup", level, text)
-            case WorkerLine(text, level) if level <= self._style.workers:
-                self._log("llama-server", level, text)
-            case Progress() if self._style.ours >= Level.INFO:
-                self._progress(event)
+        if isinstance(event, WorkerLine) and event.level <= self._style.workers:
+            self._log("llama-server", event.level, event.text, event.model)
+        elif isinstance(event, Notice) and event.level <= self._style.ours:
+            self._log("llamasup", event.level, event.text, event.model)
+        elif isinstance(event, Progress) and self._style.ours >= Level.INFO:
+            self._progress(event)
 
     def result(self, text: str) -> None:
         self._stdout.write(f"{text}\n")
         if self._file:
-            self._file.write(self._format("llamasup", Level.INFO, text) + "\n")
+            self._file.write(self._format("llamasup", Level.INFO, text, None) + "\n")
 
     def close(self) -> None:
         for outlet in (self._stdout, self._stderr, self._file):
@@ -85,33 +90,44 @@ class Console:
         redraw = self._terminal and not self._style.jsonl
         percent = int(progress.fraction * 100)
         step = (progress.task, percent if redraw else percent // 10)
-        if step == self._shown:
+        if step == self._shown.get(progress.model):
             return
-        self._shown = step
+        self._shown[progress.model] = step
         if redraw:
             bar = ("#" * int(progress.fraction * BAR_WIDTH)).ljust(BAR_WIDTH, ".")
-            line = f"{progress.task} [{bar}] {percent}%" if percent < 100 else ""
+            name = f"[{progress.model}] " if self.names_models and progress.model else ""
+            line = f"{name}{progress.task} [{bar}] {percent}%" if percent < 100 else ""
             self._stderr.write(_CLEAR_LINE + line)
         else:
-            self._log("llamasup", Level.INFO, f"{progress.task}: {percent}%")
+            self._log("llamasup", Level.INFO, f"{progress.task}: {percent}%", progress.model)
 
-    def _log(self, source: str, level: Level, text: str) -> None:
-        line = self._format(source, level, text)
+    def _log(self, source: str, level: Level, text: str, model: str | None) -> None:
+        line = self._format(source, level, text, model if self.names_models else None)
         if self._file:
             self._file.write(f"{line}\n")
         if self._style.colours and level in _COLOURS:
             line = f"{_COLOURS[level]}{line}{_RESET}"
+        if self._has_priorities:
+            line = textwrap.indent(line, f"<{_PRIORITIES[level]}>")
         self._stderr.write(f"{_CLEAR_LINE if self._terminal else ''}{line}\n")
 
-    def _format(self, source: str, level: Level, text: str) -> str:
+    def _format(self, source: str, level: Level, text: str, model: str | None) -> str:
         now = datetime.now().astimezone().isoformat(timespec="milliseconds")
         if self._style.jsonl:
-            return json.dumps(
-                {"time": now, "level": level.name.lower(), "source": source, "msg": text}
-            )
+            record = {"time": now, "level": level.name.lower(), "source": source, "msg": text}
+            return json.dumps(record | ({"model": model} if model else {}))
         parts = [now] if self._style.timestamps else []
+        if model:
+            parts.append(f"[{model}]")
         if self._style.prefix and source != "llamasup":
             parts.append(f"{source}:")
         if self._style.prefix and level < Level.INFO:
             parts.append(f"{level.name.lower()}:")
         return " ".join([*parts, text])
+
+
+def _writes_to_the_journal(descriptor: int) -> bool:
+    with contextlib.suppress(OSError):
+        status = os.fstat(descriptor)
+        return os.environ.get("JOURNAL_STREAM") == f"{status.st_dev}:{status.st_ino}"
+    return False

@@ -12,14 +12,25 @@ from collections.abc import Iterator
 
 import uvloop
 
-from llamasup.checks.plan import Plan
+from llamasup.checks.kinds import Kind
 from llamasup.cli.console import Console
-from llamasup.events import Level, Notice
-from llamasup.server import serving
-from llamasup.tasks import first_of
+from llamasup.config.plan import FleetPlan
+from llamasup.errors import LlamasupError
+from llamasup.events import Event, Level, Listener, Notice
+from llamasup.service import Planner, Service, serving
+from llamasup.systemd.notify import Notifier, inherited_sockets
+from llamasup.tasks import Background, first_of
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 OPEN_FILES = 8192  # each request takes two, and macOS starts us with 256
+_EXAMPLES: dict[Kind, tuple[str, dict[str, object]]] = {
+    Kind.CHAT: (
+        "chat/completions",
+        {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 50},
+    ),
+    Kind.EMBEDDING: ("embeddings", {"input": "Hello"}),
+    Kind.RERANK: ("rerank", {"query": "Hello", "documents": ["Hi", "Bye"]}),
+}
 
 
 class _ToConsole(logging.Handler):
@@ -31,30 +42,64 @@ class _ToConsole(logging.Handler):
         self._console(Notice(self.format(record), Level.WARNING))
 
 
-def serve_until_stopped(plan: Plan, console: Console) -> None:
-    logging.getLogger().addHandler(_ToConsole(console))
+def serve_until_stopped(planner: Planner, console: Console) -> None:
+    notifier = Notifier()
+
+    def listener(event: Event) -> None:
+        console(event)
+        notifier(event)
+
+    try:
+        plan = planner(listener)
+        console.configure(plan.options)
+        logging.getLogger().addHandler(_ToConsole(console))
+        _allow_open_files()
+        with contextlib.suppress(asyncio.CancelledError):  # a stop during the load, or a second one
+            uvloop.run(_serve(plan, planner, listener, console, notifier))
+    except LlamasupError as error:
+        notifier.failed(str(error))
+        raise
+
+
+def _allow_open_files() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < OPEN_FILES:
         allowed = OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, OPEN_FILES)
         resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
-    with contextlib.suppress(asyncio.CancelledError):  # a stop during the load, or a second one
-        uvloop.run(_serve(plan, console))
 
 
-async def _serve(plan: Plan, console: Console) -> None:
+async def _serve(
+    plan: FleetPlan, planner: Planner, listener: Listener, console: Console, notifier: Notifier
+) -> None:
+    chores = Background(lambda error: console(Notice(repr(error), Level.ERROR)))
+    chores.start(notifier.feed_watchdog())
+    inherited, hung_up = inherited_sockets(), asyncio.Event()
+    if not plan.is_single:  # `run` ends with its terminal, as a foreground command does
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hung_up.set)
     with _signals_cancel_this_task() as task:
-        async with serving(plan, console) as (url, model):
-            assert model.worker is not None
-            console.result(_announcement(plan, url, model.worker.device))
-            seconds = plan.settings.drain_timeout
+        async with serving(plan, planner, listener, inherited) as service:
+            fleet = service.fleet
+            console.result(_announcement(service))
+            notifier.ready(service.url)
             try:
-                await model.watch()
+                await first_of(fleet.watch(), _reload_on(hung_up, service))
             except asyncio.CancelledError:
                 task.uncancel()
-            if running := model.gate.admitted:
+            notifier.stopping()
+            if inherited:  # systemd keeps them open, and their clients waiting, for the next start
+                await service.http.hand_over()
+            seconds = fleet.plan.settings.drain_timeout
+            if running := fleet.admitted:
                 waiting = f"Finishing {running} running request(s), for up to {seconds:g} s"
                 console(Notice(f"{waiting}; Ctrl-C again stops at once"))
-            await first_of(model.drain(seconds), model.watch())
+            await first_of(fleet.drain(seconds), fleet.watch())
+
+
+async def _reload_on(hung_up: asyncio.Event, service: Service) -> None:
+    while await hung_up.wait():
+        hung_up.clear()
+        with contextlib.suppress(LlamasupError):  # the service has told of it
+            await service.reload()
 
 
 @contextlib.contextmanager
@@ -71,20 +116,22 @@ def _signals_cancel_this_task() -> Iterator[asyncio.Task[object]]:
             signal.signal(number, signal.SIG_IGN)
 
 
-def _announcement(plan: Plan, url: str, device: str) -> str:
-    if plan.settings.json:
-        return json.dumps({"url": url, "device": device})
-    body: dict[str, object]
-    if plan.options.rerank:
-        route, body = "rerank", {"query": "Hello", "documents": ["Hi", "Bye"]}
-    elif plan.options.embedding:
-        route, body = "embeddings", {"input": "Hello"}
+def _announcement(service: Service) -> str:
+    url, plan = service.url, service.fleet.plan
+    first = min(plan.models, key=lambda model: model.kind is not Kind.CHAT)
+    route, body = _EXAMPLES[first.kind]
+    facts: dict[str, object]
+    if plan.is_single:
+        facts = {"device": (device := service.fleet.only.workers[0].device)}
+        lines = [f"Device: {device}"]
     else:
-        route = "chat/completions"
-        body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 50}
+        facts, body = {"models": list(service.fleet.models)}, {"model": first.name, **body}
+        lines = [f"Models: {', '.join(service.fleet.models)}", f"Status page: {url}/llamasup/"]
+    if plan.settings.json:
+        return json.dumps({"url": url, **facts})
     command = ["curl", f"{url}/v1/{route}", "-d", json.dumps(body)]
     if plan.access.hosts[0].endswith(".sock"):
         command += ["--unix-socket", plan.access.hosts[0]]
     stand_in = "$LLAMA_API_KEY" if "LLAMA_API_KEY" in os.environ else "YOUR_KEY"
     key = f' -H "Authorization: Bearer {stand_in}"' if plan.access.keys else ""
-    return f"Serving at {url}\nDevice: {device}\nTry: {shlex.join(command)}{key}"
+    return "\n".join([f"Serving at {url}", *lines, f"Try: {shlex.join(command)}{key}"])

@@ -1,4 +1,4 @@
-"""The command class of `run` and `check`, whose words typer must leave alone.
+"""The command class of `run`, `serve` and `check`, whose words typer must leave alone.
 
 Typer would pick our options out of the line, so that `--alias --allow-cpu x` named the model x,
 and it would read -hf as -h -f.
@@ -10,33 +10,38 @@ import typer
 from typer._click.shell_completion import CompletionItem
 from typer.core import TyperCommand
 
-from llamasup.options.settings import OWN_FLAGS
+from llamasup.options.settings import FOR_SEVERAL_MODELS, OWN_FLAGS, setting_flag
 
 _HELP = ("-h", "--help")
 
 
 class LaunchCommand(TyperCommand):
+    subject = "MODEL"
+    explanation = (
+        "MODEL is a GGUF file or hf:OWNER/REPO[:QUANT]. OPTIONS are any of llama-server's, "
+        "such as --flash-attn on -c 32k --port 8080 (`llamasup options` lists them), and these:"
+    )
+    hidden_settings = FOR_SEVERAL_MODELS
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        if not ctx.resilient_parsing and (not args or any(word in _HELP for word in args)):
+        is_missing = not args and not self.subject.startswith("[")
+        if not ctx.resilient_parsing and (is_missing or any(word in _HELP for word in args)):
             typer.echo(ctx.get_help(), err=not args)
             raise typer.Exit(0 if args else 2)
         ctx.args = args
         return args
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
-        return ["MODEL", "[OPTIONS]"]
+        return [self.subject, "[OPTIONS]"]
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         formatter.write_paragraph()
-        formatter.write_text(
-            "MODEL is a GGUF file or hf:OWNER/REPO[:QUANT]. OPTIONS are any of llama-server's, "
-            "such as --flash-attn on -c 32k --port 8080 (`llamasup options` lists them), and these:"
-        )
+        formatter.write_text(self.explanation)
         formatter.write_paragraph()
         with formatter.indentation():
-            formatter.write_dl(
-                [(f"{flag.names[0]} {flag.hint}", flag.description) for flag in OWN_FLAGS]
-            )
+            hidden = [setting_flag(name) for name in self.hidden_settings]
+            flags = (flag for flag in OWN_FLAGS if flag.names[0] not in hidden)
+            formatter.write_dl([(f"{one.names[0]} {one.hint}", one.description) for one in flags])
 
     def shell_complete(self, ctx: Any, incomplete: str) -> list[CompletionItem]:
         """From the pin's options, so that no binary is run. With none, the shell offers files."""
@@ -58,3 +63,17 @@ class LaunchCommand(TyperCommand):
             field = FIELD_BY_SPELLING.get(spelled(ctx.args[-1]))
             words = words_for(field) if field else []
         return [CompletionItem(word) for word in words if word.startswith(incomplete)]
+
+
+class CheckCommand(LaunchCommand):
+    subject = "(MODEL | llamasup.toml | FOLDER)"
+
+
+class ServeCommand(LaunchCommand):
+    subject = "[llamasup.toml | FOLDER]"
+    explanation = (
+        "FOLDER holds GGUF files; without an argument, ./llamasup.toml is read. OPTIONS win over "
+        "the top of the config and its [defaults]. They are any of llama-server's, such as "
+        "--port 8080 -c 8k, and these:"
+    )
+    hidden_settings = frozenset()

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from llamasup.cli.common import AsJson, ServerPath, reporting
+from llamasup.cli.common import AsJson, ServerPath, printable, reporting
 from llamasup.errors import InputError
 from llamasup.options import readers
+from llamasup.options.readers import shown_size
 
 if TYPE_CHECKING:
     from llamasup.models.summary import Summary
@@ -132,7 +133,7 @@ def _model_text(summary: "Summary") -> str:
         "Architecture": summary.architecture,
         "Parameters": f"{summary.parameters:,}",
         "Quantization": summary.quantization,
-        "Size": _size(summary.size),
+        "Size": shown_size(summary.size),
         "Shards": len(summary.shards),
         "Vocabulary": summary.vocabulary and f"{summary.vocabulary:,} tokens",
         "Trained context": summary.trained_context and f"{summary.trained_context:,} tokens",
@@ -141,18 +142,11 @@ def _model_text(summary: "Summary") -> str:
     if memory := summary.memory:
         caveat = f" ({memory.caveat})" if memory.caveat else ""
         rows |= {
-            "Memory": f"about {_size(memory.total)} at {memory.context:,} tokens{caveat}",
-            "  weights": _size(memory.weights),
-            "  KV cache": _size(memory.kv_cache),
-            "  compute": _size(memory.compute),
+            "Memory": f"about {shown_size(memory.total)} at {memory.context:,} tokens{caveat}",
+            "  weights": shown_size(memory.weights),
+            "  KV cache": shown_size(memory.kv_cache),
+            "  compute": shown_size(memory.compute),
         }
-    return "\n".join(f"{name:17}{_printable(str(value or 'none'))}" for name, value in rows.items())
-
-
-def _size(count: int) -> str:
-    return f"{count / 2**30:,.2f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
-
-
-def _printable(text: str) -> str:
-    """A file's text must not steer the terminal."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+    return "\n".join(
+        f"{name:17}{printable(str(value or 'none'), keep='')}" for name, value in rows.items()
+    )

@@ -1,5 +1,6 @@
 """A bounded reader of GGUF headers. The `gguf` package takes seconds for what this skips."""
 
+import functools
 import math
 import os
 import struct
@@ -18,6 +19,7 @@ MAX_KEPT_BYTES = 16 << 20
 LONGEST_KEPT_STRING = 1 << 20
 MAX_LAYERS = 1024  # also the longest array that is kept
 READ_BYTES = 1 << 18
+REMEMBERED_HEADERS = 64  # several checks look at each
 
 _STRING, _ARRAY = 8, 9
 _SCALARS = {
@@ -41,6 +43,7 @@ class Header:
     lengths: dict[str, int] = field(default_factory=dict)  # of every array
     weights_by_type: Counter[str] = field(default_factory=Counter)
     tensor_bytes: int = 0
+    has_classifier: bool = False
 
     @property
     def architecture(self) -> str:
@@ -75,15 +78,31 @@ def read_header(path: Path) -> Header:
     try:
         if not path.is_file():
             raise InputError(_not_a_file(path))
-        with path.open("rb") as file:
-            _check_magic(path, file)
-            return _Reader(file).header()
+        return _read_header(path, file_version(path))
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. Check its path.") from error
     except EOFError as error:
         raise InputError(f"{path} is cut short: {error}. Download or copy it again.") from None
     except _Damaged as error:
         raise InputError(f"{path} has a damaged header: {error}. Download it again.") from None
+
+
+def file_version(path: Path) -> tuple[str, int, int, int] | None:
+    """What differs once a file has been changed or replaced; None if it is no file."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    # The change time too, since a copy can keep the other.
+    version = str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return version if path.is_file() else None
+
+
+@functools.lru_cache(maxsize=REMEMBERED_HEADERS)
+def _read_header(path: Path, _version: object) -> Header:
+    with path.open("rb") as file:
+        _check_magic(path, file)
+        return _Reader(file).header()
 
 
 def _not_a_file(path: Path) -> str:
@@ -134,7 +153,7 @@ class _Reader:
         return header
 
     def _tensor_end(self) -> int:
-        self._skip(self._integer(_U64))
+        self._header.has_classifier |= (self._string() or "").startswith("cls.")
         if (rank := self._integer(_U32)) > 4:
             raise _Damaged(f"a tensor has {rank} dimensions")
         weights = math.prod(self._integer(_U64) for _ in range(rank))

@@ -15,7 +15,7 @@ _SIZES = {
 
 @dataclass(frozen=True)
 class Estimate:
-    """In bytes, for the server's default batch sizes, with flash attention."""
+    """In bytes, with flash attention."""
 
     context: int
     weights: int
@@ -25,13 +25,15 @@ class Estimate:
     caveat: str | None
 
 
-def estimate(header: Header, weights: int, context: int, type_k: str, type_v: str) -> Estimate:
+def estimate(
+    header: Header, weights: int, context: int, type_k: str, type_v: str, ubatch: int
+) -> Estimate:
     context = math.ceil(context / CONTEXT_STEP) * CONTEXT_STEP
     keys, values = _cached_per_token(header)
     width = header.count(".embedding_length") or 0
     feed_forward = max(header.per_layer(".feed_forward_length"), default=0)
     # For each token of a batch: a 16-bit attention mask, and a layer's widest activations.
-    compute = min(UBATCH, context) * (2 * context + 4 * 3 * (width + feed_forward))
+    compute = min(ubatch, context) * (2 * context + 4 * 3 * (width + feed_forward))
     kv_cache = round(context * (keys * _SIZES[type_k] + values * _SIZES[type_v]))
     return Estimate(
         context, weights, kv_cache, compute, weights + kv_cache + compute, _caveat(header)

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from llamasup.models.memory import Estimate, estimate
+from llamasup.models.memory import UBATCH, Estimate, estimate
 from llamasup.models.shards import read_parts
 
 # general.file_type, where it says more than the commonest tensor type does.
@@ -43,7 +43,7 @@ class Summary:
     memory: Estimate | None  # None for a file without a context, such as a projector
 
 
-def summarize(path: Path, context: int, type_k: str, type_v: str) -> Summary:
+def summarize(path: Path, context: int, type_k: str, type_v: str, ubatch: int = UBATCH) -> Summary:
     """The memory is for `context` tokens; 0 stands for the trained context."""
     parts = read_parts(path)
     header = parts[path]
@@ -62,5 +62,5 @@ def summarize(path: Path, context: int, type_k: str, type_v: str) -> Summary:
         vocabulary=header.lengths.get("tokenizer.ggml.tokens"),
         chat_template=header.text("tokenizer.chat_template"),
         shards=[str(part) for part in parts],
-        memory=estimate(header, weights, context, type_k, type_v) if context else None,
+        memory=estimate(header, weights, context, type_k, type_v, ubatch) if context else None,
     )

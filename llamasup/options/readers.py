@@ -17,6 +17,7 @@ TRUTH = {
     **dict.fromkeys(("on", "true", "yes", "enabled", "1"), True),
     **dict.fromkeys(("off", "false", "no", "disabled", "0"), False),
 }
+_SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
 
 class ScaledFile(NamedTuple):
@@ -94,6 +95,21 @@ def size(value: object) -> int:
         raise ValueError(f"{value!r} is not a size. Write it as 500M, 2G or 2GiB.")
     base = 1000 if match[3] == "b" else 1024
     return round(float(match[1]) * int(base ** " kmgt".index(match[2] or " ")))
+
+
+def shown_size(count: int) -> str:
+    return f"{count / 2**30:,.2f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
+
+
+def duration(value: object) -> float:
+    """In seconds, which a bare number stands for."""
+    written = str(value).strip().lower()
+    if not re.search("[smhd]", written):
+        return decimal(0)(value)
+    part = r"([0-9]+(?:\.[0-9]+)?) ?(ms|sec|s|min|m|h|d) ?"
+    if not re.fullmatch(f"(?:{part})+", written):
+        raise ValueError(f"{value!r} is not a duration. Write it as 20s, 10m or 1h30m.")
+    return sum(float(count) * _SECONDS[unit] for count, unit in re.findall(part, written))
 
 
 def gpu_layers(value: object) -> int | str:

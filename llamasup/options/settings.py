@@ -1,12 +1,14 @@
 """llamasup's own options. They share a command line, and so a parser, with llama-server's."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from llamasup.options import readers
 from llamasup.options.flags import Flag, Flags
+
+HOST = "host"  # the name of the machine's own memory, beside those of GPUs
 
 
 @dataclass(frozen=True)
@@ -19,61 +21,122 @@ class Settings:
     keep_cache: int = 0  # bytes
     replay: bool = True
     json: bool = False
+    memory: Mapping[str, int] = field(default_factory=dict)  # bytes, by HOST or a GPU's name
+    max_loaded: int | None = None
+    max_wait: float = 20
+    control_socket: Path | None = None
 
 
-def _hosts(values: list[str]) -> tuple[str, ...]:
+def _hosts(value: object) -> tuple[str, ...]:
     read = readers.matching(r"[\w.*-]+", "a host name, without scheme or port")
-    return tuple(read(host.strip()).lower() for listed in values for host in listed.split(","))
+    listed = value if isinstance(value, list | tuple) else [value]
+    names = (name for text in listed for name in readers.text(text).split(","))
+    return tuple(read(name.strip()).lower() for name in names)
 
 
-def _hang_timeout(value: str) -> float:
-    seconds = readers.decimal(0)(value)
+def _hang_timeout(value: object) -> float:
+    seconds = readers.duration(value)
     if 0 < seconds < 1:
         raise ValueError(f"{value} is shorter than a healthy pause. Use 1 or more, or 0 for never.")
     return seconds
 
 
-# By spelling: the value's hint, the help, and how to read all the values that were given.
-_OPTIONS: dict[str, tuple[str, str, Callable[[list[str]], object]]] = {
-    "--server": (
-        "PATH",
-        "The llama-server to use, instead of the pinned build.",
-        lambda values: readers.path(values[-1]),
+def _memory(value: object) -> dict[str, int]:
+    sizes = value if isinstance(value, Mapping) else {HOST: value}
+    limits = {str(name): readers.size(size) for name, size in sizes.items()}
+    if small := [size for size in limits.values() if size < 1 << 20]:
+        raise ValueError(f"{small[0]} bytes hold no model. Give a unit, as in 24GiB.")
+    return limits
+
+
+class _Setting(NamedTuple):
+    flag: str
+    hint: str  # empty for a switch
+    read: Callable[[object], object]
+    description: str
+
+
+_SETTINGS = {
+    "server": _Setting(
+        "--server", "PATH", readers.path, "The llama-server to use, instead of the pinned build."
     ),
-    "--allow-cpu": ("", "Run on the CPU if there is no GPU to use.", lambda _: True),
-    "--allowed-hosts": ("NAMES", "More host names that clients may use.", _hosts),
-    "--drain-timeout": (
+    "allow_cpu": _Setting(
+        "--allow-cpu", "", readers.switch, "Run on the CPU if there is no GPU to use."
+    ),
+    "allowed_hosts": _Setting(
+        "--allowed-hosts", "NAMES", _hosts, "More host names that clients may use."
+    ),
+    "drain_timeout": _Setting(
+        "--drain-timeout",
         "SECONDS",
+        readers.duration,
         f"How long requests may go on after a stop ({Settings.drain_timeout}).",
-        lambda values: readers.decimal(0)(values[-1]),
     ),
-    "--hang-timeout": (
+    "hang_timeout": _Setting(
+        "--hang-timeout",
         "SECONDS",
+        _hang_timeout,
         "Replace a worker that makes no progress for this long; 0 never does.",
-        lambda values: _hang_timeout(values[-1]),
     ),
-    "--keep-cache": (
+    "keep_cache": _Setting(
+        "--keep-cache",
         "SIZE",
+        readers.size,
         "Keep this much of prompt caches on disk, such as 2GiB. They hold conversations.",
-        lambda values: readers.size(values[-1]),
     ),
-    "--no-replay": ("", "End a stream that a crash cuts with an error at once.", lambda _: False),
-    "--json": ("", "Print the result as JSON.", lambda _: True),
+    "replay": _Setting(
+        "--no-replay", "", readers.switch, "End a stream that a crash cuts with an error at once."
+    ),
+    "memory": _Setting("--memory", "SIZE", _memory, "A hard limit on host memory, such as 24GiB."),
+    "max_loaded": _Setting(
+        "--max-loaded", "N", readers.whole(1), "How many models may be loaded at once."
+    ),
+    "max_wait": _Setting(
+        "--max-wait",
+        "SECONDS",
+        readers.duration,
+        f"After this, a busy model gives way to a waiting one ({Settings.max_wait}).",
+    ),
+    "control_socket": _Setting(
+        "--control-socket",
+        "PATH.sock",
+        lambda value: readers.path(readers.matching(r".*\.sock", "PATH.sock")(str(value))),
+        "Also serve on this socket, to you alone and without a key.",
+    ),
+    "json": _Setting("--json", "", readers.switch, "Print the result as JSON."),
 }
+NAMES = frozenset(_SETTINGS)
+OF_A_MODEL = frozenset({"server", "allow_cpu", "hang_timeout", "keep_cache", "replay"})
+FOR_SEVERAL_MODELS = frozenset({"max_loaded", "max_wait"})
 OWN_FLAGS = Flags(
-    Flag((name,), arity=int(bool(hint)), hint=hint, description=description)
-    for name, (hint, description, _) in _OPTIONS.items()
+    Flag((one.flag,), arity=int(bool(one.hint)), hint=one.hint, description=one.description)
+    for one in _SETTINGS.values()
 )
 
 
-def read_settings(given: Mapping[str, list[str]]) -> tuple[Settings, list[str]]:
-    fields: dict[str, Any] = {}
-    faults = []
-    for name, values in given.items():
+def setting_flag(name: str) -> str:
+    return _SETTINGS[name].flag
+
+
+def from_flags(uses: Mapping[str, list[str]]) -> dict[str, object]:
+    """By name, from the words that each flag was given. As in llama-server, the last one wins."""
+    values: dict[str, object] = {}
+    for name, setting in _SETTINGS.items():
+        if (words := uses.get(setting.flag)) is None:
+            continue
+        if setting.hint:
+            values[name] = words if setting.read is _hosts else words[-1]
+        else:
+            values[name] = not setting.flag.startswith("--no-")
+    return values
+
+
+def read_settings(given: Mapping[str, object]) -> tuple[dict[str, Any], list[str]]:
+    """The valid ones, as fields of `Settings`, and a fault for each of the rest."""
+    fields, faults = {}, []
+    for name, value in given.items():
         try:
-            fields[name.removeprefix("--").removeprefix("no-").replace("-", "_")] = _OPTIONS[name][
-                2
-            ](values)
+            fields[name] = _SETTINGS[name].read(value)
         except ValueError as error:
-            faults.append(f"{name} {error}")
-    return Settings(**fields), faults
+            faults.append(f"{setting_flag(name)} {error}")
+    return fields, faults

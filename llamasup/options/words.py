@@ -21,7 +21,7 @@ from llamasup.options.model import (
     spelled,
 )
 from llamasup.options.readers import DECIMAL, HUB_PREFIX, TRUTH
-from llamasup.options.settings import OWN_FLAGS, Settings, read_settings
+from llamasup.options.settings import OWN_FLAGS, Settings, from_flags, read_settings
 from llamasup.options.values import Items
 
 NO_MODEL = "No model is named. Give a GGUF file or hf:OWNER/REPO[:QUANT]."
@@ -33,8 +33,12 @@ class CommandLine:
     """What was valid, and a fault for everything else."""
 
     options: Options
-    settings: Settings
+    own: dict[str, Any]  # the fields of `Settings` that were given
     faults: list[str]
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(**self.own)
 
 
 def parse_words(words: Sequence[str], flags: Flags) -> CommandLine:
@@ -42,8 +46,8 @@ def parse_words(words: Sequence[str], flags: Flags) -> CommandLine:
     parser.parse()
     extra = {spelling: values or True for spelling, values in parser.extra.items()}
     options, option_faults = salvage({**parser.fields, "extra": extra})
-    settings, setting_faults = read_settings(parser.own)
-    return CommandLine(options, settings, parser.faults + option_faults + setting_faults)
+    own, setting_faults = read_settings(from_flags(parser.own))
+    return CommandLine(options, own, parser.faults + option_faults + setting_faults)
 
 
 def _is_flag(word: str) -> bool:

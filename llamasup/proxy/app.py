@@ -1,58 +1,84 @@
-"""The ASGI application: guard, then our own routes or the worker."""
+"""The ASGI application: guard, then our own routes or a model's worker."""
 
 import asyncio
 import contextlib
-from urllib.parse import unquote
+import time
+from collections.abc import AsyncIterator, Callable
+from urllib.parse import quote, unquote
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from llamasup.checks.access import Access
+from llamasup.proxy import routes
+from llamasup.proxy.admin import Admin
 from llamasup.proxy.body import Budget, read_body
+from llamasup.proxy.content import Content
 from llamasup.proxy.delivery import Delivery
 from llamasup.proxy.exchange import Exchange
-from llamasup.proxy.guard import HEALTH_PATHS, Guard
+from llamasup.proxy.guard import Guard
+from llamasup.proxy.metrics import Metrics
 from llamasup.proxy.relay import Cut, NotSent, Request, relay
 from llamasup.proxy.reply import Refusal, Reply
-from llamasup.proxy.routes import STATUS_FEED
+from llamasup.proxy.routing import model_for, named
 from llamasup.proxy.websocket import relay_websocket
-from llamasup.supervisor.gate import SHUTTING_DOWN, Unavailable
+from llamasup.supervisor.affinity import Hint
+from llamasup.supervisor.fleet import Fleet
+from llamasup.supervisor.gate import SHUTTING_DOWN, Lease, Unavailable
 from llamasup.supervisor.model import Model
 from llamasup.supervisor.worker import Worker
 from llamasup.tasks import first_of
 
+CLIENT_LEFT = 499  # in the metrics, as nginx has it
+
 
 class ProxyApp:
-    def __init__(self, model: Model, access: Access) -> None:
-        self._model = model
-        self._prefix = access.prefix
-        self._guard = Guard(access)
-        self._budget = Budget()
+    def __init__(
+        self,
+        fleet: Fleet,
+        admin: Admin,
+        metrics: Metrics,
+        budget: Budget,
+        adjust: Callable[[Access], Access] = lambda access: access,
+    ) -> None:
+        """`adjust` suits the fleet's rules of access to the way by which this app is reached."""
+        self._fleet = fleet
+        self._admin = admin
+        self._metrics = metrics
+        self._budget = budget
+        self._adjust = adjust
+        self._guarded = fleet.plan.access
+        self._guard = Guard(adjust(self._guarded))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return  # which tells the server that we have none
+        if self._guarded is not self._fleet.plan.access:  # a reload may change the keys
+            self._guarded = self._fleet.plan.access
+            self._guard = Guard(self._adjust(self._guarded))
         method, headers = scope.get("method", "GET"), dict(scope["headers"])
-        # Undecoded, so that the guard and the worker cannot read one path in two ways.
-        full_path = scope["raw_path"].decode("latin-1")
-        path = full_path.removeprefix(self._prefix) or "/"
-        query = scope["query_string"]
-        target = path.encode("latin-1") + (b"?" + query if query else b"")
+        full_path, prefix = _raw_path(scope), self._guard.access.prefix
+        path = full_path.removeprefix(prefix) or "/"
+        request = Request(method, path, scope["query_string"], scope["headers"])
         kind = "http" if scope["type"] == "http" else "websocket.http"
         reply = Reply(send, path, self._guard.cors_headers(method, headers), kind)
         try:
-            if not f"{full_path}/".startswith(f"{self._prefix}/"):
-                raise Refusal(404, f"Every route is under {self._prefix}/ (--api-prefix).")
+            if not f"{full_path}/".startswith(f"{prefix}/"):
+                raise Refusal(404, f"Every route is under {prefix}/ (--api-prefix).")
             self._guard.admit(method, path, headers)
             if scope["type"] == "websocket":
-                with self._model.gate.admit() as lease:
-                    async with self._model.gate.worker_for(lease) as worker:
-                        await relay_websocket(scope, receive, send, target, worker, reply)
+                model = named(self._fleet, request.parameter("model"))
+                with self._fleet.admit():
+                    async with _worker_of(model) as worker:
+                        await relay_websocket(scope, receive, send, request.target, worker, reply)
             elif method == "OPTIONS":
                 await reply.whole(200, b"")
-            elif path in HEALTH_PATHS:
-                await self._health(reply)
+            elif handler := self._admin.handler(request):
+                await handler(request, reply)
+            elif request.route == routes.STATUS_FEED:
+                await self._pass_feed(request, receive, reply)
             else:
-                request = Request(method, path.removeprefix("/v1"), target, scope["headers"])
-                await self._forward(request, receive, reply)
+                await self._forward(request, headers, receive, reply)
         except Refusal as refusal:
             await reply.fail(refusal)
         except Unavailable as error:
@@ -63,39 +89,78 @@ class ProxyApp:
             # The HTTP server is done waiting for this client. It would answer a bare 500.
             if not reply.started:
                 await reply.fail(Refusal(503, SHUTTING_DOWN))
+            raise
 
-    async def _health(self, reply: Reply) -> None:
-        if not self._model.gate.is_serving:
-            raise Unavailable(self._model.gate.closed or "Loading model")
-        await reply.whole(200, b'{"status":"ok"}')
+    async def _forward(
+        self, request: Request, headers: dict[bytes, bytes], receive: Receive, reply: Reply
+    ) -> None:
+        declared = int(headers.get(b"content-length", 0))
+        name, status, arrived, exchange = "", 0, 0.0, None
+        try:
+            with self._fleet.admit():
+                async with read_body(receive, declared, self._budget) as body:
+                    arrived = time.monotonic()
+                    content = Content(body, headers.get(b"content-type", b""))
+                    model = await model_for(request, content, self._fleet)
+                    name = model.plan.name
+                    _guard_slot_files(request, model)
+                    exchange = Exchange(request, content, model, reply, self._budget)
+                    if exchange.is_resumable:
+                        await exchange.run()
+                    else:  # after the body, all that can arrive is the client's leaving
+                        await first_of(exchange.run(), receive())
+        except (Refusal, Unavailable) as error:
+            status = error.status if isinstance(error, Refusal) else 503
+            raise
+        finally:
+            self._metrics.count(
+                name,
+                routes.label(request.route),
+                status or reply.status or CLIENT_LEFT,
+                exchange.sent_at - arrived if exchange and exchange.sent_at else None,
+                reply.started_at - arrived if reply.started else None,
+            )
 
-    async def _forward(self, request: Request, receive: Receive, reply: Reply) -> None:
-        self._guard_slot_files(request)
-        declared = int(dict(request.headers).get(b"content-length", 0))
-        async with contextlib.AsyncExitStack() as held:
-            lease = held.enter_context(self._model.gate.admit())
-            body = await held.enter_async_context(read_body(receive, declared, self._budget))
-            if request.route == STATUS_FEED:
-                worker = await held.enter_async_context(self._model.gate.worker_for(lease))
-                await held.aclose()
-                await first_of(_pass_feed(request, worker, reply), receive())
-                return
-            exchange = Exchange(request, body, self._model, lease, reply, self._budget)
-            if exchange.is_resumable:
-                await exchange.run()
-            else:  # after the body, all that can arrive is the client's leaving
-                await first_of(exchange.run(), receive())
-
-    def _guard_slot_files(self, request: Request) -> None:
-        """--keep-cache gives the worker a folder for slots, which is not for clients to fill."""
-        plan = self._model.plan
-        ours = plan.settings.keep_cache and not plan.options.slot_save_path
-        if ours and request.method == "POST" and "slots" in unquote(request.route):
-            raise Refusal(501, "This server does not support slot actions. Add --slot-save-path.")
+    async def _pass_feed(self, request: Request, receive: Receive, reply: Reply) -> None:
+        """It never ends, so it holds no lease."""
+        with self._fleet.admit():
+            async with _worker_of(named(self._fleet, request.parameter("model"))) as worker:
+                pass
+        try:
+            await first_of(relay(request, [], worker, Delivery(reply)), _departure(receive))
+        except (Cut, NotSent):
+            gone = "The worker that this feed followed is gone. Connect again."
+            raise Refusal(502, gone) from None
 
 
-async def _pass_feed(request: Request, worker: Worker, reply: Reply) -> None:
+def _raw_path(scope: Scope) -> str:
+    """Below a mount. Undecoded, so that the guard and the worker cannot read it in two ways."""
+    raw = scope.get("raw_path")
+    path: str = raw.decode("latin-1") if raw else quote(scope["path"])
+    root = scope.get("root_path")
+    if root and unquote(path).startswith(root):
+        return "/" + "".join(path.split("/", root.count("/") + 1)[root.count("/") + 1 :])
+    return path
+
+
+async def _departure(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+@contextlib.asynccontextmanager
+async def _worker_of(model: Model) -> AsyncIterator[Worker]:
+    replica, lease = await model.enter(Hint()), Lease()
     try:
-        await relay(request, [], worker, Delivery(reply))
-    except (Cut, NotSent):
-        raise Refusal(502, "The worker that this feed followed is gone. Connect again.") from None
+        yield await replica.gate.borrow(lease)
+    finally:
+        replica.gate.release(lease)
+        model.leave(replica)
+
+
+def _guard_slot_files(request: Request, model: Model) -> None:
+    """--keep-cache gives the worker a folder for slots, which is not for clients to fill."""
+    plan = model.plan.replicas[0]
+    ours = plan.settings.keep_cache and not plan.options.slot_save_path
+    if ours and request.method == "POST" and "slots" in unquote(request.route):
+        raise Refusal(501, "This server does not support slot actions. Add --slot-save-path.")

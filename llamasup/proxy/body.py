@@ -32,7 +32,7 @@ class Budget:
 
 
 @contextlib.asynccontextmanager
-async def read_body(receive: Receive, declared: int, budget: Budget) -> AsyncIterator[list[bytes]]:
+async def read_body(receive: Receive, declared: int, budget: Budget) -> AsyncIterator[bytes]:
     """Whole, so that it can be sent again, and a client's leaving is seen while it waits."""
     pieces: list[bytes] = []
     size = 0
@@ -47,7 +47,9 @@ async def read_body(receive: Receive, declared: int, budget: Budget) -> AsyncIte
             size += len(piece)
         if max(size, declared) > MAX_BODY_BYTES:
             raise Refusal(413, f"The request is over {MAX_BODY_BYTES >> 20} MiB. Send less.")
-        yield pieces
+        body = b"".join(pieces)
+        pieces.clear()
+        yield body
     finally:
         budget.give_back(size)
 

@@ -9,15 +9,15 @@ from collections.abc import Mapping
 
 from llamasup.checks.access import Access, is_ip_literal, is_loopback
 from llamasup.proxy.reply import Headers, Refusal
+from llamasup.proxy.routes import HEALTH_PATHS, MODEL_PREFIXES, OWN_PREFIX, PAGE_PATHS
 
-HEALTH_PATHS = ("/health", "/v1/health")
 _ASSET = re.compile(r"[\w./-]*\.(html|js|css|svg|png|ico|woff2|webmanifest)", re.ASCII)
 _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+))(?::\d*)?", re.ASCII)
 
 
 class Guard:
     def __init__(self, access: Access) -> None:
-        self._access = access
+        self.access = access
         # Digests, so that a comparison takes the same time whatever a key's length.
         self._keys = [hashlib.sha256(key.encode()).digest() for key in access.keys]
         name = socket.gethostname().lower()
@@ -49,41 +49,44 @@ class Guard:
         if not origin or not self._origin_is_allowed(origin, _text(headers, b"host")):
             return []
         cors = [(b"access-control-allow-origin", headers[b"origin"]), (b"vary", b"Origin")]
-        if self._access.cors_credentials:
+        if self.access.cors_credentials:
             cors.append((b"access-control-allow-credentials", b"true"))
         if method == "OPTIONS":
-            allowed = ", ".join(self._access.cors_headers).encode()
+            allowed = ", ".join(self.access.cors_headers).encode()
             if allowed == b"*":  # to a browser, * does not cover Authorization
                 allowed = headers.get(b"access-control-request-headers", allowed)
             cors.append((b"access-control-allow-headers", allowed))
             cors.append(
-                (b"access-control-allow-methods", ", ".join(self._access.cors_methods).encode())
+                (b"access-control-allow-methods", ", ".join(self.access.cors_methods).encode())
             )
         return cors
 
     def _is_page(self, path: str) -> bool:
-        return path == "/" or (self._access.public_assets and bool(_ASSET.fullmatch(path)))
+        if path in PAGE_PATHS:
+            return True
+        is_ours = path.startswith((OWN_PREFIX, *MODEL_PREFIXES))
+        return self.access.public_assets and not is_ours and bool(_ASSET.fullmatch(path))
 
     def _host_is_allowed(self, name: str) -> bool:
         return (
             self._is_this_machine(name)
             or is_ip_literal(name)
-            or any(fnmatch.fnmatchcase(name, allowed) for allowed in self._access.allowed_hosts)
+            or any(fnmatch.fnmatchcase(name, allowed) for allowed in self.access.allowed_hosts)
         )
 
     def _origin_is_allowed(self, origin: str, host: str) -> bool:
         authority = origin.partition("://")[2]
         return (
-            "*" in self._access.origins
-            or origin in self._access.origins
+            "*" in self.access.origins
+            or origin in self.access.origins
             or (authority != "" and authority == host)
             # Not any IP literal, as for Host: anyone can serve a page from one.
-            or (self._access.local_origins and self._is_this_machine(_name(authority)))
+            or (self.access.local_origins and self._is_this_machine(_name(authority)))
         )
 
     def _is_foreign_link(self, headers: Mapping[bytes, bytes]) -> bool:
         """An <img> or a link on another site sends no Origin, but the browser marks it."""
-        return _text(headers, b"sec-fetch-site") == "cross-site" and "*" not in self._access.origins
+        return _text(headers, b"sec-fetch-site") == "cross-site" and "*" not in self.access.origins
 
     def _is_this_machine(self, name: str) -> bool:
         return name in self._own_names or is_loopback(name)

@@ -19,6 +19,7 @@ class HttpProtocol(HttpToolsProtocol):
         super().__init__(*arguments, **named)
         self.parser = _Parser(self)
         self.url = b""
+        self.access_log = False  # or a host on uvicorn would get our requests in its own
         self._head_bytes: int | None = 0  # None once the head is read
         self._timers: dict[str, asyncio.TimerHandle] = {}
 

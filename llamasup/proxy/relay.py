@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol
+from urllib.parse import parse_qsl
 
 import httptools
 
@@ -23,9 +24,27 @@ _SPENT = {b"host", b"content-length", b"expect", b"authorization", b"x-api-key",
 @dataclass(frozen=True)
 class Request:
     method: str
-    route: str  # the path without its /v1
-    target: bytes  # the path and query, still encoded as the client sent them
+    path: str  # as the query, still encoded as the client sent it
+    query: bytes
     headers: Headers
+
+    @property
+    def route(self) -> str:
+        return self.path.removeprefix("/v1")
+
+    @property
+    def target(self) -> bytes:
+        return self.path.encode("latin-1") + (b"?" + self.query if self.query else b"")
+
+    @property
+    def conversation(self) -> bytes | None:
+        """The id under which the worker keeps a stream, so that its client can resume it."""
+        return dict(self.headers).get(b"x-conversation-id")
+
+    def parameter(self, name: str) -> str | None:
+        return (
+            dict(parse_qsl(self.query.decode(errors="replace"))).get(name) if self.query else None
+        )
 
 
 class Sink(Protocol):

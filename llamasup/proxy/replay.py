@@ -18,10 +18,9 @@ RANDOM_SEEDS = (None, -1, 2**32 - 1)  # what llama-server takes for "pick one"
 _DONE = b"[DONE]"
 
 
-def with_seed(body: list[bytes], seed: int) -> list[bytes]:
+def with_seed(body: bytes, seed: int) -> list[bytes]:
     """The JSON object with this seed. Of two equal keys, llama-server takes the last."""
-    text = b"".join(body).rstrip()
-    return [text[:-1], b',"seed":%d}' % seed]
+    return [body.rstrip()[:-1], b',"seed":%d}' % seed]
 
 
 class Completion:
@@ -53,7 +52,7 @@ class Completion:
     async def start(self, status: int, headers: Headers) -> None:
         self.status = status
         if status != 200 or not is_event_stream(headers):
-            raise failed(f"its replay was answered with status {status}")
+            raise _failed(f"its replay was answered with status {status}")
 
     async def write(self, data: bytes, *, last: bool) -> None:
         events = self._events.take(data, last=last)
@@ -61,7 +60,7 @@ class Completion:
         fresh = b"".join(map(self._unsent, _payloads(events)))
         cut = last and not is_ending(self._latest)
         if last and not cut and any(self._expected.values()):
-            raise failed("its replay ended sooner")
+            raise _failed("its replay ended sooner")
         if fresh or (last and not cut):
             self._transcript.add(fresh)
             await self._reply.write(fresh, last=last and not cut)
@@ -76,10 +75,10 @@ class Completion:
             return b""
         if expected := self._expected[_choice(event)]:
             if expected.popleft() != _substance(event):
-                raise failed("its replay gave another answer")
+                raise _failed("its replay gave another answer")
             return b""
         if payload == _DONE and any(self._expected.values()):
-            raise failed("its replay ended sooner")
+            raise _failed("its replay ended sooner")
         if payload != _DONE:
             event.update((key, value) for key, value in self._identity.items() if key in event)
             for key, call in _tool_calls(event):
@@ -88,7 +87,7 @@ class Completion:
         return b"data: %s\n\n" % payload
 
 
-def failed(why: str) -> Refusal:
+def _failed(why: str) -> Refusal:
     return Refusal(502, f"llama-server died before it finished the answer, and {why}. Ask again.")
 
 
@@ -104,7 +103,7 @@ def _parse(payload: bytes) -> dict[str, Any]:
     except ValueError:
         event = None
     if not isinstance(event, dict):
-        raise failed("its stream cannot be compared with a replay")
+        raise _failed("its stream cannot be compared with a replay")
     return event
 
 

@@ -1,16 +1,20 @@
 """What we say to clients ourselves, in the dialect of the route that they called."""
 
 import json
+import time
 from collections.abc import Sequence
 
 from starlette.types import Send
 
 Headers = list[tuple[bytes, bytes]]
 
+JSON = "application/json; charset=utf-8"
+
 _OPENAI_TYPES = {
     401: "authentication_error",
     403: "permission_error",
     404: "not_found_error",
+    500: "server_error",
     502: "server_error",
     503: "unavailable_error",
 }
@@ -52,12 +56,17 @@ class Reply:
         self._path = path
         self._extra_headers = extra_headers
         self._kind = kind  # a WebSocket's handshake is refused with "websocket.http" messages
-        self.started = False
+        self.status = 0
+        self.started_at = 0.0  # on the monotonic clock
         self._is_event_stream = False
         self._between_events = True
 
+    @property
+    def started(self) -> bool:
+        return self.status != 0
+
     async def start(self, status: int, headers: Sequence[tuple[bytes, bytes]]) -> None:
-        self.started = True
+        self.status, self.started_at = status, time.monotonic()
         self._is_event_stream = is_event_stream(headers)
         all_headers = [*headers, *self._extra_headers]
         await self._send(
@@ -76,13 +85,15 @@ class Reply:
         if self._is_event_stream and self._between_events:
             await self.write(b":\n\n")
 
-    async def whole(self, status: int, body: bytes, headers: Headers | None = None) -> None:
-        framing = [
-            (b"content-type", b"application/json; charset=utf-8"),
-            (b"content-length", b"%d" % len(body)),
-        ]
+    async def whole(
+        self, status: int, body: bytes, headers: Headers | None = None, kind: str = JSON
+    ) -> None:
+        framing = [(b"content-type", kind.encode()), (b"content-length", b"%d" % len(body))]
         await self.start(status, framing + (headers or []))
         await self.write(body, last=True)
+
+    async def json(self, value: object) -> None:
+        await self.whole(200, json.dumps(value).encode(), [(b"cache-control", b"no-store")])
 
     async def fail(self, refusal: Refusal) -> None:
         """Never lets a cut answer pass for a whole one: the SDKs accept a stream that just ends."""

@@ -1,14 +1,22 @@
-"""What we need to know of llama-server's routes, each without its /v1."""
+"""Our own paths, and what we need to know of llama-server's routes, each without its /v1."""
 
 import re
+
+OWN_PREFIX = "/llamasup/"
+HEALTH_PATHS = ("/health", "/v1/health")
+MODEL_PREFIXES = ("/v1/models/", "/models/")
+PAGE_FILES = {"": "index.html", "page.js": "page.js", "page.css": "page.css"}
+PAGE_PATHS = frozenset({"/", "/llamasup", *(OWN_PREFIX + name for name in PAGE_FILES)})
 
 CHAT = "/chat/completions"
 # Their streams can be checked against a replay, and so completed.
 COMPLETABLE = frozenset({CHAT, "/completions", "/completion"})
 GENERATING = COMPLETABLE | {"/responses", "/messages", "/infill"}
+EMBEDDING = frozenset({"/embedding", "/embeddings"})
+RERANKING = frozenset({"/rerank", "/reranking"})
 # Asking twice does no more than asking once. Tools, slot files and controls are not among them.
 _REPEATABLE_POSTS = GENERATING | {
-    *("/embedding", "/embeddings", "/rerank", "/reranking", "/systemone"),
+    *(*EMBEDDING, *RERANKING, "/systemone"),
     *("/audio/transcriptions", "/audio/speech", "/tts"),
     *("/tokenize", "/detokenize", "/apply-template", "/lora-adapters", "/streams/lookup"),
     *(f"{CHAT}/input_tokens", "/responses/input_tokens", "/messages/count_tokens"),
@@ -26,3 +34,8 @@ def is_repeatable(method: str, route: str) -> bool:
     if method in ("GET", "HEAD"):
         return route != "/cors-proxy"
     return method == "POST" and route in _REPEATABLE_POSTS
+
+
+def label(route: str) -> str:
+    """For the metrics, where a client must not be able to make up new series."""
+    return route if route in _REPEATABLE_POSTS else "other"

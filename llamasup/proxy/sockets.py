@@ -41,6 +41,17 @@ def listening(access: Access) -> Iterator[list[socket.socket]]:
         yield sockets
 
 
+@contextlib.contextmanager
+def listening_privately(path: Path) -> Iterator[socket.socket]:
+    with contextlib.ExitStack() as stack:
+        try:
+            listener = stack.enter_context(_unix(path, mode=0o600))
+        except OSError as error:
+            cause = error.strerror or error
+            raise ServerError(f"Cannot listen on {path}: {cause}. Check its folder.") from error
+        yield listener
+
+
 def _tcp(host: str, port: int, access: Access) -> socket.socket:
     # IPv4 first, for a name that has both.
     family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
@@ -54,7 +65,7 @@ def _tcp(host: str, port: int, access: Access) -> socket.socket:
 
 
 @contextlib.contextmanager
-def _unix(path: Path) -> Iterator[socket.socket]:
+def _unix(path: Path, mode: int | None = None) -> Iterator[socket.socket]:
     if path.is_socket():
         with socket.socket(socket.AF_UNIX) as caller:
             if caller.connect_ex(str(path)) == errno.ECONNREFUSED:
@@ -62,6 +73,8 @@ def _unix(path: Path) -> Iterator[socket.socket]:
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(str(path))
         try:
+            if mode:
+                path.chmod(mode)  # nobody can connect before the next line
             listener.listen(BACKLOG)
             yield listener
         finally:

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from llamasup.errors import ServerError, quoted
-from llamasup.events import Level, WorkerLine
+from llamasup.events import Cause, Level, WorkerLine
+from llamasup.supervisor.log import ABORT
 
 SHOWN_LINES = 12
 RECENT_LINES = 20
 
-_ABORT = re.compile(r"GGML_ASSERT|^\S+\.(?:c|cpp|cu):\d+: |^ +what\(\): ")
 _READ_THE_LOG = "Read the log lines below; --verbose gives more of them."
 _LESS_MEMORY = "Lower --ctx-size, quantize the cache (-ctk q8_0), or use a smaller model."
 
@@ -23,7 +23,7 @@ class Diagnosis:
     cause: str
     next_step: str
     is_lasting: bool = False  # another start would end the same way
-    lacks_memory: bool = False
+    kind: Cause = Cause.CRASH
 
 
 class WorkerError(ServerError):
@@ -53,7 +53,7 @@ _SIGNATURES = {
         "a model file is damaged", "Download or copy it again.", is_lasting=True
     ),
     r"insufficient memory|out of memory|failed to allocate|bad_alloc": Diagnosis(
-        "there is not enough memory", _LESS_MEMORY, lacks_memory=True
+        "there is not enough memory", _LESS_MEMORY, kind=Cause.OUT_OF_MEMORY
     ),
     r"Resource temporarily unavailable": Diagnosis(
         "it could not start its threads", "Raise the memory or process limit, or lower --threads."
@@ -70,11 +70,13 @@ _SIGNATURES = {
         "an RPC server is not answering", "Check the servers that --rpc names."
     ),
 }
-_STOPPED = Diagnosis("something stopped it", "Stop llamasup, not its worker.")
+_STOPPED = Diagnosis("something stopped it", "Stop llamasup, not its worker.", kind=Cause.KILLED)
 # These say more than whatever the log held at the time.
 _ENDINGS = {
     -signal.SIGKILL: Diagnosis(
-        "something killed it", "See what sent the signal. On macOS, a lack of memory may have."
+        "something killed it",
+        "See what sent the signal. On macOS, a lack of memory may have.",
+        kind=Cause.KILLED,
     ),
     -signal.SIGBUS: Diagnosis(
         "a model file was probably changed while in use", "Replace such files by renaming."
@@ -87,7 +89,7 @@ _ENDINGS = {
 _OUT_OF_MEMORY = Diagnosis(
     "the kernel killed it, as memory ran out",
     f"{_LESS_MEMORY} Or lower --cache-ram.",
-    lacks_memory=True,
+    kind=Cause.OUT_OF_MEMORY,
 )
 
 
@@ -114,7 +116,7 @@ def _from_log(status: int, log: Sequence[WorkerLine]) -> Diagnosis:
     reasons = (
         line.text[:300]
         for line in log
-        if _ABORT.search(line.text) or (status > 0 and line.level is Level.ERROR)
+        if ABORT.search(line.text) or (status > 0 and line.level is Level.ERROR)
     )
     return Diagnosis(next(reasons, "it crashed"), _READ_THE_LOG)
 

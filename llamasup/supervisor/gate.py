@@ -1,21 +1,19 @@
-"""The queue between requests and workers: the only place where a request waits for us.
+"""The queue before a replica's worker, where requests wait while it is replaced.
 
-Requests go in the order of their admission. One that was running when a worker died is a suspect,
+Requests go in the order of their arrival. One that was running when a worker died is a suspect,
 and nobody else is let in during its trial on the next worker. No two suspects ever share one, so a
 second death is the second only for the request that caused it.
 """
 
 import asyncio
 import bisect
-import contextlib
 import itertools
-from collections.abc import AsyncIterator, Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from llamasup.errors import LlamasupError
 from llamasup.supervisor.worker import Worker
 
-MAX_REQUESTS = 1000  # llama-server has a thread for each, and starves soon after this many
 SHUTTING_DOWN = "The server is shutting down."
 
 
@@ -25,9 +23,9 @@ class Unavailable(LlamasupError):
 
 @dataclass(eq=False)
 class Lease:
-    """A request's claim, from its admission to its last byte."""
+    """A request's claim on a worker, from its arrival to its last byte."""
 
-    order: int
+    order: int = field(default_factory=itertools.count().__next__)
     suspect: bool = False
     uses_a_slot: bool = False
     worker: Worker | None = None
@@ -36,12 +34,9 @@ class Lease:
 
 class Gate:
     def __init__(self) -> None:
-        self.closed: str | None = None  # why no more requests are admitted
-        self.admitted = 0
         self.uses = 0  # how often a worker has been lent to a request that may change a slot
         self._worker: Worker | None = None
         self._broken: str | None = None
-        self._orders = itertools.count()
         self._waiting: list[Lease] = []
         self._users: dict[Worker, int] = {}
         self._suspect: Lease | None = None  # the one that has a worker
@@ -50,42 +45,42 @@ class Gate:
 
     @property
     def is_serving(self) -> bool:
-        return not self.closed and self._worker is not None and not self._worker.has_ended
+        return not self._broken and self._worker is not None and not self._worker.has_ended
 
-    def route_to(self, worker: Worker | None) -> None:
-        """With None, requests are held."""
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
+    def route_to(self, worker: Worker) -> None:
         self._worker = worker
         self._dispatch()
 
     def fail(self, reason: str) -> None:
         """No worker will come: turn away those who wait, and all who follow."""
-        self.closed = self._broken = self._broken or reason
+        self._broken = self._broken or reason
         self._dispatch()
 
-    @contextlib.contextmanager
-    def admit(self) -> Iterator[Lease]:
-        if self.closed:
-            raise Unavailable(self.closed)
-        if self.admitted >= MAX_REQUESTS:
-            raise Unavailable(f"{MAX_REQUESTS} requests are running or waiting. Try again soon.")
-        self.admitted += 1
-        try:
-            yield Lease(next(self._orders))
-        finally:
-            self.admitted -= 1
-            self._released.set()
-
-    @contextlib.asynccontextmanager
-    async def worker_for(self, lease: Lease) -> AsyncIterator[Worker]:
+    async def borrow(self, lease: Lease) -> Worker:
+        """Whatever comes of this, `release` must follow."""
         lease.turn = asyncio.get_running_loop().create_future()
         bisect.insort(self._waiting, lease, key=lambda one: one.order)
-        try:
-            self._dispatch()
-            await lease.turn
-            assert lease.worker is not None
-            yield lease.worker
-        finally:
-            self._release(lease)
+        self._dispatch()
+        await lease.turn
+        assert lease.worker is not None
+        return lease.worker
+
+    def release(self, lease: Lease) -> None:
+        if lease.worker:
+            self._users[lease.worker] -= 1
+            if not self._users[lease.worker]:
+                del self._users[lease.worker]
+            lease.worker = None
+        elif lease in self._waiting:
+            self._waiting.remove(lease)
+        if self._suspect is lease:
+            self._suspect, self._on_trial = None, False
+        self._released.set()
+        self._dispatch()
 
     def end_trial(self, lease: Lease) -> None:
         """This suspect is past the point where the last worker died, so others may join it."""
@@ -101,19 +96,6 @@ class Gate:
         while not condition():
             self._released.clear()
             await self._released.wait()
-
-    def _release(self, lease: Lease) -> None:
-        if lease.worker:
-            self._users[lease.worker] -= 1
-            if not self._users[lease.worker]:
-                del self._users[lease.worker]
-            lease.worker = None
-        elif lease in self._waiting:
-            self._waiting.remove(lease)
-        if self._suspect is lease:
-            self._suspect, self._on_trial = None, False
-        self._released.set()
-        self._dispatch()
 
     def _dispatch(self) -> None:
         while self._waiting:

@@ -6,7 +6,6 @@ long: a hung thread may spin. No probe wakes a sleeping server or keeps it awake
 """
 
 import asyncio
-import contextlib
 import dataclasses
 import errno
 import json
@@ -16,6 +15,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from llamasup.checks.plan import Plan
+from llamasup.events import Cause
 from llamasup.supervisor.worker import LOAD_STALL_SECONDS, Worker
 
 FINE_SECONDS = 60
@@ -85,19 +85,20 @@ async def watch_for_a_hang(worker: Worker, is_used: Callable[[], bool]) -> None:
             worker.condemn(
                 f"it hung, with no progress for {timeout:g} s",
                 "If it was only slow, raise --hang-timeout.",
+                Cause.HANG,
             )
             return
 
 
 async def _probe(worker: Worker, is_used: bool, seconds: float) -> Sign:
     try:
-        health = json.loads(await _get(worker, "/health", seconds))
+        health = json.loads(await worker.get("/health", seconds))
         if worker.plan.binary.has_heartbeat:
             return Sign(health["heartbeat"], loading=health["waking"] or worker.is_saving)
         # An older server's /metrics may wake it, so it is asked only beside real requests.
         if not is_used:
             return Sign(resting=True)
-        text = await _get(worker, "/metrics", seconds)
+        text = await worker.get("/metrics", seconds)
     except OSError as error:
         # Our own lack of descriptors says nothing of the worker.
         return Sign(resting=error.errno in (errno.EMFILE, errno.ENFILE))
@@ -107,19 +108,6 @@ async def _probe(worker: Worker, is_used: bool, seconds: float) -> Sign:
     return Sign(
         metrics.get("n_decode_total"), resting=metrics.get("requests_processing", "0") == "0"
     )
-
-
-async def _get(worker: Worker, path: str, seconds: float) -> str:
-    """Not through httpx, which spins on the full backlog of a frozen worker."""
-    async with asyncio.timeout(seconds):
-        connection = await worker.connect()
-        if connection is None:
-            raise ConnectionError
-        reader, writer = await asyncio.open_unix_connection(sock=connection)
-        with contextlib.closing(writer):
-            head = f"GET {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n"
-            writer.write(head.encode())
-            return (await reader.read()).partition(b"\r\n\r\n")[2].decode()
 
 
 def _beats_throughout(plan: Plan) -> bool:

@@ -10,6 +10,12 @@ from llamasup.events import Level, Listener, WorkerLine
 TAIL_LINES = 200
 LINE_BYTES = 16 << 10  # the rest of a longer line is dropped
 
+ABORT = re.compile(r"GGML_ASSERT|^\S+\.(?:c|cpp|cu):\d+: |^ +what\(\): ")
+# After these, a warning or an error quotes a request or an answer, maybe over several lines.
+_QUOTING = re.compile(
+    r"got (another )?exception:|unparsed .{1,40} output:|anthropic string not as expected:"
+    r"|task id = \d+, error: Failed to parse input|grammar sampler for grammar:"
+)
 _PREFIX = re.compile(r"\d+\.\d\d\.\d{3}\.\d{3} ([DIWE]) ")
 _COLOUR = re.compile(r"\033\[[\d;]*m")
 _LEVELS = {"D": Level.DEBUG, "I": Level.INFO, "W": Level.WARNING, "E": Level.ERROR}
@@ -19,8 +25,16 @@ _FALSE_ALARM = "specified multiple times, use comma-separated values"
 
 class WorkerLog(asyncio.Protocol):
     def __init__(
-        self, secrets: Sequence[str], listener: Listener, on_output: Callable[[], None]
+        self,
+        secrets: Sequence[str],
+        listener: Listener,
+        on_output: Callable[[], None],
+        *,
+        verbose: bool,
     ) -> None:
+        """Only a `verbose` log may hold what clients sent."""
+        self._verbose = verbose
+        self._in_a_quote = False
         self.tail: deque[WorkerLine] = deque(maxlen=TAIL_LINES)
         self.ended = asyncio.Event()
         self._secrets = secrets
@@ -47,6 +61,11 @@ class WorkerLog(asyncio.Protocol):
             text = text.replace(secret, "***")
         line = WorkerLine(text, Level.INFO)
         if prefix := _PREFIX.match(text):
-            line = WorkerLine(text[prefix.end() :], _LEVELS[prefix[1]])
+            text, level = text[prefix.end() :], _LEVELS[prefix[1]]
+            quote = None if self._verbose or level >= Level.INFO else _QUOTING.search(text)
+            self._in_a_quote = quote is not None
+            line = WorkerLine(f"{text[: quote.end()]} (left out)" if quote else text, level)
+        elif self._in_a_quote and not ABORT.search(text):
+            return
         self.tail.append(line)
         self._listener(line)

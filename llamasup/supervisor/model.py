@@ -1,225 +1,411 @@
-"""A served model. Recovery and reload are both "start one worker, retire another"."""
+"""A named model: its crew while it is loaded, and the requests that wait for it meanwhile.
+
+The fleet says when it may load and when it has to give way. All else follows in `_settle`, which
+runs after every change and is the only place that lets waiting requests in.
+"""
 
 import asyncio
 import contextlib
+import dataclasses
+import time
 import traceback
-from collections.abc import Coroutine
-from typing import NoReturn
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
-import httpx
-
-from llamasup.checks.plan import Plan
+from llamasup.checks.budget import MODELS, total
+from llamasup.checks.needs import Memory
+from llamasup.config.plan import ModelPlan
 from llamasup.errors import ServerError
-from llamasup.events import Level, Listener, Notice
-from llamasup.folders import cache_folder
-from llamasup.supervisor.diagnosis import WorkerError
-from llamasup.supervisor.gate import SHUTTING_DOWN, Gate
-from llamasup.supervisor.liveness import watch_for_a_hang
-from llamasup.supervisor.prompt_cache import PromptCache
-from llamasup.supervisor.prompt_store import PromptStore
-from llamasup.supervisor.restarts import MAX_FAILURES, Restarts
-from llamasup.supervisor.room import fits_beside
+from llamasup.events import (
+    Event,
+    Level,
+    Listener,
+    Notice,
+    Progress,
+    State,
+    StateChanged,
+    WorkerDied,
+)
+from llamasup.supervisor.affinity import Hint
+from llamasup.supervisor.crew import Crew
+from llamasup.supervisor.gate import SHUTTING_DOWN, Unavailable
+from llamasup.supervisor.line import Line
+from llamasup.supervisor.replica import Replica
 from llamasup.supervisor.worker import Worker
-from llamasup.tasks import first_of
+from llamasup.tasks import Background
 
-SWAP_DRAIN_SECONDS = 600  # how long a reload without room holds requests for the running ones
-RETIRING_SECONDS = 3600  # for the requests of a worker that has a successor
-LAST_SAVE_SECONDS = 20
-ADAPTER_SECONDS = 60
+DRAIN_SECONDS = 600  # how long requests are held for the running ones to finish
+RETIRING_SECONDS = 3600  # for the requests of a crew that has a successor
+RETRY_SECONDS = 30  # so that a model that cannot load does not keep evicting the others
+
+
+@dataclass
+class _Trial:
+    """A plan that takes the present one's place if it loads."""
+
+    plan: ModelPlan
+    since: float = field(default_factory=time.monotonic)
+    outcome: asyncio.Future[ServerError | None] = field(default_factory=asyncio.Future)
 
 
 class Model:
-    def __init__(self, plan: Plan, listener: Listener) -> None:
+    def __init__(
+        self,
+        plan: ModelPlan,
+        listener: Listener,
+        on_change: Callable[["Model"], None],
+        *,
+        retries: bool,
+    ) -> None:
         self.plan = plan
-        self.gate = Gate()
-        self.restarts = Restarts()
-        self.adapter_scales: bytes | None = None  # what a client last posted to /lora-adapters
-        self.worker: Worker | None = None  # the one that gets new requests, or last did
-        self.listener = listener
-        self._workers: dict[Worker, PromptCache | None] = {}  # all that are not stopped yet
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._changing = asyncio.Lock()  # held by whoever is replacing `worker`
-        self._gave_up: asyncio.Future[ServerError] = asyncio.get_running_loop().create_future()
+        self.state = State.UNLOADED
+        self.crew: Crew | None = None  # the one that gets new requests, or last did
+        self.line = Line()
+        self.running = 0  # requests that have a replica
+        self.last_used = 0.0
+        self.progress = 0.0  # of the latest load
+        self.restarts = 0
+        self.last_error: str | None = None
+        self.failure: ServerError | None = None  # until it is tried again
+        self._listener = listener
+        self._on_change = on_change
+        self._retries = retries
+        self._phase = State.UNLOADED  # or LOADING, READY, UNLOADING
+        self._alive: list[Crew] = []  # all that hold memory, retiring and starting ones too
+        self._needs: Sequence[Memory] = plan.estimates
+        self._unloaders: set[asyncio.Future[None]] = set()
+        self._trial: _Trial | None = None
+        self._kept_since = time.monotonic() if plan.policy.pinned else None
+        self._gives_way = self._replacing = self._stopped = False
+        self._timer: asyncio.TimerHandle | None = None  # for idle-unload, or the next try
+        self._settled = asyncio.Event()
+        self._tasks = Background(self._own_fault)
 
-    async def start(self) -> None:
-        """A first start is not retried: whoever asked for it is still there to be told."""
-        self._serve_with(await self._launch(self.plan))
+    @property
+    def replicas(self) -> list[Replica]:
+        """Of the crew that serves or, during a load, that is going to."""
+        crew = self.crew if self.crew in self._alive else next(iter(self._alive), None)
+        return crew.replicas if crew else []
 
-    async def watch(self) -> NoReturn:
-        """Wait until we give up on the model, and raise the diagnosis."""
-        raise await asyncio.shield(self._gave_up)
+    @property
+    def workers(self) -> list[Worker]:
+        return [one.worker for crew in self._alive for one in crew.replicas if one.worker]
 
-    async def reload(self, plan: Plan) -> None:
-        """Serve with this plan from now on; or raise, and go on with the old one."""
-        async with self._changing:
-            if self.gate.closed:
-                raise ServerError(f"It cannot be reloaded. {self.gate.closed}")
-            # In a task of ours, so that a stop ends it whatever the caller does.
-            task = self._own(self._replace(plan))
-            try:
-                await task
-            except asyncio.CancelledError:
-                caller = asyncio.current_task()
-                if caller and caller.cancelling():
-                    raise
-                raise ServerError(f"It was not reloaded. {SHUTTING_DOWN}") from None
+    @property
+    def wanted_since(self) -> float | None:
+        """Since when something has waited for it to be loaded."""
+        if self._phase is not State.UNLOADED or self._stopped:
+            return None
+        if self._trial:
+            return self._trial.since
+        return None if self.failure else self._kept_since or self.line.since
 
-    async def drain(self, seconds: float) -> None:
-        """Admit no more requests, and give the running ones this long to finish."""
-        self.gate.closed = self.gate.closed or SHUTTING_DOWN
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self.gate.until(lambda: not self.gate.admitted), seconds)
+    @property
+    def next_plan(self) -> ModelPlan:
+        return self._trial.plan if self._trial else self.plan
+
+    @property
+    def needs(self) -> Memory:
+        """For its next load."""
+        return self._trial.plan.needs if self._trial else total([*self._needs, Memory({MODELS: 1})])
+
+    @property
+    def holds(self) -> Memory:
+        return total([*(crew.holds for crew in self._alive), Memory({MODELS: bool(self._alive)})])
+
+    @property
+    def is_loaded(self) -> bool:
+        return self._phase is State.READY
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.running) or self._replacing or self._phase is State.LOADING
+
+    async def enter(self, hint: Hint) -> Replica:
+        """Wait until the model is loaded. It then stays so until `leave`."""
+        if self._is_open:
+            return self._assign(hint)
+        if self._stopped or self.failure:
+            raise Unavailable(SHUTTING_DOWN if self._stopped else self._why_down())
+        waiter = self.line.join(hint)
+        self._settle()
         try:
-            async with asyncio.timeout(LAST_SAVE_SECONDS):
-                await self._save(self.worker)
-        except TimeoutError:
-            text = f"The prompt cache was not saved within {LAST_SAVE_SECONDS} s"
-            self.listener(Notice(text, Level.WARNING))
+            return await waiter.turn
+        except asyncio.CancelledError:
+            if replica := self.line.drop(waiter):
+                self.leave(replica)
+            self._settle()
+            raise
+
+    def leave(self, replica: Replica) -> None:
+        replica.users -= 1
+        self.running -= 1
+        self.last_used = time.monotonic()
+        if not replica.users:
+            self._settle()
+
+    def set_adapter_scales(self, source: Replica, scales: bytes) -> None:
+        source.adapter_scales = scales
+        if self.crew and source in self.crew.replicas:
+            self._tasks.start(self.crew.share_adapter_scales(source))
+
+    async def load(self) -> None:
+        """Have it loaded now, however the last try ended; or raise the diagnosis."""
+        self.failure = None
+        if self.plan.policy.pinned:
+            self._kept_since = self._kept_since or time.monotonic()
+        try:
+            self.leave(await self.enter(Hint()))
+        except Unavailable as error:
+            raise self.failure or ServerError(str(error)) from None
+
+    async def unload(self) -> None:
+        """Once its running requests are done. New ones wait, and load it again."""
+        kept, self._kept_since = self._kept_since, None
+        try:
+            await self._drain_and_unload()
+        except BaseException:
+            self._kept_since = kept
+            raise
+
+    def adopt(self, plan: ModelPlan) -> None:
+        """Take a plan that needs no worker replaced: there is none, or it would be the same."""
+        if not plan.runs_the_same_as(self.plan):
+            self._needs = plan.estimates
+        self.failure = None
+        self._take(plan)
+        self._settle()
+
+    async def replace(self, plan: ModelPlan, cache_ram: int) -> None:
+        """Start a new crew beside the old one, which then finishes its requests and stops."""
+        assert self.crew is not None
+        old, new = self.crew, self._new_crew(plan, plan.estimates, cache_ram)
+        self._replacing = True
+        try:
+            await old.save_prompts()
+            await new.start()
+        except BaseException:
+            await self._stop(new)
+            raise
+        else:
+            self._take(plan)
+            self._serve_with(new)
+            self._tasks.start(self._retire(old))
+        finally:
+            self._replacing = False
+            self._settle()
+
+    async def swap(self, plan: ModelPlan) -> None:
+        """Unload, and load this plan instead. If that fails, the old one stands."""
+        self._trial = trial = _Trial(plan)
+        try:
+            await self._drain_and_unload()
+            if error := await trial.outcome:
+                raise error
+        finally:
+            self._end_trial(None)
+            self._settle()
+
+    async def until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            self._settled.clear()
+            await self._settled.wait()
 
     async def stop(self) -> None:
-        """Requests that are still open get an error."""
-        self.gate.fail(SHUTTING_DOWN)
-        for task in self._tasks:
-            task.cancel()
+        """For good. Requests that are still open get an error."""
+        self._stopped = True
+        self.line.refuse(SHUTTING_DOWN)
         try:
-            await asyncio.gather(*self._tasks, return_exceptions=True)
+            await self._tasks.cancel()
         finally:
-            await asyncio.gather(*map(self._stop, list(self._workers)))
+            await self._stop(*self._alive)
+        self._phase = State.UNLOADED
+        self._settle()
 
-    async def _replace(self, plan: Plan) -> None:
-        old = self.worker
-        assert old is not None
-        if await asyncio.to_thread(fits_beside, plan, self.plan):
-            await self._save(old)
-            try:
-                self._serve_with(await self._launch(plan))
-            except WorkerError as error:
-                if not error.diagnosis.lacks_memory:
-                    raise
-            else:
-                self._in_background(self._retire(old))
-                return
-        await self._swap(old, plan)
+    def begin_load(self, cache_ram: int) -> None:
+        needs = self._trial.plan.estimates if self._trial else self._needs
+        crew = self._new_crew(self.next_plan, needs, cache_ram)
+        self._phase, self.progress = State.LOADING, 0
+        self._tasks.start(self._load(crew, self._trial))
+        self._settle()
 
-    async def _swap(self, old: Worker, plan: Plan) -> None:
-        self.listener(Notice("There is no memory for two workers, so requests wait for the swap"))
-        self.gate.route_to(None)
+    def begin_unload(self, why: str) -> None:
+        if not self.is_busy:
+            self._start_unloading(why)
+            self._settle()
+
+    def give_way(self, must: bool) -> None:
+        """While it must, new requests wait, so that the model falls idle."""
+        if self._gives_way != (must and self.is_loaded):
+            self._gives_way = not self._gives_way
+            self._settle()
+
+    def turn_away(self, reason: str) -> None:
+        """There is no room for it, and waiting will not help."""
+        if self._trial:
+            self._end_trial(ServerError(reason))
+        else:
+            self.last_error, self._kept_since = reason, None
+            self.report(Notice(reason, Level.WARNING))
+            self.line.refuse(f"The model {self.plan.name} cannot be loaded. {reason}")
+        self._settle()
+
+    def report(self, event: Event) -> None:
+        if isinstance(event, Progress):
+            self.progress = event.fraction
+        elif isinstance(event, WorkerDied):
+            self.restarts, self.last_error = self.restarts + 1, event.text
+        self._listener(dataclasses.replace(event, model=self.plan.name))
+
+    @property
+    def _is_open(self) -> bool:
+        return self.is_loaded and not (self._gives_way or self._unloaders or self._stopped)
+
+    def _settle(self) -> None:
+        if self.crew and self.is_loaded and not (self._replacing or self._stopped):
+            if self.crew.failure:
+                self._fail(self.crew.failure)
+                self._start_unloading("as it has failed")
+            elif self._unloaders and not self.running:
+                self._start_unloading("for a reload" if self._trial else "as was asked")
+        if self.line and self._is_open:
+            self.line.admit(self._assign)
+        while self._unloaders and self._phase is State.UNLOADED:
+            if not (unloaded := self._unloaders.pop()).done():
+                unloaded.set_result(None)
+        self._set_timer()
+        if (state := self._current_state()) is not self.state:
+            previous, self.state = self.state, state
+            text = f"The state is now {state}"
+            self.report(StateChanged(text, Level.DEBUG, state=state, previous=previous))
+        self._settled.set()
+        self._on_change(self)
+
+    def _current_state(self) -> State:
+        if self._phase is State.UNLOADED and self.wanted_since is not None:
+            return State.WAITING
+        if self._phase is State.UNLOADED and self.failure:
+            return State.FAILED
+        if not (self.crew and self.is_loaded):
+            return self._phase
+        if not self._is_open:
+            return State.DRAINING
+        return State.READY if self.crew.is_serving else State.RESTARTING
+
+    def _set_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer, policy = None, self.plan.policy
+        if self.failure and self._retries:
+            self._after_last_use(RETRY_SECONDS, lambda: self.adopt(self.plan))
+        elif policy.idle_unload and self.is_loaded and not (policy.pinned or self.is_busy):
+            why = f"after {policy.idle_unload:g} s without a request"
+            self._after_last_use(policy.idle_unload, lambda: self.begin_unload(why))
+
+    def _after_last_use(self, seconds: float, act: Callable[[], object]) -> None:
+        if not self._stopped:
+            delay = self.last_used + seconds - time.monotonic()
+            self._timer = asyncio.get_running_loop().call_later(delay, act)
+
+    def _assign(self, hint: Hint) -> Replica:
+        assert self.crew is not None
+        replica = self.crew.affinity.choose(hint)
+        replica.users += 1
+        self.running += 1
+        return replica
+
+    def _new_crew(self, plan: ModelPlan, needs: Sequence[Memory], cache_ram: int) -> Crew:
+        crew = Crew(plan.replicas, needs, cache_ram, self.report, self._settle)
+        if self.crew:
+            crew.inherit_adapter_scales(self.crew)
+        self._alive.append(crew)
+        return crew
+
+    async def _load(self, crew: Crew, trial: _Trial | None) -> None:
+        failure = None
         try:
-            async with asyncio.timeout(SWAP_DRAIN_SECONDS):
-                await self.gate.until(lambda: not self.gate.is_using(old))
-            await self._retire(old)
-            self._serve_with(await self._launch(plan))
+            await crew.start()
+        except ServerError as error:
+            failure = error
+        if failure or (trial and trial is not self._trial):  # or whoever asked for it has left
+            await self._stop(crew)
+            self._phase = State.UNLOADED
+        else:
+            self._take(trial.plan if trial else self.plan)
+            self._serve_with(crew)
+        if trial and trial is self._trial:
+            self._end_trial(failure)
+        elif failure and not trial:
+            self._fail(failure)
+        self._settle()
+
+    def _serve_with(self, crew: Crew) -> None:
+        self.crew, self._needs = crew, [replica.needs for replica in crew.replicas]
+        self._phase, self._gives_way, self.failure = State.READY, False, None
+        self.last_used = time.monotonic()
+
+    def _take(self, plan: ModelPlan) -> None:
+        if plan.policy.pinned != self.plan.policy.pinned:
+            self._kept_since = time.monotonic() if plan.policy.pinned else None
+        self.plan = plan
+
+    def _end_trial(self, error: ServerError | None) -> None:
+        trial, self._trial = self._trial, None
+        if trial and not trial.outcome.done():
+            trial.outcome.set_result(error)
+
+    async def _drain_and_unload(self) -> None:
+        unloaded: asyncio.Future[None] = asyncio.Future()
+        self._unloaders.add(unloaded)
+        self._settle()
+        try:
+            await asyncio.wait_for(unloaded, DRAIN_SECONDS)
         except TimeoutError:
             raise ServerError(
-                f"Requests were still running after {SWAP_DRAIN_SECONDS} s, so nothing was "
-                "changed. Reload when the model is less busy."
+                f"Requests were still running after {DRAIN_SECONDS} s, so nothing was changed. "
+                "Try again when the model is less busy."
             ) from None
         finally:
-            if self.worker is old:  # if it was stopped, its attendant starts its like
-                self.gate.route_to(old)
+            self._unloaders.discard(unloaded)
+            self._settle()
 
-    async def _launch(self, plan: Plan) -> Worker:
-        """A worker that is ready, and knows what the last one was told."""
-        store, cache = None, None
-        if plan.settings.keep_cache:
-            with contextlib.suppress(OSError):
-                store = PromptStore(plan)
-        worker = Worker(plan, self.listener, store.root if store else None)
-        if store and worker.slot_folder:
-            cache = PromptCache(worker, store, self.gate, self.listener)
-        elif plan.settings.keep_cache:
-            text = f"Prompt caches cannot be kept: no folder can be made in {cache_folder()}"
-            self.listener(Notice(text, Level.WARNING))
-        self._workers[worker] = cache
-        try:
-            await worker.start()
-            if cache:
-                await cache.restore()
-            if self.adapter_scales and _adapters(plan) == _adapters(self.plan):
-                await _set_adapter_scales(worker, self.adapter_scales)
-            await worker.raise_if_ended()
-        except BaseException:
-            await self._stop(worker)
-            raise
-        return worker
+    def _start_unloading(self, why: str) -> None:
+        self.report(Notice(f"Unloading, {why}"))
+        self._phase = State.UNLOADING
+        self._tasks.start(self._unload())
 
-    def _serve_with(self, worker: Worker) -> None:
-        if _adapters(worker.plan) != _adapters(self.plan):
-            self.adapter_scales = None
-        self.plan, self.worker = worker.plan, worker
-        self.gate.route_to(worker)
-        self._in_background(self._attend(worker))
+    async def _unload(self) -> None:
+        assert self.crew is not None
+        await self.crew.save_prompts()
+        await self._stop(self.crew)
+        await self.until(lambda: not self._alive)
+        self._phase = State.UNLOADED
+        self._settle()
 
-    async def _attend(self, worker: Worker) -> None:
-        """Stay with a worker to its end, and replace it if it was still the one that serves."""
-        cache = self._workers[worker]
-        chores = [cache.save_when_idle()] if cache else []
-        watch = watch_for_a_hang(worker, lambda: self.gate.is_using(worker))
-        await first_of(worker.end(), watch, *chores)
-        failure = await worker.failure()
-        if failure:
-            self.listener(Notice(str(failure), Level.WARNING))
-        await self._stop(worker)
-        async with self._changing:
-            if self.worker is worker:
-                await self._recover(failure, worker.lifetime)
-
-    async def _recover(self, failure: WorkerError | None, lifetime: float) -> None:
-        while True:
-            if failure:
-                delay = self.restarts.delay_after(lifetime)
-                if failure.diagnosis.is_lasting:
-                    return self._give_up("no restart can help", str(failure))
-                if delay is None:
-                    return self._give_up(f"it failed {MAX_FAILURES} times in a row", str(failure))
-                self.listener(Notice(f"Starting a new worker{f' in {delay:g} s' if delay else ''}"))
-                await asyncio.sleep(delay)
-            try:
-                return self._serve_with(await self._launch(self.plan))
-            except WorkerError as error:
-                failure, lifetime = error, 0
-                self.listener(Notice(error.summary, Level.WARNING))
-
-    def _give_up(self, why: str, diagnosis: str) -> None:
-        self.gate.fail(f"The model is down, as {why}. The server's log has the diagnosis.")
-        if not self._gave_up.done():
-            self._gave_up.set_result(ServerError(f"Giving up, as {why}. {diagnosis}"))
-
-    async def _retire(self, worker: Worker) -> None:
+    async def _retire(self, crew: Crew) -> None:
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(RETIRING_SECONDS):
-                await self.gate.until(lambda: not self.gate.is_using(worker))
-        if worker is self.worker:  # otherwise its successor's saves are the newer ones
-            await self._save(worker)
-        await self._stop(worker)
+            await asyncio.wait_for(self.until(lambda: crew.is_idle), RETIRING_SECONDS)
+        await self._stop(crew)
+        self._settle()
 
-    async def _save(self, worker: Worker | None) -> None:
-        if worker and (cache := self._workers.get(worker)):
-            await cache.save()
+    async def _stop(self, *crews: Crew) -> None:
+        await asyncio.gather(*(crew.stop() for crew in crews))
+        self._alive = [crew for crew in self._alive if crew not in crews]
 
-    async def _stop(self, worker: Worker) -> None:
-        await worker.stop()
-        self._workers.pop(worker, None)
+    def _fail(self, error: ServerError) -> None:
+        self.failure, self.last_error, self.last_used = error, str(error), time.monotonic()
+        self.line.refuse(self._why_down())
+        if self._retries:  # otherwise the error ends the server, and is told then
+            self.report(Notice(str(error), Level.ERROR))
 
-    def _in_background(self, work: Coroutine[None, None, None]) -> None:
-        def check(task: asyncio.Task[None]) -> None:
-            # Otherwise requests would wait for a worker that nobody is going to start.
-            if not task.cancelled() and (error := task.exception()):
-                self._give_up("llamasup itself failed", "".join(traceback.format_exception(error)))
+    def _why_down(self) -> str:
+        summary = str(self.failure).partition("\n")[0]
+        retry = f" It can be tried again after {RETRY_SECONDS} s." if self._retries else ""
+        return f"The model is down. {summary} The server's log has the diagnosis.{retry}"
 
-        self._own(work).add_done_callback(check)
-
-    def _own(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
-
-
-def _adapters(plan: Plan) -> object:
-    return plan.options.lora, plan.options.lora_scaled
-
-
-async def _set_adapter_scales(worker: Worker, scales: bytes) -> None:
-    with contextlib.suppress(httpx.TransportError):  # it died, and its attendant will see that
-        await worker.http.post("/lora-adapters", content=scales, timeout=ADAPTER_SECONDS)
+    def _own_fault(self, error: BaseException) -> None:
+        # Otherwise requests would wait for a change that nobody is going to finish.
+        text = "".join(traceback.format_exception(error))
+        self._fail(ServerError(f"llamasup itself failed.\n{text}"))
+        self._stopped = True
+        self._settle()

@@ -12,11 +12,11 @@ import shutil
 from pathlib import Path
 
 from llamasup.binary.manifest import file_hash
-from llamasup.checks.plan import Plan
+from llamasup.checks.plan import Plan, files_in_use
 from llamasup.folders import cache_folder
-from llamasup.models.shards import shard_names
+from llamasup.models.gguf import file_version
 from llamasup.options import roles
-from llamasup.options.model import given, paths_in
+from llamasup.options.model import given
 
 FORMAT = 1
 # Known not to shape the cache. Any other option does, until someone shows otherwise.
@@ -44,10 +44,6 @@ def _key(plan: Plan) -> str:
     }
     if not plan.header.count(".rope.scaling.original_context_length"):
         options.pop("ctx_size", None)  # only such models choose their RoPE factors by it
-    binary = plan.binary.path.resolve()
-    libraries = [*binary.parent.glob("lib*"), *binary.parent.parent.glob("lib/libllama*")]
-    shards = [plan.model.with_name(name) for name in shard_names(plan.model.name)]
-    files = [binary, *sorted(libraries), *shards, *paths_in(tuple(options.values()))]
     variables = sorted(
         pair for pair in plan.environment.items() if re.match("LLAMA_|GGML_", pair[0])
     )
@@ -56,22 +52,9 @@ def _key(plan: Plan) -> str:
         options,
         variables,
         [gpu.description for gpu in plan.placement.gpus],
-        [_version(path) for path in files],
+        [file_version(path) for path in files_in_use(plan.binary, plan.model, options)],
     ]
     return hashlib.sha256(json.dumps(identity, default=str).encode()).hexdigest()[:32]
-
-
-def _version(path: Path) -> object:
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    # The change time too, since a copy can keep the other.
-    return (
-        [path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-        if path.is_file()
-        else None
-    )
 
 
 class PromptStore:

@@ -3,11 +3,14 @@
 import asyncio
 import contextlib
 import json
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import httpx
+
+from llamasup.options.settings import HOST
 
 POLL_SECONDS = 0.01
 
@@ -19,6 +22,8 @@ class Loaded:
     devices: tuple[str, ...] | None  # those that hold part of the model or its cache
     slots: int | None
     context: int | None  # for one request
+    memory: dict[str, int] | None  # the bytes of its buffers, by HOST or a device's name
+    listing: dict[str, Any]  # its own /v1/models
 
 
 async def wait_until_loaded(
@@ -36,6 +41,8 @@ async def wait_until_loaded(
                 devices=_devices_in_use(event.get("memory")),
                 slots=props.get("total_slots"),
                 context=props.get("default_generation_settings", {}).get("n_ctx"),
+                memory=_memory(event.get("memory")),
+                listing=(await client.get("/v1/models")).json(),
             )
         await asyncio.sleep(POLL_SECONDS)
 
@@ -68,3 +75,13 @@ def _devices_in_use(memory: dict[str, Any] | None) -> tuple[str, ...] | None:
         return None
     devices = [row for row in memory["devices"] if row["kind"] == "device"]
     return tuple(row["name"] for row in devices if row["model"] or row["context"])
+
+
+def _memory(report: dict[str, Any] | None) -> dict[str, int] | None:
+    if report is None:
+        return None
+    sizes = Counter[str]()
+    for row in report["devices"]:
+        name = row["name"] if row["kind"] == "device" else HOST
+        sizes[name] += row["model"] + row["context"] + row["compute"]
+    return sizes

@@ -14,13 +14,14 @@ import httpx
 import psutil
 
 from llamasup import machine
+from llamasup.checks.needs import DEFAULT_CACHE_RAM, wants_a_cache_size
 from llamasup.checks.plan import Plan
-from llamasup.events import Level, Listener, Notice, Progress
+from llamasup.events import Cause, Level, Listener, Notice, Progress
 from llamasup.process import GuardedProcess
 from llamasup.supervisor.comparison import device_in_use, differences, dropped_sampling
 from llamasup.supervisor.diagnosis import Diagnosis, WorkerError, describe_exit, diagnose
 from llamasup.supervisor.log import WorkerLog
-from llamasup.supervisor.readiness import wait_until_loaded
+from llamasup.supervisor.readiness import Loaded, wait_until_loaded
 from llamasup.tasks import first_of
 
 LOAD_STALL_SECONDS = 600  # with neither output nor progress
@@ -35,14 +36,21 @@ _NOT_STARTED = "could not start"
 class Worker:
     """Start it once, and stop it whatever came of that."""
 
-    def __init__(self, plan: Plan, listener: Listener, cache_root: Path | None = None) -> None:
-        """With a `cache_root`, it can save its slots to a folder on that disk."""
+    def __init__(
+        self, plan: Plan, listener: Listener, cache_ram: int, cache_root: Path | None
+    ) -> None:
+        """`cache_ram` is in bytes, and counts unless the plan has its own.
+
+        With a `cache_root`, it can save its slots to a folder on that disk.
+        """
         self.plan = plan
         self.device, self.slots = "", 0  # known once it has started
+        self.loaded: Loaded | None = None
         self.is_saving = False
         self._listener = listener
         self._born = time.monotonic()
-        self._log = WorkerLog(plan.secrets, listener, self._note_progress)
+        verbose = bool(plan.options.verbose) or (plan.options.verbosity or 0) >= Level.DEBUG
+        self._log = WorkerLog(plan.secrets, listener, self._note_progress, verbose=verbose)
         self._exited = asyncio.Event()  # the process is gone
         self._ended = asyncio.Event()  # or is about to be: it is being stopped or killed
         self._stopped = False
@@ -58,7 +66,8 @@ class Worker:
             if cache_root and not self.slot_folder:
                 with contextlib.suppress(OSError):  # a full disk must not stop the start
                     self.slot_folder = self._private_folder(cache_root)
-            self._process = GuardedProcess(self._argv(), plan.environment, self._folders)
+            self.argv = self._argv(cache_ram)
+            self._process = GuardedProcess(self.argv, plan.environment, self._folders)
         except OSError as error:
             self._remove_folders()
             advice = "Check the binary, the free disk space and the process limit."
@@ -82,6 +91,10 @@ class Worker:
     @property
     def has_ended(self) -> bool:
         return self._ended.is_set()
+
+    @property
+    def pid(self) -> int:
+        return self._process.child.pid
 
     @property
     def lifetime(self) -> float:
@@ -143,9 +156,21 @@ class Worker:
             await _happens(self._ended, BACKLOG_SECONDS)
         return None
 
-    def condemn(self, cause: str, next_step: str) -> None:
+    async def get(self, path: str, seconds: float) -> str:
+        """The body of a small answer. Not through httpx, which spins on a full backlog."""
+        async with asyncio.timeout(seconds):
+            connection = await self.connect()
+            if connection is None:
+                raise ConnectionError
+            reader, writer = await asyncio.open_unix_connection(sock=connection)
+            with contextlib.closing(writer):
+                head = f"GET {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n"
+                writer.write(head.encode())
+                return (await reader.read()).partition(b"\r\n\r\n")[2].decode()
+
+    def condemn(self, cause: str, next_step: str, kind: Cause = Cause.CRASH) -> None:
         if not self.has_ended:
-            self._verdict = Diagnosis(cause, next_step)
+            self._verdict = Diagnosis(cause, next_step, kind=kind)
             self._ended.set()
             self._break_connections()
             self._process.kill()
@@ -179,9 +204,16 @@ class Worker:
             await _happens(self._log.ended, EXIT_SECONDS)
             (await asyncio.shield(self._reading))[0].close()
 
+    def kill(self) -> None:
+        """So that `stop` has nothing to wait for."""
+        self._stopped |= not self.has_ended
+        self._ended.set()
+        self._break_connections()
+        self._process.kill()
+
     def cpu_seconds(self) -> float:
         with contextlib.suppress(psutil.Error, OSError):
-            return float(sum(psutil.Process(self._process.child.pid).cpu_times()[:2]))
+            return float(sum(psutil.Process(self.pid).cpu_times()[:2]))
         return 0
 
     def note_out_of_memory_kills(self) -> None:
@@ -200,11 +232,15 @@ class Worker:
             unless_connected.pop_all()
         return connection
 
-    def _argv(self) -> list[str]:
+    def _argv(self, cache_ram: int) -> list[str]:
         # CORS is the proxy's job, and older binaries show a log line's level only when asked.
         own = [["--cors-origins", "localhost"], ["--log-prefix"], ["--log-timestamps"]]
-        if not self.plan.binary.has_heartbeat and self.plan.settings.hang_timeout != 0:
-            own += [] if self.plan.options.metrics else [["--metrics"]]
+        if not self.plan.options.metrics:
+            own += [["--metrics"]]
+        if wants_a_cache_size(self.plan) and cache_ram < DEFAULT_CACHE_RAM:
+            own += [["--cache-ram", str(cache_ram >> 20)]]
+            if not cache_ram >> 20 and self.plan.options.cache_idle_slots is None:
+                own += [["--no-cache-idle-slots"]]  # or it would warn that it has no cache for them
         if self.slot_folder != self.plan.options.slot_save_path:
             own += [["--slot-save-path", str(self.slot_folder)]]
         words = [word for use in own if use[0] in self.plan.binary.flags for word in use]
@@ -238,7 +274,7 @@ class Worker:
             self._stall.reschedule(asyncio.get_running_loop().time() + LOAD_STALL_SECONDS)
 
     async def _load(self) -> None:
-        loaded = await wait_until_loaded(self.http, self._show_progress)
+        self.loaded = loaded = await wait_until_loaded(self.http, self._show_progress)
         self._show_progress(1)
         if self.plan.placement.required and loaded.devices == ():
             advice = "Check free GPU memory and any --rpc servers, or add --allow-cpu."

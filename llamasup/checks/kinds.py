@@ -1,0 +1,47 @@
+"""Telling chat, embedding and rerank models apart."""
+
+from enum import StrEnum
+
+from llamasup.models.gguf import Header
+from llamasup.options.generated import Pooling
+from llamasup.options.model import Options
+
+# A pass over a whole input takes memory by the square of its length.
+LONGEST_DEFAULT_CONTEXT = 8192
+_POOLINGS = {1: Pooling.MEAN, 2: Pooling.CLS, 3: Pooling.LAST, 4: Pooling.RANK}  # in a header
+
+
+class Kind(StrEnum):
+    CHAT = "chat"
+    EMBEDDING = "embedding"
+    RERANK = "rerank"
+
+
+def kind_of(options: Options) -> Kind:
+    if options.rerank or (options.embedding and options.pooling is Pooling.RANK):
+        return Kind.RERANK
+    return Kind.EMBEDDING if options.embedding else Kind.CHAT
+
+
+def suited_to_its_kind(options: Options, header: Header) -> Options:
+    """Add what the header calls for, and what the user has left open."""
+    pooling = options.pooling or _POOLINGS.get(header.count(".pooling_type") or 0)
+    is_encoder = header.count(".attention.causal") == 0
+    if options.rerank is None and options.embedding is not False:
+        if pooling is Pooling.RANK or (is_encoder and header.has_classifier and not pooling):
+            options = options.replace(rerank=True)
+        elif is_encoder or header.count(".pooling_type"):
+            options = options.replace(embedding=True)
+    if kind_of(options) is Kind.CHAT:
+        return options
+
+    trained = header.count(".context_length") or LONGEST_DEFAULT_CONTEXT
+    if not options.ctx_size:
+        slots = 1 if options.kv_unified else max(options.parallel or 1, 1)
+        options = options.replace(ctx_size=min(trained, LONGEST_DEFAULT_CONTEXT) * slots)
+    # Only a decoder that pools its last token can read an input in several batches.
+    can_split = not is_encoder and pooling is Pooling.LAST and not options.rerank
+    if can_split or options.ubatch_size:
+        return options.replace(batch_size=options.batch_size or options.ubatch_size)
+    batch = options.batch_size or min(options.ctx_size or trained, trained)
+    return options.replace(batch_size=batch, ubatch_size=batch)

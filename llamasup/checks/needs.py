@@ -1,0 +1,94 @@
+"""How much of each memory a worker needs: by estimate, and then by its own report."""
+
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+
+from llamasup.checks.kinds import Kind, kind_of
+from llamasup.checks.plan import Plan
+from llamasup.models.memory import UBATCH
+from llamasup.models.summary import summarize
+from llamasup.options.settings import HOST
+
+# Bytes, by HOST or a GPU's name. Adding and comparing them is all that a budget does.
+Memory = Counter[str]
+
+DEFAULT_CACHE_RAM = 8 << 30  # llama-server's own, for each process
+# What the server's report leaves out: the program itself, and its tokenizer.
+PROCESS_BYTES = 24 << 20
+BYTES_PER_WORD = 350
+_VISIBLE_DEVICES = {
+    "CUDA": "CUDA_VISIBLE_DEVICES",
+    "ROCm": "HIP_VISIBLE_DEVICES",
+    "Vulkan": "GGML_VK_VISIBLE_DEVICES",
+}
+
+
+def estimated_needs(plan: Plan) -> Memory:
+    options = plan.options
+    kinds = options.cache_type_k or "f16", options.cache_type_v or "f16"
+    total = 0
+    for model in (plan.model, options.spec_draft_model):
+        if isinstance(model, Path):
+            summary = summarize(model, options.ctx_size or 0, *kinds, options.ubatch_size or UBATCH)
+            total += summary.memory.total if summary.memory else summary.size
+    on_gpus = round(total * _share_on_gpus(plan))
+    gpus = plan.placement.gpus
+    # llama-server splits a model in proportion to the free memory, unless it is told otherwise.
+    shares = list(options.tensor_split or [max(gpu.free, 1) for gpu in gpus])[: len(gpus)]
+    by_device = {
+        gpu.name: round(on_gpus * share / (sum(shares) or 1))
+        for gpu, share in zip(gpus, shares, strict=False)
+    }
+    return reported_needs(plan, {HOST: total - on_gpus, **by_device})
+
+
+def reported_needs(plan: Plan, by_device: Mapping[str, int]) -> Memory:
+    """From the sizes of the model's buffers, by the worker's own name for each device."""
+    needs = Memory({HOST: _overhead(plan)})
+    for device, size in by_device.items():
+        if not device.startswith("RPC"):  # another machine's
+            needs[memory_name(plan, device)] += size
+    if plan.options.mmproj:
+        on_gpu = plan.placement.gpus and plan.options.mmproj_offload is not False
+        where = memory_name(plan, plan.placement.gpus[0].name) if on_gpu else HOST
+        needs[where] += plan.options.mmproj.stat().st_size if plan.options.mmproj.exists() else 0
+    return +needs
+
+
+def wants_a_cache_size(plan: Plan) -> bool:
+    """Whether it keeps prompts in host memory, and the user has not said how many."""
+    return "--cache-ram" in plan.binary.flags and plan.options.cache_ram is None
+
+
+def keeps_prompts(plan: Plan) -> bool:
+    return wants_a_cache_size(plan) and kind_of(plan.options) is Kind.CHAT
+
+
+def memory_name(plan: Plan, device: str) -> str:
+    """The same name for one GPU in every worker, whichever GPUs each is shown."""
+    backend = device.rstrip("0123456789")
+    if backend in (HOST, "MTL", "Metal"):  # Apple's GPUs use the host's memory
+        return HOST
+    visible = plan.environment.get(_VISIBLE_DEVICES.get(backend, ""))
+    index = int(device.removeprefix(backend) or 0)
+    if visible and index < len(visible.split(",")):
+        return backend + visible.split(",")[index].strip()
+    return device
+
+
+def _overhead(plan: Plan) -> int:
+    words = plan.header.lengths.get("tokenizer.ggml.tokens", 0)
+    asked = plan.options.cache_ram or 0  # in MiB; -1 has no bound, and counts as the default
+    return (
+        PROCESS_BYTES + words * BYTES_PER_WORD + (DEFAULT_CACHE_RAM if asked < 0 else asked << 20)
+    )
+
+
+def _share_on_gpus(plan: Plan) -> float:
+    layers = plan.options.n_gpu_layers
+    if not plan.placement.gpus:
+        return 0
+    if isinstance(layers, int) and layers >= 0:
+        return min(1, layers / ((plan.header.count(".block_count") or 0) + 1))
+    return 1

@@ -1,0 +1,76 @@
+"""`llamasup service`: the systemd unit."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from llamasup.cli.common import reporting
+
+app = typer.Typer(help="Run `llamasup serve` as a systemd service.", no_args_is_help=True)
+
+ConfigPath = Annotated[Path, typer.Argument(help="A llamasup.toml, or a folder of models.")]
+ForUser = Annotated[bool, typer.Option("--user", help="Your own unit, not the system's.")]
+WithSocket = Annotated[
+    bool, typer.Option("--socket", help="Add a socket unit, so a restart refuses no connection.")
+]
+KeyFile = Annotated[
+    Path | None, typer.Option("--api-key-file", help="Keys that systemd hands to the service.")
+]
+RunAs = Annotated[
+    str | None,
+    typer.Option(metavar="USER", help="By default the config's owner; for root, a made-up user."),
+]
+_DEFAULT_CONFIG = Path("llamasup.toml")
+
+
+@app.command()
+def install(
+    config: ConfigPath = _DEFAULT_CONFIG,
+    user: ForUser = False,
+    now: Annotated[bool, typer.Option("--now", help="Also enable it, and start it.")] = False,
+    socket: WithSocket = False,
+    key_file: KeyFile = None,
+    run_as: RunAs = None,
+) -> None:
+    """Check the config, write the unit `llamasup`, and reload systemd."""
+    with reporting() as console:
+        from llamasup.events import Notice
+        from llamasup.systemd import install as units
+
+        folder = units.unit_folder(user)
+        made = units.make_units(units.UnitRequest(config, user, socket, key_file, run_as), console)
+        for path in units.install(made, folder, for_user=user, now=now):
+            typer.echo(path)
+        systemctl = "systemctl --user" if user else "systemctl"
+        step = f"It is running; see `{systemctl} status llamasup`." if now else ""
+        console(Notice(step or f"Start it with `{systemctl} enable --now llamasup`."))
+
+
+@app.command("print")
+def print_units(
+    config: ConfigPath = _DEFAULT_CONFIG,
+    user: ForUser = False,
+    socket: WithSocket = False,
+    key_file: KeyFile = None,
+    run_as: RunAs = None,
+) -> None:
+    """Check the config, and print what `install` would write."""
+    with reporting() as console:
+        from llamasup.systemd.install import UnitRequest, make_units
+
+        made = make_units(UnitRequest(config, user, socket, key_file, run_as), console)
+        typer.echo("\n".join(made.values()), nl=False)
+
+
+@app.command()
+def uninstall(
+    _config: Annotated[Path | None, typer.Argument(hidden=True, metavar="")] = None,
+    user: ForUser = False,
+) -> None:
+    """Stop the service, and remove its units. Configs, models and builds stay."""
+    with reporting():
+        from llamasup.systemd import install as units
+
+        removed = units.uninstall(units.unit_folder(user), for_user=user)
+        typer.echo("\n".join(f"Removed {path}" for path in removed) or "It is not installed.")

@@ -1,0 +1,1 @@
+"""The async client, for llamasup or a bare llama-server."""

@@ -1,0 +1,304 @@
+"""`Client`: one method for each thing that a server can do."""
+
+import contextlib
+import os
+import ssl
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from typing import Any, Self, TypeVar, Unpack
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+from pydantic import BaseModel, ValidationError
+
+from llamasup.client import replies
+from llamasup.client.chunks import ChatChunk, CompletionChunk, joined_chat, joined_completion
+from llamasup.client.connection import DEFAULT_TIMEOUT, DEFAULT_URL, Connection, Key
+from llamasup.client.parameters import (
+    ChatParameters,
+    CompletionParameters,
+    Messages,
+    Templating,
+    as_json,
+    checked,
+)
+from llamasup.client.replies import ChatReply, Completion
+from llamasup.client.stream import Chunk, Stream, Whole
+from llamasup.errors import RequestError
+
+Result = TypeVar("Result")
+Shape = TypeVar("Shape", bound=BaseModel)
+Prompt = str | Sequence[int]
+
+
+class Client:
+    """For llamasup or a bare llama-server. Use it in `async with`, or call `aclose`.
+
+    `url` may be the path of a Unix socket. `api_key` is LLAMA_API_KEY unless given, and may be a
+    function that returns the present key. `model` is used by every call that names none.
+    """
+
+    def __init__(
+        self,
+        url: str = DEFAULT_URL,
+        *,
+        api_key: Key = None,
+        model: str | None = None,
+        timeout: float | httpx.Timeout | None = DEFAULT_TIMEOUT,
+        verify: bool | ssl.SSLContext = True,
+        socket: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self.model = model
+        self._connection = Connection(url, api_key, timeout, verify, socket)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        await self._connection.close()
+
+    async def request(self, method: str, path: str, **parts: Any) -> httpx.Response:
+        """Any route. `parts` are httpx's, such as json, params and files. An error is raised."""
+        return await self._connection.send(method, path, **parts)
+
+    # Generating
+
+    async def chat(self, messages: Messages, **parameters: Unpack[ChatParameters]) -> ChatReply:
+        body = {"messages": as_json(messages), **checked(parameters, ChatParameters)}
+        return await self._post("/v1/chat/completions", body, ChatReply.model_validate)
+
+    def stream_chat(
+        self, messages: Messages, **parameters: Unpack[ChatParameters]
+    ) -> contextlib.AbstractAsyncContextManager[Stream[ChatChunk, ChatReply]]:
+        """Leaving the block cancels the generation."""
+        body = {"messages": as_json(messages), "stream_options": {"include_usage": True}}
+        body |= checked(parameters, ChatParameters)
+        return self._stream("/v1/chat/completions", body, ChatChunk, joined_chat)
+
+    async def structured(
+        self, messages: Messages, shape: type[Shape], **parameters: Unpack[ChatParameters]
+    ) -> Shape:
+        """An answer that is held to this class's JSON schema. The model is not shown the schema."""
+        schema = {"name": shape.__name__, "schema": shape.model_json_schema()}
+        parameters["response_format"] = {"type": "json_schema", "json_schema": schema}
+        reply = await self.chat(messages, **parameters)
+        if reply.finish_reason == "length":
+            cut = f"The answer was cut before it was a whole {shape.__name__}. Raise max_tokens."
+            raise RequestError(cut, 200, reply.model_dump())
+        try:
+            return shape.model_validate_json(reply.text)
+        except ValidationError as error:
+            raise RequestError(f"The answer has {error}", 200, reply.model_dump()) from error
+
+    async def complete(
+        self, prompt: Prompt, **parameters: Unpack[CompletionParameters]
+    ) -> Completion:
+        """Continue a text or its tokens, with no chat template."""
+        body = {"prompt": prompt, **checked(parameters, CompletionParameters)}
+        return await self._post("/completion", body, Completion.model_validate)
+
+    def stream_complete(
+        self, prompt: Prompt, **parameters: Unpack[CompletionParameters]
+    ) -> contextlib.AbstractAsyncContextManager[Stream[CompletionChunk, Completion]]:
+        body = {"prompt": prompt, **checked(parameters, CompletionParameters)}
+        return self._stream("/completion", body, CompletionChunk, joined_completion)
+
+    async def infill(
+        self,
+        prefix: str,
+        suffix: str,
+        *,
+        files: Mapping[str, str] | None = None,
+        **parameters: Unpack[CompletionParameters],
+    ) -> Completion:
+        """The text between these two. `files` gives further context, by file name."""
+        context = [{"filename": name, "text": text} for name, text in (files or {}).items()]
+        body = {"input_prefix": prefix, "input_suffix": suffix, "input_extra": context}
+        body |= checked(parameters, CompletionParameters)
+        return await self._post("/infill", body, Completion.model_validate)
+
+    async def embed(
+        self, texts: str | Sequence[Prompt], *, model: str | None = None
+    ) -> replies.Embeddings:
+        body = {"input": texts, "model": model}
+        return await self._post("/v1/embeddings", body, replies.Embeddings.model_validate)
+
+    async def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        top_n: int | None = None,
+        model: str | None = None,
+    ) -> replies.Ranking:
+        body = {"query": query, "documents": documents, "top_n": top_n, "model": model}
+        return await self._post("/v1/rerank", body, replies.Ranking.model_validate)
+
+    # Tokens and templates
+
+    async def tokenize(
+        self,
+        text: str,
+        *,
+        add_special: bool = False,
+        parse_special: bool = True,
+        model: str | None = None,
+    ) -> list[int]:
+        body = {"content": text, "add_special": add_special, "parse_special": parse_special}
+        return await self._post("/tokenize", body | {"model": model}, _field("tokens", list))
+
+    async def detokenize(self, tokens: Sequence[int], *, model: str | None = None) -> str:
+        body = {"tokens": list(tokens), "model": model}
+        return await self._post("/detokenize", body, _field("content", str))
+
+    async def apply_template(self, messages: Messages, **parameters: Unpack[Templating]) -> str:
+        body = {"messages": as_json(messages), **checked(parameters, Templating)}
+        return await self._post("/apply-template", body, _field("prompt", str))
+
+    async def count_tokens(self, messages: Messages, **parameters: Unpack[Templating]) -> int:
+        """How much of the context this chat's prompt would take."""
+        body = {"messages": as_json(messages), **checked(parameters, Templating)}
+        route = "/v1/chat/completions/input_tokens"
+        return await self._post(route, body, _field("input_tokens", int))
+
+    # The server's state
+
+    async def models(self) -> list[replies.ModelInfo]:
+        return await self._call("GET", "/v1/models", _each(replies.ModelInfo, "data"))
+
+    async def props(self, *, model: str | None = None) -> replies.Props:
+        return await self._call("GET", "/props", replies.Props.model_validate, self._for(model))
+
+    async def slots(self, *, model: str | None = None) -> list[replies.Slot]:
+        return await self._call("GET", "/slots", _each(replies.Slot), self._for(model))
+
+    async def save_slot(
+        self, slot: int, filename: str, *, model: str | None = None
+    ) -> replies.SlotAction:
+        return await self._slot_action("save", slot, model, {"filename": filename})
+
+    async def restore_slot(
+        self, slot: int, filename: str, *, model: str | None = None
+    ) -> replies.SlotAction:
+        return await self._slot_action("restore", slot, model, {"filename": filename})
+
+    async def erase_slot(self, slot: int, *, model: str | None = None) -> replies.SlotAction:
+        return await self._slot_action("erase", slot, model, {})
+
+    async def lora_adapters(self, *, model: str | None = None) -> list[replies.Adapter]:
+        return await self._call("GET", "/lora-adapters", _each(replies.Adapter), self._for(model))
+
+    async def set_lora_adapters(
+        self, scales: Mapping[int, float], *, model: str | None = None
+    ) -> None:
+        """For all requests, by each adapter's id. One that is left out gets the scale 0."""
+        body = [{"id": adapter, "scale": scale} for adapter, scale in scales.items()]
+        await self.request("POST", "/lora-adapters", json=body, params=self._for(model))
+
+    async def metrics(self) -> list[replies.Sample]:
+        lines = (await self.request("GET", "/metrics")).text.split("\n")
+        # Without their types, so that the parser renames no counter.
+        text = "\n".join(line for line in lines if not line.startswith("#"))
+        return [
+            replies.Sample(name=sample.name, labels=sample.labels, value=sample.value)
+            for family in text_string_to_metric_families(text)
+            for sample in family.samples
+        ]
+
+    # llamasup's own
+
+    async def status(self) -> replies.Status:
+        return await self._own("GET", "status", replies.Status.model_validate, {})
+
+    async def logs(
+        self, model: str | None = None, *, after: int = 0, limit: int = 1000
+    ) -> list[replies.LogEntry]:
+        """The latest entries, of those whose number is above `after`."""
+        query = {"after": after, "limit": limit, **({"model": model} if model else {})}
+        return await self._own("GET", "logs", _each(replies.LogEntry, "entries"), query)
+
+    async def reload(self, *, dry_run: bool = False) -> replies.Changes:
+        """Have the server read its config again."""
+        return await self._own(
+            "POST", "reload", replies.Changes.model_validate, {"dry_run": dry_run}
+        )
+
+    async def load(self, model: str | None = None) -> replies.ModelStatus:
+        return await self._own("POST", "load", replies.ModelStatus.model_validate, self._for(model))
+
+    async def unload(self, model: str | None = None) -> replies.ModelStatus:
+        """Once its running requests are done. The next request loads it again."""
+        read = replies.ModelStatus.model_validate
+        return await self._own("POST", "unload", read, self._for(model))
+
+    def _for(self, model: str | None) -> dict[str, Any]:
+        return {"model": name} if (name := model or self.model) else {}
+
+    def _body(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        named = {**fields, **self._for(fields.get("model"))}
+        return {name: value for name, value in named.items() if value is not None}
+
+    async def _call(
+        self,
+        method: str,
+        path: str,
+        read: Callable[[Any], Result],
+        query: Mapping[str, Any] | None = None,
+        body: object = None,
+    ) -> Result:
+        response = await self.request(method, path, params=query, json=body)
+        try:
+            return read(response.json())
+        except (ValueError, KeyError, TypeError) as error:
+            advice = "Check that the address is that of llamasup or llama-server."
+            text = f"The answer to {path} has an unknown shape. {advice}"
+            raise RequestError(text, response.status_code, response.text) from error
+
+    async def _post(
+        self, path: str, body: Mapping[str, Any], read: Callable[[Any], Result]
+    ) -> Result:
+        return await self._call("POST", path, read, body=self._body(body))
+
+    async def _own(
+        self, method: str, name: str, read: Callable[[Any], Result], query: Mapping[str, Any]
+    ) -> Result:
+        try:
+            return await self._call(method, f"/llamasup/{name}", read, query)
+        except RequestError as error:
+            if error.status == 404 and "model" not in error.message:
+                text = f"{self._connection.url} is not llamasup, and only that has {name}."
+                raise RequestError(text, error.status, error.body) from None
+            raise
+
+    async def _slot_action(
+        self, action: str, slot: int, model: str | None, body: object
+    ) -> replies.SlotAction:
+        query = {"action": action, **self._for(model)}
+        read = replies.SlotAction.model_validate
+        return await self._call("POST", f"/slots/{slot:d}", read, query, body)
+
+    @contextlib.asynccontextmanager
+    async def _stream(
+        self,
+        path: str,
+        body: Mapping[str, Any],
+        chunk: Callable[[dict[str, Any]], Chunk],
+        join: Callable[[Sequence[Chunk]], Whole],
+    ) -> AsyncIterator[Stream[Chunk, Whole]]:
+        fields = self._body({**body, "stream": True})
+        response = await self._connection.send("POST", path, stream=True, json=fields)
+        async with (
+            contextlib.aclosing(response),
+            contextlib.aclosing(Stream(response, chunk, join)) as stream,
+        ):
+            yield stream
+
+
+def _field(name: str, kind: Callable[[Any], Result]) -> Callable[[Any], Result]:
+    return lambda reply: kind(reply[name])
+
+
+def _each(shape: type[Shape], name: str | None = None) -> Callable[[Any], list[Shape]]:
+    return lambda reply: [shape.model_validate(one) for one in (reply[name] if name else reply)]

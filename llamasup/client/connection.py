@@ -1,0 +1,133 @@
+"""Reaching a server, and turning whatever goes wrong into one of our errors."""
+
+import functools
+import ipaddress
+import os
+import ssl
+from collections.abc import Callable
+from typing import Any
+
+import httpx
+
+from llamasup.errors import (
+    ContextExceededError,
+    InputError,
+    RequestError,
+    UnauthorizedError,
+    UnavailableError,
+)
+
+DEFAULT_URL = "http://127.0.0.1:8080"
+# Nothing comes while a request waits for a slot, a load or a long prompt.
+DEFAULT_TIMEOUT = httpx.Timeout(3600, connect=10, write=600)
+# llama-server closes a connection after five idle seconds.
+_LIMITS = httpx.Limits(max_connections=1000, max_keepalive_connections=20, keepalive_expiry=2)
+
+Key = str | Callable[[], str | None] | None
+
+
+class Connection:
+    def __init__(
+        self,
+        url: str,
+        api_key: Key,
+        timeout: float | httpx.Timeout | None,
+        verify: bool | ssl.SSLContext,
+        socket: str | os.PathLike[str] | None,
+    ) -> None:
+        if url.endswith(".sock") and "://" not in url:
+            url, socket = "http://localhost", url
+        try:
+            address = httpx.URL(url if "://" in url else f"http://{url}")
+        except httpx.InvalidURL:
+            address = httpx.URL()
+        if address.scheme not in ("http", "https") or not address.host:
+            raise InputError(f"{url!r} is no server's address. Write it as {DEFAULT_URL}.")
+        # The openai SDK's base URL has a /v1, and most of our routes are beside that.
+        self.url = str(address).rstrip("/").removesuffix("/v1")
+        self._socket = socket and os.fspath(socket)
+        self._key = os.environ.get("LLAMA_API_KEY") if api_key is None else api_key
+        self._timeout = timeout
+        self._verify = verify if address.scheme == "https" else False  # loading the CAs is slow
+        self._is_local = bool(socket) or _is_loopback(address.host)
+        self._is_closed = False
+
+    @functools.cached_property
+    def _http(self) -> httpx.AsyncClient:
+        transport = None
+        if self._socket:
+            transport = httpx.AsyncHTTPTransport(self._verify, uds=self._socket, limits=_LIMITS)
+        return httpx.AsyncClient(
+            base_url=self.url,
+            headers={"accept-encoding": "identity"},
+            timeout=self._timeout,
+            limits=_LIMITS,
+            verify=self._verify,
+            transport=transport,
+            trust_env=not self._is_local,  # an HTTP_PROXY is for other machines
+        )
+
+    async def send(
+        self, method: str, path: str, *, stream: bool = False, **parts: Any
+    ) -> httpx.Response:
+        """The response, if it is no error. A streamed one must be closed."""
+        if self._is_closed:
+            raise UnavailableError("This client is closed. Use it inside its `async with`.")
+        if not httpx.URL(path).is_relative_url:
+            raise InputError(f"{path!r} is not a route. Write it as /props.")
+        try:
+            request = self._http.build_request(method, path, **parts)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"The request cannot be sent as it is: {error}.") from error
+        if key := self._key() if callable(self._key) else self._key:
+            request.headers.setdefault("authorization", f"Bearer {key.strip()}")
+        try:
+            response = await self._http.send(request, stream=stream)
+            if response.is_error:
+                await response.aread()
+        except httpx.RequestError as error:
+            raise UnavailableError(self._explain(error)) from error
+        if response.is_error:
+            raise error_from(_body(response), response.status_code)
+        return response
+
+    async def close(self) -> None:
+        self._is_closed = True
+        if "_http" in vars(self):
+            await self._http.aclose()
+
+    def _explain(self, error: httpx.RequestError) -> str:
+        where, cause = self._socket or self.url, str(error) or type(error).__name__
+        if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
+            return f"Nothing answers at {where} ({cause}). Start the server, or check the address."
+        if isinstance(error, httpx.TimeoutException):
+            return f"{where} did not answer in time ({cause}). Raise the timeout."
+        return f"The connection to {where} broke before the answer was whole ({cause}). Ask again."
+
+
+def error_from(
+    body: Any, status: int | None = None, default: type[RequestError] = RequestError
+) -> RequestError:
+    """`status` is None for an error inside a stream."""
+    error = body.get("error", body) if isinstance(body, dict) else body
+    fields = error if isinstance(error, dict) else {"message": error}
+    message = str(fields.get("message") or "").strip() or f"The server answered status {status}."
+    if fields.get("type") == "exceed_context_size_error":
+        counts = fields.get("n_prompt_tokens"), fields.get("n_ctx")
+        return ContextExceededError(message, status, body, *counts)
+    kinds = {401: UnauthorizedError, 502: UnavailableError, 503: UnavailableError}
+    return kinds.get(status or 0, default)(message, status, body)
+
+
+def _body(response: httpx.Response) -> Any:
+    try:
+        return response.json()
+    except ValueError:
+        return response.text[:1000]
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

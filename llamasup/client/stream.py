@@ -1,0 +1,99 @@
+"""Reading a streamed answer to its proper end, or raising."""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from typing import Any, Generic, TypeVar
+
+import httpx
+from pydantic_core import from_json
+
+from llamasup.client.connection import error_from
+from llamasup.errors import StreamCutError
+
+MAX_LINE_BYTES = 64 << 20
+
+Chunk = TypeVar("Chunk")
+Whole = TypeVar("Whole")
+
+
+class EventParser:
+    """Bytes in, however they are split, and events out. llama-server writes each on one line."""
+
+    def __init__(self) -> None:
+        self.has_ended = False
+        self.error: object = None  # the event that ended it, if that was an error
+        self._rest = bytearray()
+
+    def feed(self, data: bytes) -> list[dict[str, Any]]:
+        lines = data.split(b"\n")
+        if self._rest and len(lines) > 1:
+            lines[0] = bytes(self._rest) + lines[0]
+            self._rest.clear()
+        self._rest += lines.pop()
+        if len(self._rest) > MAX_LINE_BYTES:
+            raise ValueError(f"an event is over {MAX_LINE_BYTES >> 20} MiB")
+        events = []
+        for line in lines:
+            if not line.startswith((b"data:", b"error:")) or self.has_ended:
+                continue
+            field, _, payload = line.partition(b":")
+            if payload.rstrip() in (b" [DONE]", b"[DONE]"):
+                self.has_ended = True
+            elif not isinstance(event := from_json(payload), dict):
+                continue  # a null marks the start of a further prompt
+            elif field == b"error" or "error" in event:
+                self.has_ended, self.error = True, event if "error" in event else {"error": event}
+            else:
+                self.has_ended = event.get("stop") is True
+                events.append(event)
+        return events
+
+
+class Stream(Generic[Chunk, Whole]):
+    """Iterate over it for the chunks."""
+
+    def __init__(
+        self,
+        response: httpx.Response,
+        chunk: Callable[[dict[str, Any]], Chunk],
+        join: Callable[[Sequence[Chunk]], Whole],
+    ) -> None:
+        self._join = join
+        self._seen: list[Chunk] = []
+        self._is_whole = False
+        self._chunks = self._read(response, chunk)
+
+    def __aiter__(self) -> AsyncIterator[Chunk]:
+        return self._chunks
+
+    async def __anext__(self) -> Chunk:
+        return await anext(self._chunks)
+
+    async def reply(self) -> Whole:
+        """Read what is left, and join all the chunks into what the plain call returns."""
+        async for _ in self._chunks:
+            pass
+        if not self._is_whole:
+            raise StreamCutError("The stream was left or cut before its end, so it has no reply.")
+        return self._join(self._seen)
+
+    async def aclose(self) -> None:
+        await self._chunks.aclose()
+
+    async def _read(
+        self, response: httpx.Response, make: Callable[[dict[str, Any]], Chunk]
+    ) -> AsyncGenerator[Chunk]:
+        parser = EventParser()
+        try:
+            async for data in response.aiter_raw():
+                for event in parser.feed(data):
+                    self._seen.append(chunk := make(event))
+                    yield chunk
+        except (httpx.TransportError, ValueError) as error:
+            if not parser.has_ended:
+                cause = str(error) or type(error).__name__
+                raise StreamCutError(f"The stream broke off ({cause}). Ask again.") from error
+        if parser.error:
+            raise error_from(parser.error, default=StreamCutError)
+        if not parser.has_ended:
+            raise StreamCutError("The stream ended before the answer did. Ask again.")
+        self._is_whole = True

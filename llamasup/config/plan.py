@@ -1,0 +1,224 @@
+"""From a config to a plan for every model, with all the faults of all of them at once."""
+
+import contextlib
+import dataclasses
+import functools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from llamasup import machine
+from llamasup.binary.locate import Binary, describe, find_server, obtain_server
+from llamasup.checks.access import Access
+from llamasup.checks.budget import MODELS, Budget, total
+from llamasup.checks.kinds import Kind, kind_of
+from llamasup.checks.needs import Memory, estimated_needs, memory_name
+from llamasup.checks.plan import Draft, Plan, complete, make_draft
+from llamasup.config.config import Entry, Reading
+from llamasup.config.document import Keys
+from llamasup.config.policy import Policy
+from llamasup.errors import InputError, ServerError
+from llamasup.events import Event, Level, Listener, Notice
+from llamasup.options.model import FIELD_BY_SPELLING, Options
+from llamasup.options.readers import shown_size
+from llamasup.options.roles import PROXY
+from llamasup.options.settings import HOST, NAMES, OF_A_MODEL, Settings
+from llamasup.options.words import NO_MODEL
+
+
+@dataclass(frozen=True)
+class ModelPlan:
+    name: str
+    policy: Policy
+    replicas: tuple[Plan, ...]
+
+    @property
+    def kind(self) -> Kind:
+        return kind_of(self.replicas[0].options)
+
+    @functools.cached_property
+    def estimates(self) -> list[Memory]:
+        return [estimated_needs(replica) for replica in self.replicas]
+
+    @property
+    def needs(self) -> Memory:
+        return total([*self.estimates, Memory({MODELS: 1})])
+
+    def runs_the_same_as(self, other: "ModelPlan") -> bool:
+        return len(self.replicas) == len(other.replicas) and all(
+            map(Plan.runs_the_same_as, self.replicas, other.replicas)
+        )
+
+
+@dataclass(frozen=True)
+class FleetPlan:
+    models: tuple[ModelPlan, ...]
+    options: Options  # of which only the proxy's and the log's count
+    settings: Settings
+    access: Access
+    is_single: bool  # `run`: it answers to any name, and the server ends if its model does
+
+    @property
+    def limits(self) -> dict[str, int]:
+        count = {MODELS: self.settings.max_loaded} if self.settings.max_loaded else {}
+        return {**self.settings.memory, **count}
+
+    def settings_changed_from(self, old: "FleetPlan") -> list[str]:
+        """Of those that belong to no model."""
+        pairs = [
+            *((name, self.settings, old.settings) for name in NAMES - OF_A_MODEL),
+            *((name, self.options, old.options) for name in PROXY),
+        ]
+        names = {name for name, one, other in pairs if getattr(one, name) != getattr(other, name)}
+        names |= {"api_key"} if self.access.keys != old.access.keys else set()
+        return sorted(name.replace("_", "-") for name in names)
+
+    def capacity(self) -> dict[str, int]:
+        """What the machine has free: the host's memory now, and each GPU's at the checks."""
+        gpus = {
+            memory_name(replica, gpu.name): gpu.free
+            for model in self.models
+            for replica in model.replicas
+            for gpu in replica.placement.gpus
+        }
+        return gpus | {HOST: machine.available_memory()}
+
+
+def fleet_of_one(plan: Plan) -> FleetPlan:
+    name = plan.options.alias[0] if plan.options.alias else plan.model.stem
+    model = ModelPlan(name, Policy(pinned=True), (plan,))
+    fleet = FleetPlan((model,), plan.options, plan.settings, plan.access, is_single=True)
+    if faults := [fault for _, fault in _budget_faults(fleet)]:
+        raise InputError(*faults)
+    return fleet
+
+
+def plan_fleet(reading: Reading, listener: Listener) -> FleetPlan:
+    """Check every model, and only then fetch any."""
+    return _Planner(reading, listener).plan()
+
+
+def memory_warnings(fleet: FleetPlan, capacity: Mapping[str, int]) -> Iterator[Notice]:
+    for name, limit in fleet.settings.memory.items():
+        if limit > capacity.get(name, limit):
+            free = f"{shown_size(capacity[name])} of {name} memory is free"
+            yield Notice(f"memory allows {shown_size(limit)}, but only {free}.", Level.WARNING)
+    for model in fleet.models:
+        for name, free_bytes in capacity.items():
+            if model.needs[name] > free_bytes:
+                text = (
+                    f"The model needs about {shown_size(model.needs[name])} of {name} memory, and "
+                    f"{shown_size(free_bytes)} is free. It loads alone, and may be slow or fail."
+                )
+                yield Notice(text, Level.WARNING, model=model.name)
+
+
+def _budget_faults(fleet: FleetPlan) -> Iterator[tuple[str | None, str]]:
+    """Each with the model that it concerns."""
+    budget = Budget(fleet.limits, {})
+    known = fleet.capacity()
+    for name in fleet.settings.memory.keys() - known.keys():
+        yield None, f"memory names {name}, which no model can use. Choose from {', '.join(known)}."
+    faults = 0
+    for model in fleet.models:
+        pinned = (one.needs for one in fleet.models if one.policy.pinned and one is not model)
+        # A model that is too large by itself is at fault, not those whose room it takes.
+        fitting = (needs for needs in pinned if not budget.shortages(needs))
+        if refusal := budget.refusal(model.needs, total(fitting)):
+            faults += 1
+            yield model.name, refusal
+    first = [model for model in fleet.models if model.policy.preload or model.policy.pinned]
+    if not faults and (short := budget.shortages(total(model.needs for model in first))):
+        limit = "max-loaded" if MODELS in short else "memory"
+        names = ", ".join(model.name for model in first)
+        yield None, f"{limit} has no room for {names} at once. Raise it, or preload fewer models."
+
+
+class _Planner:
+    def __init__(self, reading: Reading, listener: Listener) -> None:
+        self._reading = reading
+        self._listener = listener
+        self._faults = dict.fromkeys(reading.faults)  # a fault of [defaults] is told once
+        self._failures: list[ServerError] = []
+        self._binaries: dict[object, Binary] = {}
+        self._said: set[str] = set()
+
+    def plan(self) -> FleetPlan:
+        reading = self._reading
+        drafts = [self._drafts(entry) for entry in reading.entries]
+        self._raise()
+        models = []
+        for entry, some in zip(reading.entries, drafts, strict=True):
+            with self._noting(entry):
+                tell = functools.partial(self._tell, entry.name)
+                plans = tuple(complete(draft, tell, recognise=True) for draft in some)
+                models.append(ModelPlan(entry.name, entry.policy, plans))
+        self._raise()
+        accesses = [model.replicas[0].access for model in models]
+        access = dataclasses.replace(
+            accesses[0],
+            local_origins=all(one.local_origins for one in accesses),
+            public_assets=False,
+        )
+        fleet = FleetPlan(tuple(models), reading.options, reading.settings, access, is_single=False)
+        for name, fault in _budget_faults(fleet):
+            keys = ("models", name) if name else _keys_of(fault, reading.keys, ())
+            self._faults[reading.document.place(keys) + fault] = None
+        self._raise()
+        return fleet
+
+    def _drafts(self, entry: Entry) -> Sequence[Draft]:
+        envs = entry.policy.env
+        with self._noting(entry):
+            if self._faults and find_server(entry.settings.server) is None:
+                return []  # nobody should wait for a build to learn of a typo
+            path = obtain_server(entry.settings.server, functools.partial(self._tell, None))
+            drafts = [
+                make_draft(entry.options, self._binary(path, env), entry.settings, env=env)
+                for env in envs
+            ]
+            return drafts * (entry.policy.replicas // len(envs))
+        return []
+
+    def _binary(self, path: Path, env: Mapping[str, str]) -> Binary:
+        key = path, frozenset(env.items())
+        if key not in self._binaries:
+            self._binaries[key] = describe(path, env)
+        return self._binaries[key]
+
+    def _tell(self, name: str | None, event: Event) -> None:
+        """A warning of the proxy's or the binary's would otherwise come once for each model."""
+        if isinstance(event, Notice):
+            if event.text in self._said:
+                return
+            self._said.add(event.text)
+        self._listener(dataclasses.replace(event, model=name))
+
+    @contextlib.contextmanager
+    def _noting(self, entry: Entry) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            for fault in error.faults:
+                if fault != NO_MODEL:  # the reading has said so
+                    keys = _keys_of(fault, entry.keys, ("models", entry.name))
+                    self._faults[self._reading.document.place(keys) + fault] = None
+        except ServerError as error:
+            self._failures.append(ServerError(f"[models.{entry.name}] {error}"))
+
+    def _raise(self) -> None:
+        """Wrong input comes first, as no retry can mend it."""
+        if self._faults:
+            raise InputError(*self._faults)
+        if self._failures:
+            raise self._failures[0]
+
+
+def _keys_of(fault: str, keys: Mapping[str, Keys], otherwise: Keys) -> Keys:
+    """Of the first option that the fault names and the config sets."""
+    for word in re.findall(r"^The model|^memory|^max-loaded|(?<!\S)--[\w-]+", fault):
+        field = FIELD_BY_SPELLING.get(word) or word.split()[-1].lstrip("-").replace("-", "_")
+        if field in keys:
+            return keys[field]
+    return otherwise

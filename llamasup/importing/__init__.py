@@ -1,0 +1,1 @@
+"""Writing our config from llama-swap's, or from llama-server's presets."""

@@ -1,0 +1,121 @@
+"""/metrics: our own figures, and each running worker's, labelled by model."""
+
+import asyncio
+import contextlib
+import re
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from llamasup.checks.budget import MODELS
+from llamasup.events import Event, State, WorkerDied, WorkerReady
+from llamasup.supervisor.fleet import Fleet
+from llamasup.supervisor.replica import Replica
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+SCRAPE_SECONDS = 2
+_BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+_SAMPLE = re.compile(r"([\w:]+)(?:\{(.*)\})? (.*)")
+
+
+class Metrics:
+    """A `Listener`, which also counts requests."""
+
+    def __init__(self) -> None:
+        self._registry = CollectorRegistry()
+        self._requests = self._counter("requests", "Requests that have ended", "route", "status")
+        self._restarts = self._counter("restarts", "Workers that died and were replaced", "cause")
+        self._waits = self._histogram("wait", "From a request's body to its worker")
+        self._first_bytes = self._histogram("first_byte", "From a request's body to its answer")
+        self._loads = self._histogram("load", "From a worker's start to its readiness")
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, WorkerDied):
+            self._restarts.labels(event.model, event.cause).inc()
+        elif isinstance(event, WorkerReady):
+            self._loads.labels(event.model).observe(event.seconds)
+
+    def count(
+        self, model: str, route: str, status: int, wait: float | None, first_byte: float | None
+    ) -> None:
+        self._requests.labels(model, route, status).inc()
+        if wait is not None:
+            self._waits.labels(model).observe(wait)
+        if first_byte is not None:
+            self._first_bytes.labels(model).observe(first_byte)
+
+    async def text(self, fleet: Fleet) -> bytes:
+        replicas = {
+            f'model="{_escaped(name)}",replica="{index}"': replica
+            for name, model in fleet.models.items()
+            for index, replica in enumerate(model.replicas)
+        }
+        texts = await asyncio.gather(*map(_scrape, replicas.values()))
+        theirs = _merged(dict(zip(replicas, texts, strict=True)))
+        return generate_latest(self._registry) + generate_latest(_Gauges(fleet)) + theirs.encode()
+
+    def _counter(self, name: str, text: str, *labels: str) -> Counter:
+        return Counter(f"llamasup_{name}", text, ["model", *labels], registry=self._registry)
+
+    def _histogram(self, name: str, text: str) -> Histogram:
+        name = f"llamasup_{name}_seconds"
+        return Histogram(name, text, ["model"], registry=self._registry, buckets=_BUCKETS)
+
+
+class _Gauges(Collector):
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+
+    def collect(self) -> Iterator[Metric]:
+        states = _gauge("model_state", "1 for the state that a model is in", "model", "state")
+        running = _gauge("requests_running", "Requests that have a replica", "model")
+        waiting = _gauge("requests_waiting", "Requests that wait for a load", "model")
+        held = _gauge("memory_bytes", "What a model holds of the budget", "model", "memory")
+        room = _gauge("memory_budget_bytes", "What all models may hold", "memory")
+        for name, model in self._fleet.models.items():
+            for state in State:
+                states.add_metric([name, state], model.state is state)
+            running.add_metric([name], model.running)
+            waiting.add_metric([name], len(model.line))
+            for memory, size in model.holds.items():
+                if memory != MODELS:
+                    held.add_metric([name, memory], size)
+        for memory, size in self._fleet.scheduler.budget.room.items():
+            if memory != MODELS:
+                room.add_metric([memory], size)
+        yield from (states, running, waiting, held, room)
+
+
+def _gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
+    return GaugeMetricFamily(f"llamasup_{name}", text, labels=labels)
+
+
+async def _scrape(replica: Replica) -> str:
+    # Only the pin is known to answer without waking.
+    may_wake = (replica.plan.options.sleep_idle_seconds or 0) > 0 and not (
+        replica.plan.binary.manifest or replica.users
+    )
+    if replica.worker and replica.gate.is_serving and not may_wake:
+        with contextlib.suppress(OSError):
+            return await replica.worker.get("/metrics", SCRAPE_SECONDS)
+    return ""
+
+
+def _merged(texts: dict[str, str]) -> str:
+    """Each text under its labels. A metric's lines have to stand together."""
+    families: dict[str, dict[str, None]] = {}
+    for labels, text in texts.items():
+        for line in text.splitlines():
+            if line.startswith(("# HELP ", "# TYPE ")):
+                families.setdefault(line.split()[2], {})[line] = None
+            elif sample := _SAMPLE.fullmatch(line):
+                name, own, value = sample.groups()
+                labelled = f"{name}{{{labels}{',' + own if own else ''}}} {value}"
+                families.setdefault(name, {})[labelled] = None
+    return "".join(f"{line}\n" for lines in families.values() for line in lines)
+
+
+def _escaped(name: str) -> str:
+    return name.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")

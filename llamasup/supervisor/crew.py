@@ -1,0 +1,69 @@
+"""The replicas of one load of a model, which start and stop together."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+
+from llamasup.checks.budget import total
+from llamasup.checks.needs import Memory
+from llamasup.checks.plan import Plan
+from llamasup.errors import ServerError
+from llamasup.events import Listener
+from llamasup.supervisor.affinity import Affinity
+from llamasup.supervisor.replica import Replica
+from llamasup.tasks import all_of
+
+
+class Crew:
+    def __init__(
+        self,
+        plans: Sequence[Plan],
+        needs: Sequence[Memory],
+        cache_ram: int,
+        listener: Listener,
+        on_change: Callable[[], None],
+    ) -> None:
+        self.replicas = [
+            Replica(plan, its_needs, cache_ram, listener, on_change)
+            for plan, its_needs in zip(plans, needs, strict=True)
+        ]
+        self.affinity = Affinity(self.replicas)
+
+    @property
+    def holds(self) -> Memory:
+        return total(replica.holds for replica in self.replicas)
+
+    @property
+    def is_idle(self) -> bool:
+        return not any(replica.users for replica in self.replicas)
+
+    @property
+    def is_serving(self) -> bool:
+        return any(replica.gate.is_serving for replica in self.replicas)
+
+    @property
+    def failure(self) -> ServerError | None:
+        """Once we have given up on all of them."""
+        failures = [replica.failure for replica in self.replicas]
+        return failures[0] if all(failures) else None
+
+    def inherit_adapter_scales(self, earlier: "Crew") -> None:
+        old, new = earlier.replicas[0], self.replicas[0].plan.options
+        if (new.lora, new.lora_scaled) == (old.plan.options.lora, old.plan.options.lora_scaled):
+            for replica in self.replicas:
+                replica.adapter_scales = old.adapter_scales
+
+    async def share_adapter_scales(self, source: Replica) -> None:
+        """A client has set them on one replica, and means the model."""
+        others = [replica for replica in self.replicas if replica is not source]
+        for replica in others:
+            replica.adapter_scales = source.adapter_scales
+        await all_of(*(replica.set_adapter_scales() for replica in others))
+
+    async def start(self) -> None:
+        await all_of(*(replica.start() for replica in self.replicas))
+
+    async def save_prompts(self) -> None:
+        await all_of(*(replica.save_prompts() for replica in self.replicas))
+
+    async def stop(self) -> None:
+        await asyncio.gather(*(replica.stop() for replica in self.replicas))
