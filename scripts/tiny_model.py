@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 WORDS = ["▁red", "▁green", "▁blue", "▁cat", "▁dog", "▁sun", "▁moon", "▁sea"]
 TOOL_CALL, TOOL_CALL_ID = "<tool_call>\n", 259  # said only when a logit bias asks for it
+FILL_IN_IDS = {"pre": 248, "suf": 249, "mid": 250}  # bytes that no UTF-8 text has
 WIDTH, LAYERS = 128, 2
 TRAINED_CONTEXT = 32768
 
@@ -44,6 +45,8 @@ def write_tiny_model(
     writer.add_token_types(kinds + [kind.NORMAL] * len(WORDS))
     writer.add_bos_token_id(1)
     writer.add_eos_token_id(2)
+    for part, token in FILL_IN_IDS.items():
+        writer.add_uint32(f"tokenizer.ggml.fim_{part}_token_id", token)
     writer.add_add_space_prefix(False)
 
     random = np.random.default_rng(seed)
@@ -80,6 +83,38 @@ def write_tiny_adapter(path: Path) -> Path:
     writer.add_string("adapter.type", "lora")
     writer.add_tensor("blk.0.attn_q.weight.lora_a", np.ones((1, WIDTH), np.float32))
     writer.add_tensor("blk.0.attn_q.weight.lora_b", np.ones((WIDTH, 1), np.float32))
+    _write(writer)
+    return path
+
+
+def write_tiny_projector(path: Path) -> Path:
+    """Gives it eyes: a picture becomes four tokens."""
+    width, side, patch = 32, 16, 8
+    writer = gguf.GGUFWriter(path, "clip")
+    writer.add_bool("clip.has_vision_encoder", True)
+    writer.add_string("clip.projector_type", "mlp")
+    sizes = {"image_size": side, "patch_size": patch, "block_count": 1, "attention.head_count": 1}
+    widths = dict.fromkeys(("embedding_length", "feed_forward_length", "projection_dim"), width)
+    for key, size in (sizes | widths).items():
+        writer.add_uint32(f"clip.vision.{key}", size)
+    writer.add_float32("clip.vision.attention.layer_norm_epsilon", 1e-5)
+    for key in ("image_mean", "image_std"):
+        writer.add_array(f"clip.vision.{key}", [0.5] * 3)
+    layer = ("attn_q", "attn_k", "attn_v", "attn_out", "ffn_up", "ffn_down")
+    shapes: dict[str, tuple[int, ...]] = {
+        "v.class_embd": (width,),
+        "v.patch_embd.weight": (width, 3, patch, patch),
+        "v.position_embd.weight": ((side // patch) ** 2 + 1, width),
+        **{f"v.blk.0.{name}.weight": (width, width) for name in layer},
+        **{f"v.blk.0.{name}.weight": (width,) for name in ("ln1", "ln2")},
+        "mm.0.weight": (WIDTH, width),
+        "mm.0.bias": (WIDTH,),
+        "mm.2.weight": (WIDTH, WIDTH),
+        "mm.2.bias": (WIDTH,),
+    }
+    random = np.random.default_rng(0)
+    for name, shape in shapes.items():
+        writer.add_tensor(name, random.standard_normal(shape).astype(np.float32) / 10)
     _write(writer)
     return path
 

@@ -1,6 +1,8 @@
 import contextlib
 import functools
 import os
+import shutil
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,7 @@ from llamasup.binary.backend import Backend
 from llamasup.binary.build import BuildRequest, build
 from llamasup.binary.locate import describe
 from llamasup.binary.pin import load_pin
+from llamasup.binary.source import prepare_source
 from llamasup.checks.plan import plan_command
 from llamasup.cli.console import Console
 from llamasup.errors import InputError
@@ -129,3 +132,37 @@ def build_name(request):
 def binary(binaries, build_name):
     """Each of the eight builds in turn."""
     return binaries(build_name)
+
+
+@pytest.fixture(scope="session")
+def hub_model():
+    """The file of a real small model, converted into the user's cache the first time."""
+    return functools.cache(lambda name: plan_command([f"hf:{name}"], lambda _: None).model)
+
+
+@pytest.fixture(scope="session")
+def embedder(hub_model):
+    return hub_model("sentence-transformers/all-MiniLM-L6-v2")
+
+
+@pytest.fixture(scope="session")
+def reranker(hub_model):
+    return hub_model("cross-encoder/ms-marco-MiniLM-L6-v2")
+
+
+@pytest.fixture(scope="session")
+def templates():
+    """The chat templates in the pin's tree."""
+    return prepare_source(load_pin(), lambda _: None) / "models" / "templates"
+
+
+@pytest.fixture
+def config(tmp_path, tiny):
+    """Write llamasup.toml, beside a tiny.gguf."""
+    shutil.copy(tiny, tmp_path / "tiny.gguf")
+
+    def write(text):
+        (tmp_path / "llamasup.toml").write_text(textwrap.dedent(text))
+        return tmp_path / "llamasup.toml"
+
+    return write

@@ -1,5 +1,6 @@
 """Driving the real command as a user does."""
 
+import asyncio
 import contextlib
 import os
 import re
@@ -16,9 +17,11 @@ MESSAGES = [{"role": "user", "content": "Hello"}]
 PATIENCE = 60
 
 
-def llamasup(*words, **variables):
+def llamasup(*words, stdin="", cwd=None, **variables):
     command = [*LLAMASUP, *map(str, words)]
-    return subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
+    return subprocess.run(
+        command, input=stdin, cwd=cwd, capture_output=True, text=True, env=os.environ | variables
+    )
 
 
 def until(condition, seconds=PATIENCE):
@@ -28,6 +31,42 @@ def until(condition, seconds=PATIENCE):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
     return result
+
+
+async def eventually(condition, seconds=PATIENCE):
+    """`until`, for a server that runs on the test's own event loop."""
+    async with asyncio.timeout(seconds):
+        while not (result := condition()):
+            await asyncio.sleep(0.005)
+    return result
+
+
+def workers():
+    """Of a server in the test's own process."""
+
+    def is_worker(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return "--host" in process.cmdline()
+
+    return list(filter(is_worker, psutil.Process().children()))
+
+
+@contextlib.contextmanager
+def bare_server(binary, *words):
+    """The URL of a llama-server with nothing in front."""
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    argv = [binary, "--port", port, "--threads", 1, *words]
+    with subprocess.Popen(list(map(str, argv)), stderr=subprocess.DEVNULL) as process:
+
+        def is_ready():
+            with contextlib.suppress(httpx.TransportError):
+                return httpx.get(f"{url}/health", trust_env=False).is_success
+
+        try:
+            until(is_ready)
+            yield url, process
+        finally:
+            process.kill()
 
 
 def is_gone(process):
@@ -47,12 +86,14 @@ def chat(tokens, **more):
 
 
 class Running:
-    """One `llamasup run`, in a process group of its own as under a terminal."""
+    """One `llamasup run` or `serve`, in a process group of its own as under a terminal."""
 
-    def __init__(self, words, files, *, command=LLAMASUP, variables=None, stderr=None, cwd=None):
+    def __init__(
+        self, words, files, *, verb="run", command=LLAMASUP, variables=None, stderr=None, cwd=None
+    ):
         self._out, self._err = files.with_suffix(".out"), files.with_suffix(".err")
         # One thread, so that the tests keep a core for themselves.
-        argv = [*command, "run", "--port", "0", "--threads", "1", *map(str, words)]
+        argv = [*command, verb, "--port", "0", "--threads", "1", *map(str, words)]
         with self._out.open("w") as out, self._err.open("w") as err:
             self.process = subprocess.Popen(
                 argv,
@@ -94,10 +135,14 @@ class Running:
         self.http = httpx.Client(base_url=self.url, timeout=PATIENCE, trust_env=False)
         return self
 
+    @property
+    def worker_socket(self):
+        argv = self.worker.cmdline()
+        return argv[argv.index("--host") + 1]
+
     def direct(self):
         """A client of the worker itself, around the proxy."""
-        argv = self.worker.cmdline()
-        transport = httpx.HTTPTransport(uds=argv[argv.index("--host") + 1])
+        transport = httpx.HTTPTransport(uds=self.worker_socket)
         return httpx.Client(transport=transport, base_url="http://localhost", timeout=PATIENCE)
 
     def busy_slots(self):

@@ -17,8 +17,6 @@ import openai
 import psutil
 import pytest
 
-from llamasup.binary.pin import load_pin
-from llamasup.binary.source import prepare_source
 from llamasup.proxy.exchange import COMPLETED
 from llamasup.supervisor.restarts import Restarts
 from running import MESSAGES, chat, is_gone, until
@@ -102,8 +100,7 @@ def test_a_seed_in_the_options_is_respected(launch, tiny):
     assert last["generation_settings"]["seed"] == 5
 
 
-def test_a_cut_tool_call_keeps_its_id(launch, tiny):
-    templates = prepare_source(load_pin(), print) / "models" / "templates"
+def test_a_cut_tool_call_keeps_its_id(launch, tiny, templates):
     running = launch(tiny, "--chat-template-file", templates / "Qwen-Qwen2.5-7B-Instruct.jinja")
     text = {"type": "string", "pattern": "^[a-z]{1900}$"}
     parameters = {"type": "object", "properties": {"text": text}, "required": ["text"]}

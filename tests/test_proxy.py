@@ -12,8 +12,8 @@ import httpx
 import openai
 import psutil
 import pytest
-from websockets.exceptions import ConnectionClosed, InvalidStatus
-from websockets.sync.client import connect, unix_connect
+from websockets.exceptions import InvalidStatus
+from websockets.sync.client import connect
 
 from llamasup import Options, serve
 from llamasup.proxy import body, protocol
@@ -44,42 +44,6 @@ def test_the_anthropic_sdk_works(served):
         assert client.messages.count_tokens(model="any", messages=MESSAGES).input_tokens > 0
 
 
-@pytest.mark.parametrize(
-    ("method", "path", "request_body"),
-    [
-        ("GET", "/props", {}),
-        ("HEAD", "/props", {}),
-        ("GET", "/lora-adapters", {}),
-        ("GET", "/tools", {}),
-        ("GET", "/no/such%20route?a=%2F", {}),
-        ("GET", "/v1/stream?conv_id=a%20b", {}),
-        ("DELETE", "/v1/stream?conv_id=a", {}),
-        ("POST", "/tokenize", {"json": {"content": "日本 " * 20000}}),
-        ("POST", "/apply-template", {"json": {"messages": MESSAGES}}),
-        ("POST", "/v1/embeddings", {"json": {"input": "a"}}),
-        ("POST", "/v1/audio/transcriptions", {"files": {"file": ("a.wav", b"\0\xff")}}),
-        ("POST", "/slots/0?action=erase", {}),
-        ("POST", CHAT, {"content": b"{not json"}),
-        ("POST", "/completion", {"json": {"prompt": "a" * 40000}}),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_the_answer_is_the_workers_own(served, method, path, request_body):
-    def essence(response):
-        ignored = ("connection", "keep-alive")
-        headers = {name: value for name, value in response.headers.items() if name not in ignored}
-        return response.status_code, headers, response.content
-
-    with served.direct() as direct:
-        expected = essence(direct.request(method, path, **request_body))
-    assert essence(served.http.request(method, path, **request_body)) == expected
-
-
-def test_a_chunked_upload_arrives_whole(served):
-    pieces = iter([b'{"tokens":', b" [100, 101]}"])
-    assert served.http.post("/detokenize", content=pieces).json() == {"content": "ab"}
-
-
 def test_an_offer_of_http2_is_declined_and_the_body_kept(served):
     offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": ""}
     for _ in range(2):  # on one connection
@@ -89,20 +53,8 @@ def test_an_offer_of_http2_is_declined_and_the_body_kept(served):
     assert json.loads(subprocess.check_output(curl)) == {"content": "a"}
 
 
-def test_the_websocket_passes_through(served):
-    def conversation(opened):
-        with opened as websocket:
-            event = json.loads(websocket.recv())
-            with pytest.raises(ConnectionClosed) as closed:
-                websocket.recv()
-        return event["type"], event["error"]["message"], closed.value.rcvd.code
-
-    argv = served.worker.cmdline()
-    expected = conversation(
-        unix_connect(argv[argv.index("--host") + 1], "ws://localhost/v1/realtime")
-    )
+def test_a_websocket_can_be_refused(served):
     address = served.url.replace("http", "ws")
-    assert conversation(connect(f"{address}/v1/realtime", proxy=None)) == expected
     with pytest.raises(InvalidStatus, match="404"):
         connect(f"{address}/nowhere", proxy=None)
     with pytest.raises(InvalidStatus, match="403"):

@@ -4,24 +4,15 @@ import asyncio
 import contextlib
 
 import httpx
-import psutil
 import pytest
 
 import llamasup
 from llamasup import machine
 from llamasup.supervisor import model as models
-from running import chat
+from running import chat, workers
 from tiny_model import write_tiny_model
 
 CHAT = "/v1/chat/completions"
-
-
-def workers():
-    def is_worker(process):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return "--host" in process.cmdline()
-
-    return list(filter(is_worker, psutil.Process().children()))
 
 
 @pytest.fixture

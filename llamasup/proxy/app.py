@@ -72,7 +72,7 @@ class ProxyApp:
                     async with _worker_of(model) as worker:
                         await relay_websocket(scope, receive, send, request.target, worker, reply)
             elif method == "OPTIONS":
-                await reply.whole(200, b"")
+                await reply.whole(200, b"", kind="text/html")  # as llama-server's
             elif handler := self._admin.handler(request):
                 await handler(request, reply)
             elif request.route == routes.STATUS_FEED:
