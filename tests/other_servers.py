@@ -1,12 +1,10 @@
 """Older llama-server builds from conda-forge, installed once into the user's cache."""
 
-import os
 import shutil
 import subprocess
 
-import pytest
-
 from llamasup.folders import cache_folder, exclusive
+from prerequisites import require
 
 BUILDS = ("b5649", "b6191", "b6441", "b6999", "b7423", "b8224", "b9222")
 PIN = "pin"
@@ -17,8 +15,7 @@ def older_server(build):
     prefix = _FOLDER / build
     with exclusive(prefix, f"installing {build}", print):
         if not (prefix / "complete").exists():
-            if not shutil.which("micromamba"):
-                (pytest.fail if os.environ.get("CI") else pytest.skip)("micromamba is missing")
+            require(shutil.which("micromamba"), "micromamba")
             shutil.rmtree(prefix, ignore_errors=True)
             create = ["micromamba", "create", "--quiet", "--yes", "--prefix", prefix]
             subprocess.run(

@@ -147,3 +147,12 @@ def test_several_hosts_and_a_socket_left_by_a_killed_server(launch, tiny):
         running = launch(tiny, "--host", f"localhost,127.0.0.1,{path}")
         with httpx.Client(transport=httpx.HTTPTransport(uds=path)) as http:
             assert http.get("http://localhost/props").status_code == status(running) == 200
+
+
+def test_a_credential_that_never_arrived_does_not_leave_the_server_open(
+    refusal, check, tiny, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("CREDENTIALS_DIRECTORY", str(tmp_path))
+    assert "api-keys cannot be read" in refusal(tiny)
+    (tmp_path / "api-keys").write_text("key")
+    assert check(tiny).access.keys == ("key",)

@@ -101,7 +101,9 @@ def _keys(options: Options) -> tuple[tuple[str, ...], list[str]]:
     }
     if credentials := os.environ.get("CREDENTIALS_DIRECTORY"):
         credential = Path(credentials, KEYS_CREDENTIAL)
-        files["The credential"] = credential if credential.exists() else None
+        # systemd can fail to deliver any, as in a container, and start us all the same.
+        has_others = not credential.exists() and any(credential.parent.glob("*"))
+        files["The credential"] = None if has_others else credential
     for source, path in files.items():
         if path is not None:
             try:

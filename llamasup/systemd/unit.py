@@ -22,6 +22,7 @@ _SANDBOX = """\
 ProtectSystem=strict
 ProtectHome=tmpfs
 PrivateTmp=yes
+PrivateMounts=yes
 NoNewPrivileges=yes
 ProtectControlGroups=yes
 ProtectHostname=yes

@@ -128,13 +128,14 @@ function showPlot() {
   const most = Math.max(10, ...series.flatMap(([, { points }]) => points.map(([, speed]) => speed)));
   const step = 10 ** Math.floor(Math.log10(most));
   const top = Math.ceil(most / step) * step;
-  const x = (time) => 595 - (545 * (Date.now() - time)) / PLOT_MS;
+  const span = Math.min(PLOT_MS, Math.ceil(performance.now() / 30000) * 30000); // since the opening
+  const x = (time) => 595 - (545 * (Date.now() - time)) / span;
   const y = (speed) => 150 - (140 * speed) / top;
   const parts = [0, top / 2, top].flatMap((speed) => [
     shape("line", { x1: 50, x2: 595, y1: y(speed), y2: y(speed) }),
     shape("text", { x: 44, y: y(speed) + 4, "text-anchor": "end" }, speed),
   ]);
-  parts.push(shape("text", { x: 50, y: 167 }, "5 min ago"));
+  parts.push(shape("text", { x: 50, y: 167 }, `${span / 1000} s ago`));
   parts.push(shape("text", { x: 595, y: 167, "text-anchor": "end" }, "now"));
   const legend = [];
   for (const [name, { points }] of series) {
