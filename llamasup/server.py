@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import inspect
 import logging
 import os
 from collections.abc import AsyncIterator, Sequence
@@ -22,10 +23,13 @@ from llamasup.config.tables import Values
 from llamasup.errors import InputError, ServerError
 from llamasup.events import Event, Level, Listener, Notice, log_event
 from llamasup.options.model import Options, flag_name
+from llamasup.options.readers import HUB_PREFIX
 from llamasup.options.roles import PROXY
 from llamasup.options.settings import Settings, read_settings
 from llamasup.service import Planner, Service, serving
-from llamasup.tasks import in_thread
+from llamasup.tasks import all_of, in_thread
+
+LAST_ERRORS_SECONDS = 1  # for the client to read why its requests were cut
 
 Source = Options | Config | str | os.PathLike[str]
 
@@ -42,7 +46,7 @@ class Server:
         self._settings = settings
 
     async def wait(self) -> NoReturn:
-        """Raise ServerError, with the diagnosis, if llamasup ever gives up on its only model."""
+        """Raise ServerError once it has given up on its only model, or has been stopped."""
         await self._service.fleet.watch()
 
     async def reload(self, options: Source | None = None, *, dry_run: bool = False) -> Changes:
@@ -51,6 +55,7 @@ class Server:
         Without an argument, the last ones are read and checked again. If they are wrong
         (InputError) or cannot load (ServerError), the old ones go on serving.
         """
+        options = options and _as_options(options)
         if isinstance(options, Options):
             options = _with_the_proxy_as_it_is(options, self._service.fleet.plan.options)
         planner = None if options is None else _planner(options, self._settings)
@@ -95,15 +100,30 @@ async def serve(
     )
     if faults:
         raise InputError(*faults)
-    planner, listener = _planner(options, settings), _listener(on_event)
+    if inspect.iscoroutinefunction(on_event):
+        raise InputError(
+            "on_event is never awaited. Make it a plain function; it may start a task."
+        )
+    planner, listener = _planner(_as_options(options), settings), _listener(on_event)
     plan = await in_thread(planner, listener)
-    async with serving(plan, planner, listener) as service, _client_of(service) as client:
+    async with contextlib.AsyncExitStack() as at_last, serving(plan, planner, listener) as service:
+        client = _client_of(service)
+        at_last.push_async_callback(client.aclose, wait=LAST_ERRORS_SECONDS)
         reporting = asyncio.create_task(_report_giving_up(service))
         try:
             yield Server(service, settings, client)
-            await service.fleet.drain(service.fleet.plan.settings.drain_timeout)
+            seconds = service.fleet.plan.settings.drain_timeout
+            await all_of(service.fleet.drain(seconds), client.aclose(wait=seconds))
         finally:
             reporting.cancel()
+            at_last.push_async_callback(asyncio.wait, [reporting])
+
+
+def _as_options(source: Source) -> Source:
+    """A model's file or hub name stands for its `Options`."""
+    name = os.fspath(source) if isinstance(source, str | os.PathLike) else ""
+    is_a_model = name.lower().endswith(".gguf") or name.startswith(HUB_PREFIX)
+    return Options(model=name) if is_a_model else source
 
 
 def _planner(source: Source, settings: dict[str, Any]) -> Planner:

@@ -74,7 +74,8 @@ async def in_thread(work: Callable[[Listener], Result], listener: Listener) -> R
         return await asyncio.wrap_future(outcome)
     except asyncio.CancelledError:
         abandoned.set()
-        await asyncio.to_thread(thread.join, ABANDON_SECONDS)  # it reaps its own processes
+        # It reaps its own processes.
+        await to_the_end(asyncio.to_thread(thread.join, ABANDON_SECONDS), lambda: None)
         raise
 
 

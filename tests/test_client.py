@@ -209,6 +209,10 @@ async def test_what_the_server_would_ignore_is_an_error():
         client.stream_complete("a", repetition_penalty=1.1)
     with pytest.raises(llamasup.InputError, match="tools is not a parameter"):
         await client.complete("a", tools=[WEATHER])
+    with pytest.raises(llamasup.InputError, match="one answer to one prompt"):
+        client.stream_complete(["a", "b"])
+    with pytest.raises(llamasup.InputError, match="no sampler"):
+        await client.complete("a", samplers=["topp_k"])
     with pytest.raises(llamasup.InputError, match="ignores a named tool"):
         await client.chat(MESSAGES, tools=[WEATHER], tool_choice=WEATHER)
 
@@ -320,3 +324,16 @@ async def test_embeddings_and_ranks_are_the_bare_servers(server, embedder, reran
         ranking = await ours.client.rerank("cat", texts)
         assert [rank.model_dump() for rank in ranking.results] == bare["results"]
         assert len((await ours.client.rerank("cat", texts, top_n=1)).results) == 1
+
+
+async def test_a_stream_whose_read_was_cancelled_does_not_pass_for_whole(client):
+    async with client.stream_chat(MESSAGES, max_tokens=ENDLESS) as stream:
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(stream.reply(), 0.01)
+        with pytest.raises(llamasup.StreamCutError):
+            await anext(stream)
+
+
+async def test_progress_reports_add_no_tokens(client):
+    async with client.stream_complete("Hello", max_tokens=3, return_progress=True) as stream:
+        assert len((await stream.reply()).tokens) == 3

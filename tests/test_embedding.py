@@ -96,11 +96,31 @@ async def test_cancelling_at_any_moment_reaps_everything(options, moment, insist
 
 
 async def test_cancelling_during_the_checks_reaps_them(options, wrapped):
-    task = asyncio.create_task(llamasup.serve(options, server=wrapped("sleep 0.3")).__aenter__())
+    async def host():
+        with scope:
+            await llamasup.serve(options, server=wrapped("sleep 0.3")).__aenter__()
+
+    scope, task = anyio.CancelScope(), asyncio.create_task(host())
     await eventually(psutil.Process().children)
-    task.cancel()
-    await asyncio.wait([task])
-    assert task.cancelled()
+    scope.cancel()
+    await task
+    assert scope.cancelled_caught
+
+
+async def test_an_ordinary_exit_lets_a_slow_reader_finish(tiny):
+    async def read(client):
+        async with client.stream_chat(MESSAGES, max_tokens=1000) as stream:
+            begun.set()
+            await asyncio.sleep(0.5)  # long after the proxy has written its last byte
+            return await stream.reply()
+
+    begun = asyncio.Event()
+    async with llamasup.serve(tiny) as server:
+        reader = asyncio.create_task(read(server.client))
+        await begun.wait()
+    assert (await reader).usage.completion_tokens == 1000
+    with pytest.raises(llamasup.ServerError, match="was stopped"):
+        await server.wait()
 
 
 async def test_typed_events_reach_a_callback_on_the_loop(options, caplog):

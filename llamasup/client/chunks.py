@@ -71,7 +71,8 @@ class CompletionChunk(_Chunk):
 
     @property
     def tokens(self) -> list[int]:
-        return self.data.get("tokens") or []
+        # A report of the prompt's progress carries a token 0.
+        return [] if "prompt_progress" in self.data else self.data.get("tokens") or []
 
     @property
     def probabilities(self) -> list[TokenProbability]:

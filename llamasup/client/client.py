@@ -20,10 +20,11 @@ from llamasup.client.parameters import (
     Templating,
     as_json,
     checked,
+    one_answer,
 )
 from llamasup.client.replies import ChatReply, Completion
 from llamasup.client.stream import Chunk, Stream, Whole
-from llamasup.errors import RequestError
+from llamasup.errors import InputError, RequestError
 
 Result = TypeVar("Result")
 Shape = TypeVar("Shape", bound=BaseModel)
@@ -39,7 +40,7 @@ class Client:
 
     def __init__(
         self,
-        url: str = DEFAULT_URL,
+        url: str | os.PathLike[str] = DEFAULT_URL,
         *,
         api_key: Key = None,
         model: str | None = None,
@@ -48,7 +49,7 @@ class Client:
         socket: str | os.PathLike[str] | None = None,
     ) -> None:
         self.model = model
-        self._connection = Connection(url, api_key, timeout, verify, socket)
+        self._connection = Connection(os.fspath(url), api_key, timeout, verify, socket)
 
     async def __aenter__(self) -> Self:
         return self
@@ -56,12 +57,15 @@ class Client:
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
 
-    async def aclose(self) -> None:
-        await self._connection.close()
+    async def aclose(self, *, wait: float = 0) -> None:
+        """Requests and streams that are still open get `wait` seconds to end."""
+        await self._connection.close(wait)
 
     async def request(self, method: str, path: str, **parts: Any) -> httpx.Response:
         """Any route. `parts` are httpx's, such as json, params and files. An error is raised."""
-        return await self._connection.send(method, path, **parts)
+        async with self._connection.exchange(method, path, **parts) as response:
+            await response.aread()
+        return response
 
     # Generating
 
@@ -81,6 +85,10 @@ class Client:
         self, messages: Messages, shape: type[Shape], **parameters: Unpack[ChatParameters]
     ) -> Shape:
         """An answer that is held to this class's JSON schema. The model is not shown the schema."""
+        if not (isinstance(shape, type) and issubclass(shape, BaseModel)):
+            raise InputError(
+                "structured needs a pydantic class. Give a schema to chat(json_schema=)."
+            )
         schema = {"name": shape.__name__, "schema": shape.model_json_schema()}
         parameters["response_format"] = {"type": "json_schema", "json_schema": schema}
         reply = await self.chat(messages, **parameters)
@@ -96,13 +104,13 @@ class Client:
         self, prompt: Prompt, **parameters: Unpack[CompletionParameters]
     ) -> Completion:
         """Continue a text or its tokens, with no chat template."""
-        body = {"prompt": prompt, **checked(parameters, CompletionParameters)}
+        body = one_answer({"prompt": prompt, **checked(parameters, CompletionParameters)})
         return await self._post("/completion", body, Completion.model_validate)
 
     def stream_complete(
         self, prompt: Prompt, **parameters: Unpack[CompletionParameters]
     ) -> contextlib.AbstractAsyncContextManager[Stream[CompletionChunk, Completion]]:
-        body = {"prompt": prompt, **checked(parameters, CompletionParameters)}
+        body = one_answer({"prompt": prompt, **checked(parameters, CompletionParameters)})
         return self._stream("/completion", body, CompletionChunk, joined_completion)
 
     async def infill(
@@ -288,9 +296,8 @@ class Client:
         join: Callable[[Sequence[Chunk]], Whole],
     ) -> AsyncIterator[Stream[Chunk, Whole]]:
         fields = self._body({**body, "stream": True})
-        response = await self._connection.send("POST", path, stream=True, json=fields)
         async with (
-            contextlib.aclosing(response),
+            self._connection.exchange("POST", path, json=fields) as response,
             contextlib.aclosing(Stream(response, chunk, join)) as stream,
         ):
             yield stream

@@ -1,10 +1,12 @@
 """Reaching a server, and turning whatever goes wrong into one of our errors."""
 
+import asyncio
+import contextlib
 import functools
 import ipaddress
 import os
 import ssl
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import httpx
@@ -51,6 +53,8 @@ class Connection:
         self._verify = verify if address.scheme == "https" else False  # loading the CAs is slow
         self._is_local = bool(socket) or _is_loopback(address.host)
         self._is_closed = False
+        self._open = 0
+        self._all_done = asyncio.Event()
 
     @functools.cached_property
     def _http(self) -> httpx.AsyncClient:
@@ -67,10 +71,39 @@ class Connection:
             trust_env=not self._is_local,  # an HTTP_PROXY is for other machines
         )
 
-    async def send(
-        self, method: str, path: str, *, stream: bool = False, **parts: Any
-    ) -> httpx.Response:
-        """The response, if it is no error. A streamed one must be closed."""
+    @contextlib.asynccontextmanager
+    async def exchange(self, method: str, path: str, **parts: Any) -> AsyncIterator[httpx.Response]:
+        """The response, if it is no error, with its body still to be read."""
+        request = self._request(method, path, parts)
+        self._open += 1
+        self._all_done.clear()
+        try:
+            response = await self._http.send(request, stream=True)
+            async with contextlib.aclosing(response):
+                if response.is_error:
+                    await response.aread()
+                    raise error_from(_body(response), response.status_code)
+                yield response
+        except httpx.RequestError as error:
+            if error.request is not request:  # the caller's own, from inside its block
+                raise
+            raise UnavailableError(self._explain(error)) from error
+        finally:
+            self._open -= 1
+            if not self._open:
+                self._all_done.set()
+
+    async def close(self, wait: float) -> None:
+        self._is_closed = True
+        try:
+            if self._open:
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._all_done.wait(), wait)
+        finally:
+            if "_http" in vars(self):
+                await self._http.aclose()
+
+    def _request(self, method: str, path: str, parts: dict[str, Any]) -> httpx.Request:
         if self._is_closed:
             raise UnavailableError("This client is closed. Use it inside its `async with`.")
         if not httpx.URL(path).is_relative_url:
@@ -79,22 +112,11 @@ class Connection:
             request = self._http.build_request(method, path, **parts)
         except (TypeError, ValueError) as error:
             raise InputError(f"The request cannot be sent as it is: {error}.") from error
-        if key := self._key() if callable(self._key) else self._key:
-            request.headers.setdefault("authorization", f"Bearer {key.strip()}")
-        try:
-            response = await self._http.send(request, stream=stream)
-            if response.is_error:
-                await response.aread()
-        except httpx.RequestError as error:
-            raise UnavailableError(self._explain(error)) from error
-        if response.is_error:
-            raise error_from(_body(response), response.status_code)
-        return response
-
-    async def close(self) -> None:
-        self._is_closed = True
-        if "_http" in vars(self):
-            await self._http.aclose()
+        if key := ((self._key() if callable(self._key) else self._key) or "").strip():
+            if not (key.isascii() and key.isprintable()):
+                raise InputError("The API key cannot be sent in a header. Give one key, in ASCII.")
+            request.headers.setdefault("authorization", f"Bearer {key}")
+        return request
 
     def _explain(self, error: httpx.RequestError) -> str:
         where, cause = self._socket or self.url, str(error) or type(error).__name__

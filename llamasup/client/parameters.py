@@ -20,6 +20,10 @@ _OTHER_NAMES = {
     "repetition_penalty": "repeat_penalty",
     "stop_sequences": "stop",
 }
+_SAMPLERS = (
+    *("penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc"),
+    *("temperature", "adaptive_p", "infill"),
+)
 _IMAGE_TYPES = {b"\x89PNG": "png", b"\xff\xd8\xff": "jpeg", b"GIF8": "gif", b"BM": "bmp"}
 
 
@@ -31,61 +35,63 @@ class Sampling(TypedDict, total=False):
     """Sent as it is, unchecked."""
 
     max_tokens: int | None
-    max_completion_tokens: int
-    n_predict: int
-    t_max_predict_ms: int
-    stop: str | Sequence[str]
-    ignore_eos: bool
-    n_indent: int
+    max_completion_tokens: int | None
+    n_predict: int | None
+    t_max_predict_ms: int | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool | None
+    n_indent: int | None
 
     seed: int | None
     temperature: float | None
-    dynatemp_range: float
-    dynatemp_exponent: float
-    top_k: int
-    top_p: float
-    min_p: float
-    typical_p: float
-    top_n_sigma: float
-    xtc_probability: float
-    xtc_threshold: float
-    repeat_last_n: int
-    repeat_penalty: float
-    frequency_penalty: float
-    presence_penalty: float
-    dry_multiplier: float
-    dry_base: float
-    dry_allowed_length: int
-    dry_penalty_last_n: int
-    dry_sequence_breakers: Sequence[str]
-    mirostat: int
-    mirostat_tau: float
-    mirostat_eta: float
-    adaptive_target: float
-    adaptive_decay: float
-    min_keep: int
-    samplers: Sequence[str]
-    backend_sampling: bool
-    logit_bias: Mapping[int, float] | Mapping[str, float] | Sequence[Sequence[int | str | float]]
+    dynatemp_range: float | None
+    dynatemp_exponent: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    typical_p: float | None
+    top_n_sigma: float | None
+    xtc_probability: float | None
+    xtc_threshold: float | None
+    repeat_last_n: int | None
+    repeat_penalty: float | None
+    frequency_penalty: float | None
+    presence_penalty: float | None
+    dry_multiplier: float | None
+    dry_base: float | None
+    dry_allowed_length: int | None
+    dry_penalty_last_n: int | None
+    dry_sequence_breakers: Sequence[str] | None
+    mirostat: int | None
+    mirostat_tau: float | None
+    mirostat_eta: float | None
+    adaptive_target: float | None
+    adaptive_decay: float | None
+    min_keep: int | None
+    samplers: Sequence[str] | None
+    backend_sampling: bool | None
+    logit_bias: (
+        Mapping[int, float] | Mapping[str, float] | Sequence[Sequence[int | str | float]] | None
+    )
 
-    grammar: str
-    json_schema: Mapping[str, Any]
-    n_probs: int
-    post_sampling_probs: bool
-    lora: Sequence[Mapping[str, float]]
+    grammar: str | None
+    json_schema: Mapping[str, Any] | None
+    n_probs: int | None
+    post_sampling_probs: bool | None
+    lora: Sequence[Mapping[str, float]] | None
 
-    id_slot: int
-    cache_prompt: bool
-    n_cache_reuse: int
-    n_keep: int
-    n_discard: int
-    timings_per_token: bool
-    return_progress: bool
-    sse_ping_interval: int
+    id_slot: int | None
+    cache_prompt: bool | None
+    n_cache_reuse: int | None
+    n_keep: int | None
+    n_discard: int | None
+    timings_per_token: bool | None
+    return_progress: bool | None
+    sse_ping_interval: int | None
 
 
 class CompletionParameters(Sampling, total=False):
-    return_tokens: bool
+    return_tokens: bool | None
 
 
 class Templating(TypedDict, total=False):
@@ -93,23 +99,23 @@ class Templating(TypedDict, total=False):
 
     model: str | None
     extra: Mapping[str, Any]
-    tools: Sequence[Mapping[str, Any]]
-    tool_choice: Literal["auto", "required", "none"]
-    parallel_tool_calls: bool
-    chat_template_kwargs: Mapping[str, Any]
-    reasoning_effort: str
-    add_generation_prompt: bool
-    continue_final_message: bool | str
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: Literal["auto", "required", "none"] | None
+    parallel_tool_calls: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    reasoning_effort: str | None
+    add_generation_prompt: bool | None
+    continue_final_message: bool | str | None
 
 
 class ChatParameters(Sampling, Templating, total=False):
-    n: int
-    logprobs: bool
-    top_logprobs: int
-    response_format: Mapping[str, Any]
-    reasoning_format: str
-    reasoning_budget_tokens: int
-    reasoning_budget_message: str
+    n: int | None
+    logprobs: bool | None
+    top_logprobs: int | None
+    response_format: Mapping[str, Any] | None
+    reasoning_format: str | None
+    reasoning_budget_tokens: int | None
+    reasoning_budget_message: str | None
 
 
 def checked(given: Mapping[str, Any], allowed: type[Any]) -> dict[str, Any]:
@@ -120,6 +126,10 @@ def checked(given: Mapping[str, Any], allowed: type[Any]) -> dict[str, Any]:
     fields = {name: value for name, value in given.items() if value is not None}
     if isinstance(fields.get("stop"), str):  # /completion ignores a single one
         fields["stop"] = [fields["stop"]]
+    if not isinstance(fields.get("stop", ()), Sequence):
+        raise InputError("stop must be a text, or a list of texts.")
+    if unknown := [name for name in fields.get("samplers", ()) if name not in _SAMPLERS]:
+        raise InputError(f"{unknown[0]!r} is no sampler. Give a list of: {', '.join(_SAMPLERS)}.")
     if fields.get("tool_choice", "auto") not in ("auto", "required", "none"):
         raise InputError(
             'tool_choice must be "auto", "required" or "none": the server ignores a named tool. '
@@ -127,6 +137,14 @@ def checked(given: Mapping[str, Any], allowed: type[Any]) -> dict[str, Any]:
         )
     extra = fields.pop("extra", {})
     return {**fields, **extra}
+
+
+def one_answer(body: dict[str, Any]) -> dict[str, Any]:
+    prompt = body["prompt"]
+    texts = 0 if isinstance(prompt, str) else sum(not isinstance(part, int) for part in prompt)
+    if texts > 1 or body.get("n_cmpl", body.get("n", 1)) != 1:
+        raise InputError("This call gives one answer to one prompt. Make several, or use request.")
+    return body
 
 
 def as_json(messages: Messages) -> list[Mapping[str, Any]]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from llamasup.errors import RequestError
 from llamasup.events import State
 
 
@@ -58,8 +59,11 @@ class ToolCall(Reply):
 
     @property
     def arguments(self) -> Any:
-        """Parsed. They are whole only if the reply's finish_reason is not "length"."""
-        return json.loads(self.function.arguments)
+        try:
+            return json.loads(self.function.arguments)
+        except ValueError as error:
+            cut = f"The arguments for {self.name} were cut short. Raise max_tokens."
+            raise RequestError(cut, body=self.function.arguments) from error
 
 
 class Message(Reply):

@@ -1,7 +1,7 @@
 """Reading a streamed answer to its proper end, or raising."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
-from typing import Any, Generic, TypeVar
+from collections.abc import AsyncGenerator, Callable, Sequence
+from typing import Any, Generic, Self, TypeVar
 
 import httpx
 from pydantic_core import from_json
@@ -62,18 +62,21 @@ class Stream(Generic[Chunk, Whole]):
         self._is_whole = False
         self._chunks = self._read(response, chunk)
 
-    def __aiter__(self) -> AsyncIterator[Chunk]:
-        return self._chunks
+    def __aiter__(self) -> Self:
+        return self
 
     async def __anext__(self) -> Chunk:
-        return await anext(self._chunks)
+        try:
+            return await anext(self._chunks)
+        except StopAsyncIteration:
+            if self._is_whole:
+                raise
+        raise StreamCutError("The stream was left, cancelled or cut before its end. Ask again.")
 
     async def reply(self) -> Whole:
         """Read what is left, and join all the chunks into what the plain call returns."""
-        async for _ in self._chunks:
+        async for _ in self:
             pass
-        if not self._is_whole:
-            raise StreamCutError("The stream was left or cut before its end, so it has no reply.")
         return self._join(self._seen)
 
     async def aclose(self) -> None:

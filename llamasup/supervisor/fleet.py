@@ -19,7 +19,7 @@ from llamasup.supervisor.diagnosis import WorkerError
 from llamasup.supervisor.gate import SHUTTING_DOWN, Unavailable
 from llamasup.supervisor.model import Model
 from llamasup.supervisor.scheduler import Scheduler
-from llamasup.tasks import Background, all_of
+from llamasup.tasks import Background, all_of, first_of
 
 MAX_REQUESTS = 1000  # llama-server has a thread for each, and starves soon after this many
 
@@ -51,6 +51,7 @@ class Fleet:
         self._everyone: list[Model] = []  # with removed models that still have requests
         self._capacity: dict[str, int] = {}
         self._none_admitted = asyncio.Event()
+        self._stopped = asyncio.Event()
         self._tasks = Background(lambda error: listener(Notice(repr(error), Level.ERROR)))
         self.scheduler = Scheduler(self._everyone, Budget({}, {}), 0)
         self._take(plan)
@@ -93,9 +94,11 @@ class Fleet:
     async def watch(self) -> NoReturn:
         """Raise the diagnosis if `run` gives up on its model. Of several, one may be down."""
         model = self.only
-        await model.until(lambda: self.plan.is_single and model.failure is not None)
-        assert model.failure is not None
-        raise model.failure
+        await first_of(
+            model.until(lambda: self.plan.is_single and model.failure is not None),
+            self._stopped.wait(),
+        )
+        raise (self.plan.is_single and model.failure) or ServerError("The server was stopped.")
 
     def changes(self, plan: FleetPlan, *, restart_all: bool = False) -> Changes:
         new = self._keyed(plan)
@@ -138,6 +141,7 @@ class Fleet:
         finally:
             await asyncio.gather(*(model.stop() for model in self._everyone))
             self.scheduler.close()
+            self._stopped.set()
 
     def kill(self) -> None:
         """So that `stop` has nothing to wait for."""
