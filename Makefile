@@ -6,7 +6,7 @@ BIN := .venv/bin
 # Handed over in the environment, so that the shell never reads a file's name as code.
 export MODEL
 
-.PHONY: run build test lint
+.PHONY: run build test lint bench
 
 run: .venv/installed
 	@exec $(BIN)/llamasup run "$$MODEL" $(ARGS)
@@ -16,6 +16,9 @@ build: .venv/installed
 
 test: .venv/installed-dev
 	$(BIN)/pytest $(ARGS)
+
+bench: .venv/installed-dev
+	@$(BIN)/python scripts/benchmark.py $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -26,6 +26,28 @@ async def first_of(*waits: Awaitable[object]) -> None:
             task.result()
 
 
+async def unless(interruption: Awaitable[object], work: Awaitable[object]) -> None:
+    """Do the work in this task, and abandon it if the other ends first. Cheaper than `first_of`."""
+
+    def interrupt(_: object) -> None:
+        if not watcher.cancelled():
+            watcher.exception()  # however it ended
+        if is_working:
+            scope.reschedule(0)
+
+    watcher, is_working = asyncio.ensure_future(interruption), True
+    watcher.add_done_callback(interrupt)
+    try:
+        async with asyncio.timeout(None) as scope:
+            await work
+    except TimeoutError:
+        if not scope.expired():
+            raise
+    finally:
+        is_working = False
+        watcher.cancel()
+
+
 async def all_of(*waits: Awaitable[object]) -> None:
     """Return when all have ended. The first error cancels the others, and is raised as itself."""
     tasks = [asyncio.ensure_future(wait) for wait in waits]

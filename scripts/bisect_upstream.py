@@ -12,8 +12,9 @@ from typing import Annotated
 
 import typer
 
-from llamasup.binary.backend import Backend, choose_backend, find_nvcc
+from llamasup.binary.backend import Backend, choose_backend
 from llamasup.binary.cmake import WorkFolder
+from llamasup.binary.cuda import find_toolkit
 from llamasup.binary.git import git
 from llamasup.binary.pin import load_pin
 from llamasup.binary.recipe import cmake_variables
@@ -97,7 +98,7 @@ def _test(clone: Path, backend: Backend, command: list[str], listener: Listener)
     del variables["LLAMA_BUILD_COMMIT"], variables["LLAMA_BUILD_NUMBER"]  # git knows these
     variables["LLAMA_CURL"] = "OFF"  # older commits want libcurl otherwise
     if backend is Backend.CUDA:
-        variables["CMAKE_CUDA_COMPILER"] = str(find_nvcc())
+        variables |= find_toolkit(()).variables()
     work = WorkFolder(clone.with_name(backend.value), clone, find_toolchain(listener), listener)
     try:
         work.configure(variables, users=())

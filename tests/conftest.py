@@ -22,6 +22,7 @@ from tiny_model import write_tiny_model
 
 def pytest_addoption(parser):
     parser.addoption("--server", help="a llama-server to test instead of the pinned CPU build")
+    parser.addoption("--backend", default="cpu", help="the one that --server was built for")
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""Older llama-server builds from conda-forge, installed once into the user's cache."""
+"""Older llama-server builds and other programs from conda-forge, kept in the user's cache."""
 
 import shutil
 import subprocess
@@ -12,14 +12,16 @@ _FOLDER = cache_folder() / "test-servers"  # settled now, before a test moves th
 
 
 def older_server(build):
-    prefix = _FOLDER / build
-    with exclusive(prefix, f"installing {build}", print):
+    return conda_program(build, f"llama.cpp={build[1:]}=cpu*", "llama-server")
+
+
+def conda_program(folder, package, name):
+    prefix = _FOLDER / folder
+    with exclusive(prefix, f"installing {package}", print):
         if not (prefix / "complete").exists():
             require(shutil.which("micromamba"), "micromamba")
             shutil.rmtree(prefix, ignore_errors=True)
             create = ["micromamba", "create", "--quiet", "--yes", "--prefix", prefix]
-            subprocess.run(
-                [*create, "-c", "conda-forge", f"llama.cpp={build[1:]}=cpu*"], check=True
-            )
+            subprocess.run([*create, "-c", "conda-forge", package], check=True)
             (prefix / "complete").touch()
-    return prefix / "bin" / "llama-server"
+    return prefix / "bin" / name

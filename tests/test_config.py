@@ -109,14 +109,14 @@ def test_faults_come_at_once_with_file_line_and_fix(faults):
         ("llamasup.toml:1: --max-wait", "20s, 10m"),
         ("llamasup.toml:2: ctx-size", "under [defaults]"),
         ("llamasup.toml:4: [defaults] --temp", "0.7"),
+        ("llamasup.toml:9: [models.a] The model gone.gguf", "Check the path"),
         ("llamasup.toml:10: [models.a] idle-unlod", "Did you mean idle-unload?"),
         ("llamasup.toml:11: [models.a] port", "above the first"),
+        ("llamasup.toml:12: [models.a] The name 'b'", "Choose another"),
+        ("llamasup.toml:16: [models.b] --cache-type-v", "--flash-attn on"),
         ("llamasup.toml:18: [models.b] env", "2 tables for 3 replicas"),
         ("llamasup.toml:19: [models.c] No model", "Add model ="),
         ("llamasup.toml:20: [models.qwen2] 5", '[models."qwen2.5"]'),
-        ("llamasup.toml:12: [models.a] The name 'b'", "Choose another"),
-        ("llamasup.toml:9: [models.a] The model gone.gguf", "Check the path"),
-        ("llamasup.toml:16: [models.b] --cache-type-v", "--flash-attn on"),
     ]
     assert len(found) == len(expected), found
     for fault, (start, fix) in zip(found, expected, strict=True):

@@ -124,6 +124,8 @@ async def test_idle_time_counts_from_the_end_of_the_last_request(fleet, events):
             assert await loaded(server) == "a"
         while await loaded(server):  # looking does not count as use
             await server.client.metrics()
+            await server.client.slots(model="a")
+        assert await server.client.slots(model="a") == []
 
 
 async def test_memory_is_kept_and_the_cache_gets_what_is_left(fleet):
@@ -226,3 +228,48 @@ async def test_replicas_share_adapter_scales_and_cover_for_each_other(fleet, eve
         await eventually(lambda: sum(isinstance(one, llamasup.WorkerReady) for one in events) == 3)
         assert [(await server.client.lora_adapters())[0].scale for _ in range(4)] == [0.25] * 4
     assert State.RESTARTING not in states(events, "a")
+
+
+async def test_a_drain_does_not_hold_up_a_model_that_fits_anyway(fleet, events):
+    large = {"cache-ram": 100}
+    async with fleet(memory="250MiB", max_wait=0, a=large, b=large, c={"c": 256}) as server:
+        async with busy(server, "a"):
+            waiting = asyncio.create_task(ask(server, "b"))
+            await reaches(events, "a", State.DRAINING)
+            assert (await ask(server, "c")).text
+        await waiting
+        assert await loaded(server) == "bc"
+
+
+async def test_a_pinned_models_cache_gives_room_to_a_model_that_is_added(fleet, tiny):
+    async with fleet(memory="1GiB", p={"pinned": True}) as server:
+        tables = {"p": {"pinned": True}, "n": {"cache-ram": 600}}
+        defaults = {"model": tiny, "threads": 1}
+        changes = await server.reload(
+            llamasup.Config(memory="1GiB", defaults=defaults, models=tables)
+        )
+        assert changes.restarted == ["p"]
+        assert (await ask(server, "n")).text
+
+
+async def test_pinned_models_can_trade_memory_in_one_reload(fleet, tiny):
+    small, large = ({"pinned": True, "cache-ram": size} for size in (1, 200))
+    async with fleet(memory="400MiB", a=small, b=large) as server:
+        defaults, tables = {"model": tiny, "threads": 1}, {"a": large, "b": small}
+        await server.reload(llamasup.Config(memory="400MiB", defaults=defaults, models=tables))
+        assert await loaded(server) == "ab"
+        assert (await status(server, "a")).memory["host"] > 200 * MIB
+
+
+async def test_a_lost_replica_is_told_of_and_a_reload_brings_it_back(fleet, events, tiny, wrapped):
+    flag = tiny.with_name("broken")
+    flaky = wrapped(f'[ "$1$BAD" = --model1 -a -e "{flag}" ] && echo "invalid magic" && exit 1')
+    table = {"server": flaky, "env": [{"BAD": 0}, {"BAD": 1}], "preload": True}
+    async with fleet(a=table) as server:
+        flag.touch()
+        os.kill((await status(server, "a")).workers[1].pid, signal.SIGKILL)
+        await eventually(lambda: any("Replica 1 is down" in str(event) for event in events))
+        await asyncio.gather(*(ask(server, "a") for _ in range(8)))
+        flag.unlink()
+        assert (await server.reload()).restarted == ["a"]
+        assert [worker.serving for worker in (await status(server, "a")).workers] == [True, True]

@@ -24,7 +24,7 @@ models:
     cmd: |
       # a comment
       ${server} -m "tiny.gguf" \\
-      --flash-attn on --no-mmap --chat-template-kwargs '{"a": "${MODEL_ID}"}'
+      -fa --no-mmap --no-such --chat-template-kwargs '{"a": "${MODEL_ID}"}'
     aliases: [gpt-4o-mini]
     env: ["CUDA_VISIBLE_DEVICES=0,1", "LLAMA_ARG_THREADS=3"]
     filters: {stripParams: top_p}
@@ -83,6 +83,7 @@ def test_llama_swap(imported, tmp_path):
                 "model": model,
                 "ctx-size": 512,
                 "flash-attn": "on",
+                "load-mode": "none",
                 "chat-template-kwargs": '{"a": "3.10"}',
                 "aliases": ["gpt-4o-mini"],
                 "idle-unload": "60",
@@ -92,7 +93,7 @@ def test_llama_swap(imported, tmp_path):
             "kept": {"model": model, "ctx-size": 4096, "pinned": True},
         },
     }
-    subjects = ("--no-mmap", "LLAMA_ARG_THREADS", "filters", "docker", "group always")
+    subjects = ("--no-such", "LLAMA_ARG_THREADS", "filters", "docker", "group always")
     assert_lists(left_out, *subjects, "sendLoadingState", "shared")
     assert (tmp_path / "llamasup.toml").stat().st_mode & 0o077 == 0
 

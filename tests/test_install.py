@@ -9,6 +9,7 @@ import pytest
 
 from llamasup.binary.pin import load_pin
 from mini_upstream import git
+from other_servers import conda_program
 from running import chat
 
 ROOT = Path(__file__).parent.parent
@@ -54,3 +55,10 @@ def test_build_and_run_work_once_installed(
     running = launch(tiny, "--flash-attn", "on", command=command, cwd=tmp_path)
     assert running.worker.exe() == built.strip()
     assert running.http.post("/v1/chat/completions", json=chat(2)).status_code == 200
+
+
+def test_the_workflow_passes_actionlint(pytestconfig):
+    actionlint = conda_program("actionlint", "actionlint", "actionlint")
+    workflow = pytestconfig.rootpath / ".github" / "workflows" / "backends.yml"
+    result = subprocess.run([actionlint, workflow], capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (0, "")

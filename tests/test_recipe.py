@@ -62,7 +62,7 @@ def test_the_real_build_is_recorded(server):
 def test_each_kind_of_evidence_can_fail_a_build():
     variables = cmake_variables(PIN, Backend.CUDA, {})
     cache = variables | {"GGML_AVAILABLE_BACKENDS": "ggml-cpu;ggml-cuda"}
-    sound = Evidence(cache, PIN.short_commit, Devices((Device("CUDA0", "a GPU"),), True, ""))
+    sound = Evidence(cache, PIN.short_commit, Devices((Device("CUDA0", "a GPU"),), True, ""), False)
 
     def found(**changes):
         return differences(Backend.CUDA, variables, dataclasses.replace(sound, **changes))

@@ -106,6 +106,7 @@ async def test_the_model_of_a_large_body_is_found_wherever_it_stands(seed, monke
         (CHAT, chat(1, model="embed"), 400, "embed is an embedding model"),
         ("/v1/embeddings", {"model": "never"}, 400, "Use /v1/rerank, or name one of: embed"),
         ("/llamasup/load?model=/etc/passwd", {}, 404, "There is no model"),
+        ("/v1/reranker", {"model": "never"}, 404, "no route /v1/reranker"),
         ("/llamasup/status", {}, 405, "takes GET"),
     ],
 )
@@ -200,7 +201,8 @@ def test_prompts_are_never_logged(launch, tiny):
     running.http.post(CHAT, json=chat(2, messages=secret)).raise_for_status()
     running.http.post("/v1/messages", json=chat(2, system=system)).raise_for_status()
     assert "SECRET" in running.http.post(CHAT, content=b'{"messages": "SECRET').text
-    until(lambda: "got exception" in running.stderr)
+    assert running.http.post(CHAT, json=chat(2, grammar='root ::= "SECRET" (')).is_error
+    until(lambda: "failed to parse grammar" in running.stderr and "got exception" in running.stderr)
     assert "SECRET" not in running.stderr + running.http.get("/llamasup/logs").text
 
 

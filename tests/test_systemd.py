@@ -166,6 +166,19 @@ def test_with_a_socket_a_restart_refuses_no_connection(unit):
     assert unit.show("MainPID") != main
 
 
+@only_user
+def test_a_waiting_client_does_not_make_wrong_input_loop(unit):
+    unit.service("install", unit.config, "--socket")
+    unit.write("ctx-size = 'much'")
+    unit.control("start", "llamasup.socket")
+    with pytest.raises(httpx.TransportError):
+        unit.http.get("/health")
+    until(lambda: unit.show("SubState") == "failed")
+    assert unit.show("Result") == "exit-code"
+    unit.write()
+    assert unit.http.get("/v1/models").status_code == 200
+
+
 def test_a_key_in_the_environment_is_not_dropped_in_silence(config):
     path = config("models.a.model = 'tiny.gguf'")
     result = llamasup("service", "print", path, LLAMA_API_KEY="secret")

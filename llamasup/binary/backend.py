@@ -1,13 +1,11 @@
 """Which backend to build, and whether this machine can build it."""
 
-import os
 import platform
-import shutil
 import subprocess
 from enum import StrEnum
 from pathlib import Path
 
-from llamasup.errors import BuildError, InputError
+from llamasup.errors import InputError
 
 NVIDIA_SMI_SECONDS = 30
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
@@ -47,20 +45,3 @@ def has_nvidia_gpu() -> bool:
     except subprocess.TimeoutExpired:
         return True  # a driver that hangs is still a driver
     return b"GPU 0" in listed.stdout
-
-
-def find_nvcc() -> Path:
-    """The CUDA compiler that the usual variables name, else the one on PATH."""
-    named = [os.environ[name] for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)]
-    if named:
-        places = [f"{toolkit}/bin" for toolkit in named]
-    else:
-        places = [*os.get_exec_path(), "/usr/local/cuda/bin", "/opt/cuda/bin"]
-    if nvcc := shutil.which(os.environ.get("CUDACXX") or "nvcc", path=os.pathsep.join(places)):
-        return Path(nvcc)
-    reason = "This machine has an NVIDIA GPU" if has_nvidia_gpu() else "CUDA was asked for"
-    raise BuildError(
-        f"{reason}, but the CUDA toolkit's nvcc was not found. Install the toolkit "
-        "(https://developer.nvidia.com/cuda-downloads) or point CUDA_HOME at it. "
-        "To do without the GPU, run `llamasup build --backend cpu`."
-    )

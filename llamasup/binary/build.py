@@ -4,22 +4,25 @@ import hashlib
 import json
 import os
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from llamasup.binary import manifest, probe
-from llamasup.binary.backend import Backend, choose_backend, find_nvcc, has_nvidia_gpu
+from llamasup.binary.backend import Backend, choose_backend
 from llamasup.binary.cmake import WorkFolder
+from llamasup.binary.cuda import Toolkit, find_toolkit, present_architectures
 from llamasup.binary.pin import Pin
-from llamasup.binary.recipe import cmake_variables
+from llamasup.binary.recipe import TUNING, cmake_variables
 from llamasup.binary.source import prepare_source
 from llamasup.binary.toolchain import BYTES_PER_JOB, find_toolchain, job_count
-from llamasup.binary.verify import Evidence, differences
+from llamasup.binary.verify import differences, gather_evidence
 from llamasup.errors import BuildError, InputError
 from llamasup.events import Level, Listener, Notice
 from llamasup.folders import exclusive
 
 BINARY_NAME = "llama-server"
+_ARCHITECTURES = "CMAKE_CUDA_ARCHITECTURES"
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class BuildRequest:
     cmake: dict[str, str] = field(default_factory=dict)
     jobs: int | None = None
     force: bool = False
+    cuda_toolkit: Sequence[Path] = ()
 
 
 def build(pin: Pin, request: BuildRequest, listener: Listener) -> Path:
@@ -37,11 +41,15 @@ def build(pin: Pin, request: BuildRequest, listener: Listener) -> Path:
         raise InputError(f"--source {request.source} does not exist. Pass a folder or an archive.")
     backend = choose_backend(request.backend)
     variables = cmake_variables(pin, backend, request.cmake)
-    recipe = hashlib.sha256(json.dumps(variables, sort_keys=True).encode()).hexdigest()[:8]
+    toolkit = _toolkit(request, backend)
+    if toolkit and _ARCHITECTURES not in variables:
+        variables[_ARCHITECTURES] = present_architectures()
+    identity = variables | (toolkit.variables() if toolkit else {})
+    recipe = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:8]
     binary = pin.folder / f"{backend}-{recipe}" / BINARY_NAME
     with exclusive(binary.parent, "building the same server", listener):
         if request.force or not manifest.intact_manifest(binary):
-            _compile(pin, request, backend, variables, binary, listener)
+            _compile(pin, request, backend, variables, toolkit, binary, listener)
         elif request.source:
             listener(Notice(f"It is built already, so {request.source} was not read"))
     return binary
@@ -69,10 +77,10 @@ def _compile(
     request: BuildRequest,
     backend: Backend,
     variables: dict[str, str],
+    toolkit: Toolkit | None,
     binary: Path,
     listener: Listener,
 ) -> None:
-    compilers = _cuda_compiler(variables) if backend is Backend.CUDA else {}
     tools = find_toolchain(listener)
     source = prepare_source(pin, listener, request.source)
     jobs = request.jobs or job_count(BYTES_PER_JOB[backend])
@@ -80,17 +88,23 @@ def _compile(
     work = WorkFolder(binary.parent.with_suffix(".work"), source, tools, listener)
     if request.force:
         shutil.rmtree(work.folder, ignore_errors=True)
-    work.configure(compilers | variables, users=request.cmake)
+    work.configure(
+        TUNING | (toolkit.variables() if toolkit else {}) | variables, users=request.cmake
+    )
     built = work.compile(jobs)
+    if toolkit and toolkit.driver_stub:
+        for folder in (built.parent, binary.parent):
+            (folder / probe.DRIVER_STUB).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(toolkit.driver_stub, folder / probe.DRIVER_STUB)
 
-    evidence = Evidence(work.cache(), probe.read_commit(built), probe.read_devices(built))
+    evidence = gather_evidence(built, work.cache())
     if found := differences(backend, variables, evidence):
         raise BuildError(
             f"The build is not what was asked for: {'; '.join(found)}. It was not installed. "
             f"See {work.folder}, or start afresh with `llamasup build --force`."
         )
     if backend is not Backend.CPU and not evidence.devices.gpus:
-        listener(Notice(f"Built for {backend.name}, no device here", Level.WARNING))
+        listener(Notice(f"The server is built for {backend.name}, no device here", Level.WARNING))
     record = manifest.Manifest(
         version=pin.version,
         commit=pin.commit,
@@ -100,6 +114,7 @@ def _compile(
         cmake=variables,
         compiler=evidence.cmake_cache["CMAKE_CXX_COMPILER"],
         devices=[f"{gpu.name}: {gpu.description}" for gpu in evidence.devices.gpus],
+        library_folders=toolkit.library_folders if toolkit else [],
         sha256=manifest.file_hash(built),
     )
     # Renames, so that a running server keeps its file and a starting one gets a whole one.
@@ -111,11 +126,12 @@ def _compile(
     shutil.rmtree(work.folder)
 
 
-def _cuda_compiler(variables: dict[str, str]) -> dict[str, str]:
-    nvcc = variables.get("CMAKE_CUDA_COMPILER") or str(find_nvcc())
-    if "CMAKE_CUDA_ARCHITECTURES" not in variables and not has_nvidia_gpu():
-        raise InputError(
-            "There is no NVIDIA GPU here to compile for. Name the one that will run this build, "
-            "as in -DCMAKE_CUDA_ARCHITECTURES=89."
-        )
-    return {"CMAKE_CUDA_COMPILER": nvcc}
+def _toolkit(request: BuildRequest, backend: Backend) -> Toolkit | None:
+    if backend is not Backend.CUDA:
+        if request.cuda_toolkit:
+            raise InputError("--cuda-toolkit is for a CUDA build. Add --backend cuda.")
+        return None
+    folders = [Path(os.path.expanduser(folder)).resolve() for folder in request.cuda_toolkit]
+    if absent := [folder for folder in folders if not folder.is_dir()]:
+        raise InputError(f"--cuda-toolkit {absent[0]} is not a folder. Name the toolkit's own.")
+    return find_toolkit(folders, request.cmake.get("CMAKE_CUDA_COMPILER"))

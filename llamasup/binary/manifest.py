@@ -21,6 +21,7 @@ class Manifest(BaseModel, frozen=True):
     cmake: dict[str, str]
     compiler: str
     devices: list[str]
+    library_folders: list[str] = []  # outside the build, and needed to run it
     sha256: str
 
 

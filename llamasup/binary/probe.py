@@ -1,5 +1,6 @@
 """Asking a llama-server binary about itself. None of this loads a model or binds a port."""
 
+import os
 import re
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -11,6 +12,7 @@ from llamasup.errors import InputError, ServerError, quoted
 from llamasup.options.flags import Flags, parse_help
 
 PROBE_SECONDS = 60  # a GPU driver's first start, or Metal compiling its shaders, is slow
+DRIVER_STUB = Path("no-driver", "libcuda.so.1")  # beside a CUDA build of ours
 _GPU_BACKENDS = "cuda|hip|metal|vulkan|sycl|musa|opencl|cann"
 
 
@@ -59,6 +61,19 @@ def read_devices(binary: Path, variables: Mapping[str, str] | None = None) -> De
     return Devices(gpus, bool(gpus or signs), result.stderr)
 
 
+def driver_stand_in(binary: Path) -> dict[str, str]:
+    """Without NVIDIA's driver a CUDA build cannot even start. With these, it finds no device."""
+    stub = binary.resolve().parent / DRIVER_STUB
+    if not stub.exists():
+        return {}
+    # The loader lists the libraries and exits, as for ldd.
+    listed = _run(binary, ["--version"], os.environ | {"LD_TRACE_LOADED_OBJECTS": "1"})
+    if f"{stub.name} => not found" not in listed.stdout:
+        return {}
+    folders = filter(None, [os.environ.get("LD_LIBRARY_PATH"), str(stub.parent)])
+    return {"LD_LIBRARY_PATH": os.pathsep.join(folders)}
+
+
 def dry_run(binary: Path, arguments: Sequence[str], environment: Mapping[str, str]) -> str | None:
     """What the real parser has against these arguments, or None if it accepts them."""
     # --help only sets a flag, so all else is still parsed. Last, it could be taken as a value.
@@ -69,12 +84,18 @@ def dry_run(binary: Path, arguments: Sequence[str], environment: Mapping[str, st
 def _succeed(
     binary: Path, argument: str, variables: Mapping[str, str] | None = None
 ) -> subprocess.CompletedProcess[str]:
-    result = _run(binary, [argument], {**server_environment(), **(variables or {})})
+    environment = server_environment() | driver_stand_in(binary) | dict(variables or {})
+    result = _run(binary, [argument], environment)
     if result.returncode != 0:
+        advice = "Check that it is a llama-server built for this machine, with all its libraries."
+        if DRIVER_STUB.name in result.stderr:
+            advice = (
+                "It is a CUDA build, and NVIDIA's driver is not installed. Install that, or use "
+                "a CPU build: `llamasup build --backend cpu`."
+            )
         raise ServerError(
             f"`{binary} {argument}` failed with status {result.returncode}:\n"
-            f"{quoted(result.stderr.splitlines()[-10:])}\nCheck that it is a llama-server built "
-            "for this machine, and that its libraries and GPU driver are installed."
+            f"{quoted(result.stderr.splitlines()[-10:])}\n{advice}"
         )
     return result
 

@@ -1,11 +1,13 @@
 """Proving from evidence that a finished build is the one that was asked for."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from llamasup.binary.backend import Backend
-from llamasup.binary.probe import Devices
+from llamasup.binary.probe import Devices, read_commit, read_devices
 from llamasup.binary.recipe import ACCELERATORS, is_on
 
+SHADER_SECTION = b"__ggml_metallib"  # without it, they are looked for in files beside the binary
 _DEVICE_PREFIXES = {Backend.CUDA: "CUDA", Backend.METAL: "MTL"}
 
 
@@ -14,6 +16,12 @@ class Evidence:
     cmake_cache: dict[str, str]
     commit: str | None
     devices: Devices
+    has_shaders: bool
+
+
+def gather_evidence(binary: Path, cmake_cache: dict[str, str]) -> Evidence:
+    has_shaders = SHADER_SECTION in binary.read_bytes()
+    return Evidence(cmake_cache, read_commit(binary), read_devices(binary), has_shaders)
 
 
 def differences(backend: Backend, variables: dict[str, str], evidence: Evidence) -> list[str]:
@@ -41,4 +49,8 @@ def differences(backend: Backend, variables: dict[str, str], evidence: Evidence)
             found.append(f"the binary lists the device {gpu.name}")
     if prefix and not evidence.devices.gpu_backend:
         found.append(f"the binary shows no sign of {backend.name}")
+    elif evidence.devices.gpu_backend and not prefix:
+        found.append("the binary looks for a GPU")
+    if evidence.has_shaders != (backend is Backend.METAL):
+        found.append(f"Metal's shaders are {'' if evidence.has_shaders else 'not '}in the binary")
     return found

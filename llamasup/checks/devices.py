@@ -43,6 +43,8 @@ def place(options: Options, binary: Binary, allow_cpu: bool) -> Placement:
     if binary.is_gpu_build:
         # Not wrong input: under a service manager, the driver may simply not be up yet.
         said = f"\n{quoted(devices.output.splitlines()[-5:])}" if devices.output else ""
+        if "driver is a stub library" in devices.output:
+            said = " NVIDIA's driver (libcuda.so.1) is not installed."
         raise ServerError(
             f"This llama-server is a GPU build, but it finds no device.{said}\n"
             "Check the driver and CUDA_VISIBLE_DEVICES, or add --allow-cpu to run on the CPU."

@@ -7,7 +7,8 @@ from enum import StrEnum
 from pathlib import Path
 
 from llamasup.binary import environment
-from llamasup.binary.backend import Backend, choose_backend, find_nvcc
+from llamasup.binary.backend import Backend, choose_backend
+from llamasup.binary.cuda import find_toolkit
 from llamasup.binary.locate import Binary, describe, find_server
 from llamasup.binary.manifest import read_manifest
 from llamasup.binary.pin import load_pin
@@ -114,7 +115,9 @@ def _build_tools(lacking: Severity) -> Iterator[Finding]:
 def _gpu(backend: Backend, lacking: Severity) -> Finding:
     if backend is Backend.CUDA:
         try:
-            return Finding("gpu", Severity.OK, f"An NVIDIA GPU, and the toolkit's {find_nvcc()}.")
+            return Finding(
+                "gpu", Severity.OK, f"An NVIDIA GPU, and the toolkit in {find_toolkit(()).root}."
+            )
         except BuildError as error:
             text, _, fix = str(error).partition(". ")
             return Finding("gpu", lacking, f"{text}.", fix)

@@ -9,6 +9,7 @@ from typing import Any
 
 from llamasup.binary import environment
 from llamasup.binary.locate import Binary, describe, find_server, obtain_server
+from llamasup.binary.probe import driver_stand_in
 from llamasup.checks.access import Access, check_access
 from llamasup.checks.architecture import model_faults, model_warnings
 from llamasup.checks.devices import NAME_DEVICES, Placement, place
@@ -44,6 +45,7 @@ class Plan:
     binary: Binary
     argv: tuple[str, ...]
     environment: dict[str, str] = field(repr=False)
+    env: Mapping[str, str]  # the part of that which the config set
     secrets: tuple[str, ...] = field(repr=False)  # to be kept out of the worker's log
     placement: Placement
     access: Access
@@ -64,6 +66,7 @@ class Draft:
     settings: Settings
     binary: Binary
     environment: dict[str, str] = field(repr=False)
+    env: Mapping[str, str]
     placement: Placement
     access: Access
 
@@ -103,7 +106,7 @@ def make_draft(
     env: Mapping[str, str] | None = None,
 ) -> Draft:
     variables = environment.server_environment(binary.variables) | _secret_variables(options)
-    variables.update(env or {})
+    variables |= driver_stand_in(binary.path) | dict(env or {})
     access, access_faults = check_access(options, settings.allowed_hosts)
     if (
         settings.keep_cache
@@ -139,7 +142,7 @@ def make_draft(
     _raise(faults + parser_faults(binary.path, arguments, variables))
     if missing_gpu:
         raise missing_gpu
-    return Draft(sound, settings, binary, variables, placement, access)
+    return Draft(sound, settings, binary, variables, env or {}, placement, access)
 
 
 def complete(draft: Draft, listener: Listener, *, recognise: bool = False) -> Plan:
@@ -173,6 +176,7 @@ def complete(draft: Draft, listener: Listener, *, recognise: bool = False) -> Pl
         binary=binary,
         argv=(str(binary.path), *words, *_verbosity(options)),
         environment=draft.environment,
+        env=draft.env,
         secrets=tuple(part for text in secrets for part in _secret_parts(text)),
         placement=draft.placement,
         access=draft.access,

@@ -1,18 +1,20 @@
 """The commands and their options. The work is done elsewhere."""
 
 import json
-import shlex
 import signal
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from llamasup.binary.backend import Backend
 from llamasup.cli import chat, remote, reports, service
-from llamasup.cli.common import AsJson, reporting
+from llamasup.cli.common import AsJson, reporting, shell_line
 from llamasup.cli.launch_command import CheckCommand, LaunchCommand, ServeCommand
 from llamasup.events import Level, Notice
+
+if TYPE_CHECKING:
+    from llamasup.config.plan import FleetPlan
 
 app = typer.Typer(
     help="Run llama.cpp's llama-server so that what you asked for is what runs.",
@@ -82,14 +84,24 @@ def check(context: typer.Context) -> None:
             plan = fleet_of_one(plan_command(context.args, console))
         for warning in memory_warnings(plan, plan.capacity()):
             console(warning)
-        argvs = {model.name: model.replicas[0].argv for model in plan.models}
-        if plan.is_single:
-            (argv,) = argvs.values()
-            typer.echo(json.dumps({"argv": argv}) if plan.settings.json else shlex.join(argv))
-        elif plan.settings.json:
-            typer.echo(json.dumps({"models": {name: {"argv": argvs[name]} for name in argvs}}))
-        else:
-            typer.echo("\n".join(f"# {name}\n{shlex.join(argv)}" for name, argv in argvs.items()))
+        typer.echo(_commands(plan))
+
+
+def _commands(plan: "FleetPlan") -> str:
+    described = {
+        model.name: {"argv": model.replicas[0].argv, "env": [one.env for one in model.replicas]}
+        for model in plan.models
+    }
+    if plan.is_single:
+        argv = plan.models[0].replicas[0].argv
+        return json.dumps({"argv": argv}) if plan.settings.json else shell_line({}, argv)
+    if plan.settings.json:
+        return json.dumps({"models": described})
+    return "\n".join(
+        line
+        for model in plan.models
+        for line in (f"# {model.name}", *(shell_line(one.env, one.argv) for one in model.replicas))
+    )
 
 
 @app.command("import")
@@ -126,6 +138,10 @@ def build(
         list[str] | None,
         typer.Option("-D", "--cmake-arg", metavar="NAME=VALUE", help="An extra CMake variable."),
     ] = None,
+    cuda_toolkit: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="DIR", help="The CUDA toolkit, or a part of it; may be repeated."),
+    ] = None,
     jobs: Annotated[
         int | None,
         typer.Option("-j", "--jobs", min=1, help="Compilers at once; by default, what fits."),
@@ -141,7 +157,7 @@ def build(
         from llamasup.binary.recipe import parse_definitions
 
         definitions = parse_definitions(cmake_arg or [])
-        request = builds.BuildRequest(backend, source, definitions, jobs, force)
+        request = builds.BuildRequest(backend, source, definitions, jobs, force, cuda_toolkit or ())
         binary = builds.build(load_pin(), request, console)
         builds.make_default(binary, console)
         manifest = read_manifest(binary)

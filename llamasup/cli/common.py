@@ -1,8 +1,9 @@
 """What all commands share: two options, and how errors become exit statuses."""
 
 import contextlib
+import shlex
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -47,3 +48,7 @@ def printable(text: str, keep: str = "\n\t") -> str:
     return "".join(
         letter if letter.isprintable() or letter in keep else repr(letter)[1:-1] for letter in text
     )
+
+
+def shell_line(env: Mapping[str, str], argv: Sequence[str]) -> str:
+    return " ".join([*(f"{name}={shlex.quote(env[name])}" for name in env), shlex.join(argv)])

@@ -8,6 +8,7 @@ import os
 import resource
 import shlex
 import signal
+import socket
 from collections.abc import Iterator
 
 import uvloop
@@ -15,10 +16,10 @@ import uvloop
 from llamasup.checks.kinds import Kind
 from llamasup.cli.console import Console
 from llamasup.config.plan import FleetPlan
-from llamasup.errors import LlamasupError
+from llamasup.errors import InputError, LlamasupError
 from llamasup.events import Event, Level, Listener, Notice
 from llamasup.service import Planner, Service, serving
-from llamasup.systemd.notify import Notifier, inherited_sockets
+from llamasup.systemd.notify import Notifier, inherited_sockets, refuse_waiting_clients
 from llamasup.tasks import Background, first_of
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -43,7 +44,7 @@ class _ToConsole(logging.Handler):
 
 
 def serve_until_stopped(planner: Planner, console: Console) -> None:
-    notifier = Notifier()
+    notifier, inherited = Notifier(), inherited_sockets()
 
     def listener(event: Event) -> None:
         console(event)
@@ -55,9 +56,11 @@ def serve_until_stopped(planner: Planner, console: Console) -> None:
         logging.getLogger().addHandler(_ToConsole(console))
         _allow_open_files()
         with contextlib.suppress(asyncio.CancelledError):  # a stop during the load, or a second one
-            uvloop.run(_serve(plan, planner, listener, console, notifier))
+            uvloop.run(_serve(plan, planner, listener, inherited, console, notifier))
     except LlamasupError as error:
         notifier.failed(str(error))
+        if isinstance(error, InputError):
+            refuse_waiting_clients(inherited)
         raise
 
 
@@ -69,11 +72,16 @@ def _allow_open_files() -> None:
 
 
 async def _serve(
-    plan: FleetPlan, planner: Planner, listener: Listener, console: Console, notifier: Notifier
+    plan: FleetPlan,
+    planner: Planner,
+    listener: Listener,
+    inherited: list[socket.socket],
+    console: Console,
+    notifier: Notifier,
 ) -> None:
     chores = Background(lambda error: console(Notice(repr(error), Level.ERROR)))
     chores.start(notifier.feed_watchdog())
-    inherited, hung_up = inherited_sockets(), asyncio.Event()
+    hung_up = asyncio.Event()
     if not plan.is_single:  # `run` ends with its terminal, as a foreground command does
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hung_up.set)
     with _signals_cancel_this_task() as task:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import shlex
 import signal
 import time
 from collections.abc import Callable, Coroutine, Iterator
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
-from llamasup.cli.common import AsJson, printable, reporting
+from llamasup.cli.common import AsJson, printable, reporting, shell_line
 from llamasup.errors import InputError, RequestError, UnauthorizedError
 from llamasup.options.readers import shown_size
 
@@ -140,7 +139,17 @@ async def _newer(model: str | None, last: int, client: "Client") -> "list[LogEnt
 
 
 def _status_text(found: "Status") -> str:
-    heads = ("MODEL", "KIND", "STATE", "DEVICE", "MEMORY", "RUNNING", "WAITING", "RESTARTS")
+    heads = (
+        "MODEL",
+        "KIND",
+        "STATE",
+        "DEVICE",
+        "MEMORY",
+        "CACHE",
+        "RUNNING",
+        "WAITING",
+        "RESTARTS",
+    )
     rows = [heads, *map(_row, found.models)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
@@ -150,8 +159,12 @@ def _status_text(found: "Status") -> str:
         used = f"{shown_size(memory.used)} of {shown_size(memory.budget)} {kind}"
         lines.append(f"Memory ({memory.name}): {used}")
     for model in found.models:
-        commands = [worker.command for worker in model.workers] or [model.command]
-        lines += ["", f"{model.name}:", *(f"  {shlex.join(command)}" for command in commands)]
+        commands = [shell_line(worker.env, worker.command) for worker in model.workers]
+        lines += [
+            "",
+            f"{model.name}:",
+            *(f"  {one}" for one in commands or [shell_line({}, model.command)]),
+        ]
         if model.last_error:
             lines.append("  Last error: " + model.last_error.replace("\n", "\n    "))
     return "\n".join(lines)
@@ -159,11 +172,23 @@ def _status_text(found: "Status") -> str:
 
 def _row(model: "ModelStatus") -> tuple[str, ...]:
     state = f"loading {model.progress:.0%}" if model.state == "loading" else model.state
+    serving = sum(worker.serving for worker in model.workers)
+    if 0 < serving < len(model.workers):
+        state += f" {serving}/{len(model.workers)}"
     devices = ", ".join(dict.fromkeys(worker.device for worker in model.workers))
-    size = shown_size(sum(model.memory.values()))
+    cache = sum(worker.cache_ram for worker in model.workers)
+    size = shown_size(sum(model.memory.values()) - cache)
     counts = map(str, (model.running, model.waiting, model.restarts))
     memory = size if model.workers else f"({size})"
-    return model.name, model.kind, state, devices or "-", memory, *counts
+    return (
+        model.name,
+        model.kind,
+        state,
+        devices or "-",
+        memory,
+        shown_size(cache) if cache else "-",
+        *counts,
+    )
 
 
 def _log_text(entry: "LogEntry") -> str:

@@ -21,6 +21,8 @@ RunAs = Annotated[
     str | None,
     typer.Option(metavar="USER", help="By default the config's owner; for root, a made-up user."),
 ]
+Host = Annotated[str | None, typer.Option(help="Instead of the config's.")]
+Port = Annotated[int | None, typer.Option(help="Instead of the config's.")]
 _DEFAULT_CONFIG = Path("llamasup.toml")
 
 
@@ -32,6 +34,8 @@ def install(
     socket: WithSocket = False,
     key_file: KeyFile = None,
     run_as: RunAs = None,
+    host: Host = None,
+    port: Port = None,
 ) -> None:
     """Check the config, write the unit `llamasup`, and reload systemd."""
     with reporting() as console:
@@ -39,7 +43,9 @@ def install(
         from llamasup.systemd import install as units
 
         folder = units.unit_folder(user)
-        made = units.make_units(units.UnitRequest(config, user, socket, key_file, run_as), console)
+        made = units.make_units(
+            units.UnitRequest(config, user, socket, key_file, run_as, host, port), console
+        )
         for path in units.install(made, folder, for_user=user, now=now):
             typer.echo(path)
         systemctl = "systemctl --user" if user else "systemctl"
@@ -54,12 +60,14 @@ def print_units(
     socket: WithSocket = False,
     key_file: KeyFile = None,
     run_as: RunAs = None,
+    host: Host = None,
+    port: Port = None,
 ) -> None:
     """Check the config, and print what `install` would write."""
     with reporting() as console:
         from llamasup.systemd.install import UnitRequest, make_units
 
-        made = make_units(UnitRequest(config, user, socket, key_file, run_as), console)
+        made = make_units(UnitRequest(config, user, socket, key_file, run_as, host, port), console)
         typer.echo("\n".join(made.values()), nl=False)
 
 

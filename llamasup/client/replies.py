@@ -219,6 +219,9 @@ class WorkerStatus(Reply):
     device: str
     slots: int
     requests: int
+    cache_ram: int
+    """The bytes that llamasup chose for its --cache-ram."""
+    env: dict[str, str]
     command: list[str]
 
 

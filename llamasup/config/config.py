@@ -92,7 +92,7 @@ def read_config(
     shared |= given or Values()
     models = table.get("models")
     if not (models and isinstance(models, Mapping)):
-        advice = 'Add a table such as [models.chat], with model = "FILE.gguf".'
+        advice = 'Write a named table, such as [models.chat], with model = "FILE.gguf".'
         faults.append(f"{document.place(())}There is no model. {advice}")
         models = {}
     entries = [_entry(str(name), own, shared, document, faults) for name, own in models.items()]

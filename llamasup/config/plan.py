@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from llamasup.binary.locate import Binary, describe, find_server, obtain_server
 from llamasup.checks.access import Access
 from llamasup.checks.budget import MODELS, Budget, total
 from llamasup.checks.kinds import Kind, kind_of
-from llamasup.checks.needs import Memory, estimated_needs, memory_name
+from llamasup.checks.needs import Memory, estimated_needs, keeps_prompts, memory_name
 from llamasup.checks.plan import Draft, Plan, complete, make_draft
 from llamasup.config.config import Entry, Reading
 from llamasup.config.document import Keys
@@ -45,6 +46,11 @@ class ModelPlan:
     def needs(self) -> Memory:
         return total([*self.estimates, Memory({MODELS: 1})])
 
+    @property
+    def caches(self) -> int:
+        """How many of its workers get a --cache-ram of our choosing."""
+        return sum(map(keeps_prompts, self.replicas))
+
     def runs_the_same_as(self, other: "ModelPlan") -> bool:
         return len(self.replicas) == len(other.replicas) and all(
             map(Plan.runs_the_same_as, self.replicas, other.replicas)
@@ -73,6 +79,14 @@ class FleetPlan:
         names = {name for name, one, other in pairs if getattr(one, name) != getattr(other, name)}
         names |= {"api_key"} if self.access.keys != old.access.keys else set()
         return sorted(name.replace("_", "-") for name in names)
+
+    def pinned_cache_limit(self) -> float:
+        """The most that each pinned worker's cache may take, or another model could never load."""
+        pinned = [model for model in self.models if model.policy.pinned]
+        others = [model.needs[HOST] for model in self.models if not model.policy.pinned]
+        needed = sum(model.needs[HOST] for model in pinned) + max(others, default=0)
+        left = self.limits.get(HOST, math.inf) - needed
+        return left / max(sum(model.caches for model in pinned), 1)
 
     def capacity(self) -> dict[str, int]:
         """What the machine has free: the host's memory now, and each GPU's at the checks."""
@@ -207,10 +221,14 @@ class _Planner:
         except ServerError as error:
             self._failures.append(ServerError(f"[models.{entry.name}] {error}"))
 
+    def _line(self, fault: str) -> int:
+        number = re.match(r":(\d+):", fault.removeprefix(str(self._reading.document.file)))
+        return int(number[1]) if number else 0
+
     def _raise(self) -> None:
         """Wrong input comes first, as no retry can mend it."""
         if self._faults:
-            raise InputError(*self._faults)
+            raise InputError(*sorted(self._faults, key=self._line))
         if self._failures:
             raise self._failures[0]
 

@@ -18,6 +18,11 @@ STRUCTURE = ("version", "defaults", "models")
 _SHARED_OPTIONS = roles.PROXY | roles.LOG
 _SETTINGS = settings.NAMES - {"json"}
 _OURS = (*_SETTINGS, *policy.READERS, *STRUCTURE)
+# What people who come from other programs write.
+_OTHER_NAMES = {
+    **dict.fromkeys(("ctx", "context", "num_ctx", "n_ctx"), "ctx-size"),
+    **dict.fromkeys(("ttl", "keep_alive"), "idle-unload"),
+}
 
 
 @dataclass
@@ -63,6 +68,8 @@ def _read_key(key: str, value: Any, of_a_model: bool, values: Values, folder: Pa
     """Store the value, and return its field."""
     name = key.lstrip("-").replace("-", "_")
     option = name if name == "extra" else FIELD_BY_SPELLING.get(spelled(key))
+    if name == "model" and isinstance(value, Mapping):
+        raise InputError("model is not a table. Write [models.NAME], with an s.")
     if name == "no_replay":
         name, value = "replay", not _read(key, switch, value)
     if name in policy.READERS or option == "alias":
@@ -102,6 +109,8 @@ def _require_place(key: str, of_a_model: bool, *, for_a_model: bool) -> None:
 
 
 def _unknown(key: str, name: str, value: Any) -> str:
+    if name in _OTHER_NAMES:
+        return f"{key} is not a setting here. Did you mean {_OTHER_NAMES[name]}?"
     if nearest := difflib.get_close_matches(name.lower(), _OURS, n=1, cutoff=0.8):
         return f"{key} is not a setting here. Did you mean {nearest[0].replace('_', '-')}?"
     if isinstance(value, Mapping):

@@ -99,7 +99,8 @@ def _read_preloads(result: Imported, hooks: Table) -> None:
 def _read_groups(result: Imported, config: Table) -> None:
     groups = _mapping(config.get("groups"))
     if not groups and "matrix" not in config:
-        result.top["max-loaded"] = 1  # as llama-swap has it
+        # llama-swap then loads one at a time, but we refuse preloads that cannot all stay.
+        result.top["max-loaded"] = max(1, sum("preload" in one for one in result.models.values()))
     for name, group in groups.items():
         advice = "Memory decides what is loaded together; see max-loaded, memory and pinned."
         result.leave_out(f"group {name}", f"its rules for swapping. {advice}")

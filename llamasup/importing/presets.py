@@ -52,6 +52,7 @@ def _parse(file: Path, text: str) -> dict[str, dict[str, str]]:
 
 def _table(result: Imported, where: str, pairs: dict[str, str], variables: dict[str, str]) -> Table:
     table: Table = {}
+    switches = []  # two that are one option today
     for key, value in pairs.items():
         flag = variables.get(key) or spelled(key)
         known = PINNED.get(FIELD_BY_SPELLING.get(flag, ""))
@@ -59,6 +60,8 @@ def _table(result: Imported, where: str, pairs: dict[str, str], variables: dict[
             table["preload"] = TRUTH.get(value.lower(), False)
         elif known is None and key in ("stop-timeout", "dedup-cache-models"):
             result.leave_out(where, f"{key} has no counterpart.")
+        elif flag in ("--no-mmap", "--mlock") and TRUTH.get(value.lower()):
+            switches.append(flag)
         elif known is None or known.arity == 1:
             table |= result.options(where, [f"{flag}={value}"])
         elif known.arity > 1:
@@ -68,4 +71,4 @@ def _table(result: Imported, where: str, pairs: dict[str, str], variables: dict[
             table |= {name: is_on == TRUTH[value.lower()] for name, is_on in switched.items()}
         else:
             result.leave_out(where, f"{key} is a switch, and {value!r} is neither on nor off.")
-    return table
+    return table | result.options(where, switches)

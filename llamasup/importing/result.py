@@ -18,6 +18,11 @@ from llamasup.options.words import NO_MODEL, parse_words
 
 Table = dict[str, Any]
 _PLUMBING = ("host", "port")  # between the other program and its workers
+_LOAD_MODES = {
+    frozenset({"--no-mmap"}): "none",
+    frozenset({"--mlock"}): "mmap+mlock",
+    frozenset({"--no-mmap", "--mlock"}): "mlock",
+}
 
 
 @dataclass
@@ -33,7 +38,7 @@ class Imported:
 
     def options(self, where: str, words: Sequence[str]) -> Table:
         """llama-server's options, as keys of a model's table."""
-        line = parse_words(words, Flags(PINNED.values()))
+        line = parse_words(_modernized(words), Flags(PINNED.values()))
         for fault in line.faults:
             if fault != NO_MODEL:
                 self.leave_out(where, fault)
@@ -77,3 +82,13 @@ class Imported:
             case tuple():
                 return [self._plain(item) for item in value]
         return value
+
+
+def _modernized(words: Sequence[str]) -> list[str]:
+    """Configs outlive the spellings that they were written with."""
+    old = frozenset(words) & {"--no-mmap", "--mlock"}
+    modern = ["--load-mode", _LOAD_MODES[old]] if old else []
+    for word, following in zip(words, [*words[1:], "-"], strict=False):
+        is_bare = word in ("-fa", "--flash-attn") and following.startswith("-")
+        modern += [] if word in old else [word, "on"] if is_bare else [word]
+    return modern

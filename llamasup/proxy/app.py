@@ -10,6 +10,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from llamasup.checks.access import Access
+from llamasup.events import State
 from llamasup.proxy import routes
 from llamasup.proxy.admin import Admin
 from llamasup.proxy.body import Budget, read_body
@@ -18,16 +19,17 @@ from llamasup.proxy.delivery import Delivery
 from llamasup.proxy.exchange import Exchange
 from llamasup.proxy.guard import Guard
 from llamasup.proxy.metrics import Metrics
-from llamasup.proxy.relay import Cut, NotSent, Request, relay
+from llamasup.proxy.relay import Request, relay
 from llamasup.proxy.reply import Refusal, Reply
 from llamasup.proxy.routing import model_for, named
 from llamasup.proxy.websocket import relay_websocket
 from llamasup.supervisor.affinity import Hint
+from llamasup.supervisor.channel import Cut, NotSent
 from llamasup.supervisor.fleet import Fleet
 from llamasup.supervisor.gate import SHUTTING_DOWN, Lease, Unavailable
 from llamasup.supervisor.model import Model
 from llamasup.supervisor.worker import Worker
-from llamasup.tasks import first_of
+from llamasup.tasks import unless
 
 CLIENT_LEFT = 499  # in the metrics, as nginx has it
 
@@ -60,8 +62,7 @@ class ProxyApp:
         full_path, prefix = _raw_path(scope), self._guard.access.prefix
         path = full_path.removeprefix(prefix) or "/"
         request = Request(method, path, scope["query_string"], scope["headers"])
-        kind = "http" if scope["type"] == "http" else "websocket.http"
-        reply = Reply(send, path, self._guard.cors_headers(method, headers), kind)
+        reply = Reply(scope, send, path, self._guard.cors_headers(method, headers))
         try:
             if not f"{full_path}/".startswith(f"{prefix}/"):
                 raise Refusal(404, f"Every route is under {prefix}/ (--api-prefix).")
@@ -103,12 +104,14 @@ class ProxyApp:
                     content = Content(body, headers.get(b"content-type", b""))
                     model = await model_for(request, content, self._fleet)
                     name = model.plan.name
+                    if request.is_a_look and model.state is State.UNLOADED:
+                        return await reply.json([])
                     _guard_slot_files(request, model)
                     exchange = Exchange(request, content, model, reply, self._budget)
                     if exchange.is_resumable:
                         await exchange.run()
                     else:  # after the body, all that can arrive is the client's leaving
-                        await first_of(exchange.run(), receive())
+                        await unless(receive(), exchange.run())
         except (Refusal, Unavailable) as error:
             status = error.status if isinstance(error, Refusal) else 503
             raise
@@ -127,7 +130,7 @@ class ProxyApp:
             async with _worker_of(named(self._fleet, request.parameter("model"))) as worker:
                 pass
         try:
-            await first_of(relay(request, [], worker, Delivery(reply)), _departure(receive))
+            await unless(_departure(receive), relay(request, [], worker, Delivery(reply)))
         except (Cut, NotSent):
             gone = "The worker that this feed followed is gone. Connect again."
             raise Refusal(502, gone) from None

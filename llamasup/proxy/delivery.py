@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 from llamasup.proxy import routes
 from llamasup.proxy.body import Budget
-from llamasup.proxy.relay import Cut
 from llamasup.proxy.reply import Headers, Reply, is_event_stream
+from llamasup.supervisor.channel import Cut
 
 MAX_HELD_BYTES = 8 << 20  # a larger body or event is passed on in parts
 MAX_TRANSCRIPT_BYTES = 16 << 20  # some 60,000 tokens of a chat
@@ -21,8 +21,11 @@ class WholeEvents:
     def __init__(self) -> None:
         self._rest = bytearray()
 
+    def are_whole(self, data: bytes) -> bool:
+        return not self._rest and data.endswith(b"\n\n")
+
     def take(self, data: bytes, *, last: bool) -> bytes:
-        if not self._rest and data.endswith(b"\n\n"):
+        if self.are_whole(data):
             return data
         searched = max(len(self._rest) - 1, 0)
         self._rest += data
@@ -102,6 +105,16 @@ class Delivery:
                 self._on_events(data)
         if cut:
             raise Cut
+
+    def write_at_once(self, data: bytes) -> bool:
+        """The way of nearly every token: whole events, for a client that keeps up."""
+        is_plain = self._events and not self._on_events and self._events.are_whole(data)
+        if not (is_plain and self._reply.write_events_at_once(data)):
+            return False
+        self._latest = data
+        if self._transcript:
+            self._transcript.add(data)
+        return True
 
     def _ends_well(self) -> bool:
         return is_ending(self._latest) if self._events else bool(self._latest)

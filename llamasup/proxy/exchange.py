@@ -11,12 +11,13 @@ from llamasup.proxy import routes
 from llamasup.proxy.body import Budget
 from llamasup.proxy.content import Content
 from llamasup.proxy.delivery import Delivery, Transcript
-from llamasup.proxy.relay import Cut, NotSent, Request, relay
+from llamasup.proxy.relay import Request, relay
 from llamasup.proxy.replay import RANDOM_SEEDS, Completion, with_seed
 from llamasup.proxy.reply import Refusal, Reply
 from llamasup.proxy.routing import hint_for
 from llamasup.supervisor.affinity import Hint
-from llamasup.supervisor.gate import Lease
+from llamasup.supervisor.channel import Cut, NotSent
+from llamasup.supervisor.gate import Lease, Unavailable
 from llamasup.supervisor.model import Model
 from llamasup.supervisor.replica import Replica
 from llamasup.supervisor.worker import Worker
@@ -50,7 +51,18 @@ class Exchange:
     async def run(self) -> None:
         has_replicas = len(self._model.plan.replicas) > 1
         hint = hint_for(self._request, self._content) if has_replicas else Hint()
-        replica = await self._model.enter(hint)
+        while True:
+            replica = await self._model.enter(hint)
+            try:
+                return await self._ask(replica)
+            except Unavailable:
+                has_others = any(not other.failure for other in self._model.replicas)
+                if self.sent_at or not (replica.failure and has_others):
+                    raise
+            finally:
+                self._model.leave(replica, only_looked=self._request.is_a_look)
+
+    async def _ask(self, replica: Replica) -> None:
         pings = None
         try:
             self._prepare_for_a_replay(replica.plan)
@@ -67,7 +79,6 @@ class Exchange:
                 pings.cancel()
             if self._transcript:
                 self._transcript.close()
-            self._model.leave(replica)
 
     def _prepare_for_a_replay(self, plan: Plan) -> None:
         # A new worker's buffer would not match the offsets that a client resumes from.

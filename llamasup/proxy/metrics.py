@@ -99,7 +99,7 @@ async def _scrape(replica: Replica) -> str:
     )
     if replica.worker and replica.gate.is_serving and not may_wake:
         with contextlib.suppress(OSError):
-            return await replica.worker.get("/metrics", SCRAPE_SECONDS)
+            return (await replica.worker.link.ask("/metrics", SCRAPE_SECONDS)).decode()
     return ""
 
 

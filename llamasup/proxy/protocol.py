@@ -1,13 +1,14 @@
 """uvicorn's HTTP protocol, with the bounds that it lacks and with our errors."""
 
 import asyncio
+import functools
 from http import HTTPStatus
-from typing import Any
+from typing import Any, cast
 
 import httptools
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
-from llamasup.proxy.reply import error_body
+from llamasup.proxy.reply import WRITE_CHUNK, error_body
 
 MAX_HEAD_BYTES = 64 << 10
 HEAD_SECONDS = 60
@@ -51,6 +52,9 @@ class HttpProtocol(HttpToolsProtocol):
         self._cancel("head")
         if not self.declines_upgrade():
             super().on_headers_complete()
+            if self.cycle and self.cycle.scope is self.scope:
+                write = functools.partial(_write_chunk, self.cycle)
+                cast(dict[str, Any], self.scope)["extensions"] = {WRITE_CHUNK: write}
 
     def on_message_complete(self) -> None:
         self._head_bytes = 0
@@ -97,6 +101,14 @@ class HttpProtocol(HttpToolsProtocol):
             )
             self.transport.write(head.encode() + body)
         self.transport.close()
+
+
+def _write_chunk(cycle: RequestResponseCycle, data: bytes) -> bool:
+    """What uvicorn's `send` does with a middle chunk, without a task having to wake for it."""
+    if not cycle.chunked_encoding or cycle.flow.write_paused or cycle.transport.is_closing():
+        return False
+    cycle.transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+    return True
 
 
 class _Parser(httptools.HttpRequestParser):

@@ -1,17 +1,15 @@
 """One attempt at a request: passing it to a worker, and its answer on as the bytes arrive."""
 
-import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 from urllib.parse import parse_qsl
 
-import httptools
-
 from llamasup.proxy.reply import Headers, Refusal
+from llamasup.supervisor.channel import NotSent, request_head
 from llamasup.supervisor.worker import Worker
 
-READ_BYTES = 64 << 10
+JOINED_BYTES = 64 << 10  # a smaller body is sent in one piece with its head
 
 _HOP_BY_HOP = {
     *(b"connection", b"keep-alive", b"proxy-authorization", b"proxy-connection"),
@@ -37,6 +35,11 @@ class Request:
         return self.path.encode("latin-1") + (b"?" + self.query if self.query else b"")
 
     @property
+    def is_a_look(self) -> bool:
+        """Monitors poll this, which must neither load a model nor keep it loaded."""
+        return self.path == "/slots" and self.method == "GET"
+
+    @property
     def conversation(self) -> bytes | None:
         """The id under which the worker keeps a stream, so that its client can resume it."""
         return dict(self.headers).get(b"x-conversation-id")
@@ -50,14 +53,8 @@ class Request:
 class Sink(Protocol):
     async def start(self, status: int, headers: Headers) -> None: ...
     async def write(self, data: bytes, *, last: bool) -> None: ...
-
-
-class NotSent(Exception):
-    """The worker ended before it saw the request."""
-
-
-class Cut(Exception):
-    """The answer broke off."""
+    def write_at_once(self, data: bytes) -> bool:
+        """As `write` for a middle piece, if that needs no waiting. Whether it took the piece."""
 
 
 def forwarded(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
@@ -69,73 +66,33 @@ def forwarded(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
     ]
 
 
-async def relay(request: Request, body: list[bytes], worker: Worker, sink: Sink) -> None:
-    """On a connection of its own. Closing that is what cancels the request."""
+async def relay(request: Request, body: Sequence[bytes], worker: Worker, sink: Sink) -> None:
+    """Raises NotSent or Cut. Leaving, in whatever way, ends the worker's work on the request."""
+    size = sum(map(len, body))
+    head = request_head(request.method, request.target, size, forwarded(request.headers))
     try:
-        connection = await worker.connect()
+        channel = await worker.link.open(
+            [head, *body] if size > JOINED_BYTES else [b"".join([head, *body])]
+        )
+    except NotSent:
+        raise
     except OSError as error:
         raise Refusal(503, f"llamasup cannot open a connection: {error.strerror}.") from None
-    if connection is None:
-        raise NotSent
-    reader, writer = await asyncio.open_unix_connection(sock=connection)
     try:
-        if worker.has_ended:
-            raise NotSent
-        with worker.tracking(writer.transport):
-            writer.writelines([_head(request, sum(map(len, body))), *body])
-            await _pass_answer(reader, sink, head_only=request.method == "HEAD")
-    except (OSError, httptools.HttpParserError):
-        raise Cut from None
+        await channel.head()
+        await sink.start(
+            channel.status, [one for one in channel.headers if _is_for_clients(one[0])]
+        )
+        if request.method == "HEAD":  # its length is that of a body that never comes
+            return await sink.write(b"", last=True)
+        channel.shortcut = sink.write_at_once
+        last = False
+        while not last:
+            data = await channel.read()
+            await sink.write(data, last=(last := channel.is_complete))
     finally:
-        writer.transport.abort()
+        channel.close()
 
 
-def _head(request: Request, size: int) -> bytes:
-    headers = [(b"host", b"localhost"), (b"connection", b"close"), *forwarded(request.headers)]
-    if size or request.method not in ("GET", "HEAD"):
-        headers.append((b"content-length", b"%d" % size))
-    lines = [b"%s %s HTTP/1.1" % (request.method.encode(), request.target)]
-    return b"\r\n".join([*lines, *(b"%s: %s" % header for header in headers), b"", b""])
-
-
-async def _pass_answer(reader: asyncio.StreamReader, sink: Sink, head_only: bool) -> None:
-    answer = _Answer()
-    parser = httptools.HttpResponseParser(answer)
-    started = False
-    while not answer.complete:
-        # The reader stops taking from the socket while its small buffer is full.
-        if not (data := await reader.read(READ_BYTES)):
-            raise Cut
-        parser.feed_data(data)
-        if answer.has_head and not started:
-            started = True
-            answer.complete |= head_only  # its length is that of a body that never comes
-            await sink.start(parser.get_status_code(), answer.headers)
-        if answer.body or answer.complete:
-            body = b"".join(answer.body)
-            answer.body.clear()
-            await sink.write(body, last=answer.complete)
-
-
-class _Answer:
-    """Collects what httptools finds."""
-
-    def __init__(self) -> None:
-        self.headers: Headers = []
-        self.body: list[bytes] = []
-        self.has_head = False
-        self.complete = False
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        name = name.lower()
-        if name not in _HOP_BY_HOP and not name.startswith(b"access-control-"):
-            self.headers.append((name, value))
-
-    def on_headers_complete(self) -> None:
-        self.has_head = True
-
-    def on_body(self, body: bytes) -> None:
-        self.body.append(body)
-
-    def on_message_complete(self) -> None:
-        self.complete = True
+def _is_for_clients(header: bytes) -> bool:
+    return header not in _HOP_BY_HOP and not header.startswith(b"access-control-")

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from llamasup.proxy.delivery import Transcript, WholeEvents, is_ending
-from llamasup.proxy.relay import Cut
 from llamasup.proxy.reply import Headers, Refusal, Reply, is_event_stream
+from llamasup.supervisor.channel import Cut
 
 RANDOM_SEEDS = (None, -1, 2**32 - 1)  # what llama-server takes for "pick one"
 _DONE = b"[DONE]"
@@ -67,6 +67,9 @@ class Completion:
         if cut:
             raise Cut
         self._on_events(fresh)
+
+    def write_at_once(self, data: bytes) -> bool:
+        return False
 
     def _unsent(self, payload: bytes) -> bytes:
         """The event as the client should get it; nothing if it has it."""

@@ -4,10 +4,11 @@ import json
 import time
 from collections.abc import Sequence
 
-from starlette.types import Send
+from starlette.types import Scope, Send
 
 Headers = list[tuple[bytes, bytes]]
 
+WRITE_CHUNK = "llamasup.write_chunk"  # an ASGI extension of our own HTTP server
 JSON = "application/json; charset=utf-8"
 
 _OPENAI_TYPES = {
@@ -51,11 +52,13 @@ def _is_anthropic(path: str) -> bool:
 class Reply:
     """One response on its way to a client. It knows how to fail at any point."""
 
-    def __init__(self, send: Send, path: str, extra_headers: Headers, kind: str = "http") -> None:
+    def __init__(self, scope: Scope, send: Send, path: str, extra_headers: Headers) -> None:
         self._send = send
+        self._write_chunk = (scope.get("extensions") or {}).get(WRITE_CHUNK)
         self._path = path
         self._extra_headers = extra_headers
-        self._kind = kind  # a WebSocket's handshake is refused with "websocket.http" messages
+        # A WebSocket's handshake is refused with "websocket.http" messages.
+        self._kind = "http" if scope["type"] == "http" else "websocket.http"
         self.status = 0
         self.started_at = 0.0  # on the monotonic clock
         self._is_event_stream = False
@@ -79,6 +82,10 @@ class Reply:
         await self._send(
             {"type": f"{self._kind}.response.body", "body": data, "more_body": not last}
         )
+
+    def write_events_at_once(self, events: bytes) -> bool:
+        """Around ASGI, where the HTTP server is our own. False if `write` has to do it."""
+        return bool(self._write_chunk and self._between_events and self._write_chunk(events))
 
     async def ping(self) -> None:
         """A comment, which keeps a stream's connection open and which clients ignore."""

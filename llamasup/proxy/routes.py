@@ -21,6 +21,7 @@ _REPEATABLE_POSTS = GENERATING | {
     *("/tokenize", "/detokenize", "/apply-template", "/lora-adapters", "/streams/lookup"),
     *(f"{CHAT}/input_tokens", "/responses/input_tokens", "/messages/count_tokens"),
 }
+_OTHERS = {"/props", "/slots", "/stream", "/tools", "/cors-proxy", f"{CHAT}/control"}
 STATUS_FEED = "/models/sse"  # it never ends, so it is no work that anything should wait for
 # The last event of a stream that was not cut. Generated text cannot match: it is JSON-escaped.
 ENDING = re.compile(
@@ -34,6 +35,10 @@ def is_repeatable(method: str, route: str) -> bool:
     if method in ("GET", "HEAD"):
         return route != "/cors-proxy"
     return method == "POST" and route in _REPEATABLE_POSTS
+
+
+def is_on_the_pin(route: str) -> bool:
+    return route in _REPEATABLE_POSTS or route in _OTHERS or route.startswith("/slots/")
 
 
 def label(route: str) -> str:

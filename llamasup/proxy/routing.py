@@ -29,6 +29,11 @@ async def model_for(request: Request, content: Content, fleet: Fleet) -> Model:
     """Raises a Refusal before anything is loaded for a request that cannot be answered."""
     if fleet.plan.is_single:
         return fleet.only
+    plans = (model.plan.replicas[0] for model in fleet.models.values())
+    if not routes.is_on_the_pin(request.route) and all(
+        plan.binary.manifest and not plan.options.path for plan in plans
+    ):
+        raise Refusal(404, f"There is no route {request.path[:200]}. Check its spelling.")
     name = request.parameter("model") or (await content.model() if content.data else None)
     if not name and len(fleet.models) > 1 and content.data[:1] == b"{" and content.fields is None:
         raise Refusal(400, "The request's body is not valid JSON. Check its quoting.")

@@ -71,5 +71,6 @@ def _worker(replica: Replica) -> dict[str, Any]:
         "slots": worker.slots,
         "requests": replica.users,
         "cache_ram": replica.cache_ram,
+        "env": replica.plan.env,
         "command": worker.argv,
     }

@@ -24,7 +24,7 @@ async def relay_websocket(
     ]
     try:
         upstream = await unix_connect(
-            str(worker.socket_file),
+            worker.link.path,
             f"ws://localhost{target.decode('latin-1')}",
             additional_headers=headers,
             subprotocols=scope["subprotocols"] or None,
@@ -40,10 +40,13 @@ async def relay_websocket(
     except (OSError, InvalidHandshake):
         raise Refusal(502, await _why_closed(worker)) from None
     async with upstream:
-        with worker.tracking(upstream.transport):
+        worker.link.transports.add(upstream.transport)
+        try:
             await receive()  # the client's "connect"
             await send({"type": "websocket.accept", "subprotocol": upstream.subprotocol})
             await first_of(_to_worker(receive, upstream), _to_client(upstream, send, worker))
+        finally:
+            worker.link.transports.discard(upstream.transport)
 
 
 async def _to_worker(receive: Receive, upstream: ClientConnection) -> None:

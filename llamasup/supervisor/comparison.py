@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 
-import httpx
-
 from llamasup.checks.plan import Plan
 from llamasup.options.model import flag_name
+from llamasup.supervisor.link import Link
 from llamasup.supervisor.readiness import Loaded
 
 # By option: the setting in a reply, and its value if the option had no effect.
@@ -35,16 +34,16 @@ def differences(plan: Plan, loaded: Loaded) -> Iterator[str]:
                 yield f"--device {name} was asked for, but holds no part of the model."
 
 
-async def dropped_sampling(plan: Plan, http: httpx.AsyncClient) -> list[str]:
+async def dropped_sampling(plan: Plan, link: Link) -> list[str]:
     """Older binaries parse some sampling options and never apply them. One token shows which."""
     asked = [name for name in _WHEN_DROPPED if getattr(plan.options, name)]
     if plan.binary.manifest or not asked:
         return []
     try:
-        response = await http.post("/completion", json={"prompt": "a", "n_predict": 1})
-    except httpx.TransportError:
-        return []  # it died, which says more
-    used = response.json().get("generation_settings", {})
+        reply = await link.ask_json("/completion", None, {"prompt": "a", "n_predict": 1})
+    except OSError:
+        return []  # it generates nothing; or it died, which says more
+    used = reply.get("generation_settings", {})
     return [
         f"{flag_name(name)} was asked for, but this llama-server does not apply it. "
         "Set it in each request, or use the pinned build."

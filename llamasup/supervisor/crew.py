@@ -7,7 +7,7 @@ from llamasup.checks.budget import total
 from llamasup.checks.needs import Memory
 from llamasup.checks.plan import Plan
 from llamasup.errors import ServerError
-from llamasup.events import Listener
+from llamasup.events import Level, Listener, Notice
 from llamasup.supervisor.affinity import Affinity
 from llamasup.supervisor.replica import Replica
 from llamasup.tasks import all_of
@@ -22,8 +22,11 @@ class Crew:
         listener: Listener,
         on_change: Callable[[], None],
     ) -> None:
+        self._listener = listener
+        self._on_change = on_change
+        self._lost: set[Replica] = set()
         self.replicas = [
-            Replica(plan, its_needs, cache_ram, listener, on_change)
+            Replica(plan, its_needs, cache_ram, listener, self._changed)
             for plan, its_needs in zip(plans, needs, strict=True)
         ]
         self.affinity = Affinity(self.replicas)
@@ -67,3 +70,11 @@ class Crew:
 
     async def stop(self) -> None:
         await asyncio.gather(*(replica.stop() for replica in self.replicas))
+
+    def _changed(self) -> None:
+        for index, replica in enumerate(self.replicas):
+            if replica.failure and replica not in self._lost and not self.failure:
+                self._lost.add(replica)
+                text = f"Replica {index} is down until the next reload. {replica.failure}"
+                self._listener(Notice(text, Level.ERROR))
+        self._on_change()

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NoReturn
 
 from llamasup import machine
-from llamasup.checks.budget import MODELS, Budget
+from llamasup.checks.budget import MODELS
 from llamasup.checks.needs import Memory
 from llamasup.config.plan import FleetPlan, ModelPlan, memory_warnings
 from llamasup.config.policy import Policy
@@ -49,11 +49,10 @@ class Fleet:
         self._listener = listener
         self._by_name: dict[str, Model] = {}  # aliases too
         self._everyone: list[Model] = []  # with removed models that still have requests
-        self._capacity: dict[str, int] = {}
         self._none_admitted = asyncio.Event()
         self._stopped = asyncio.Event()
         self._tasks = Background(lambda error: listener(Notice(repr(error), Level.ERROR)))
-        self.scheduler = Scheduler(self._everyone, Budget({}, {}), 0)
+        self.scheduler = Scheduler(self._everyone, plan)
         self._take(plan)
 
     @property
@@ -112,6 +111,7 @@ class Fleet:
                 restart_all
                 or not model_plan.runs_the_same_as(model.plan)
                 or any(replica.failure for replica in model.replicas)
+                or (model_plan.policy.pinned and _cache(model) > max(plan.pinned_cache_limit(), 0))
             ):
                 changes.restarted.append(name)
             elif model_plan.policy != model.plan.policy:
@@ -158,11 +158,10 @@ class Fleet:
     def _take(self, plan: FleetPlan) -> None:
         """All of a plan that needs no waiting: its limits, its names and its new models."""
         plans = self._keyed(plan)
-        self.plan = plan
-        self._capacity = plan.capacity() | self._capacity  # as first seen, before our own loads
-        self.scheduler.budget = Budget(plan.limits, self._capacity)
-        self.scheduler.max_wait = plan.settings.max_wait
-        for warning in memory_warnings(plan, self._capacity):
+        self.plan = self.scheduler.plan = plan
+        # Each as it was first seen, before our own loads took from it.
+        self.scheduler.capacity = plan.capacity() | self.scheduler.capacity
+        for warning in memory_warnings(plan, self.scheduler.capacity):
             self._listener(warning)
         old, self.models = self.models, {}
         for name, model_plan in plans.items():
@@ -201,22 +200,38 @@ class Fleet:
         plans = self._keyed(plan)
         earlier = {name: model.plan.policy for name, model in self.models.items()}
         self._take(plan)
-        for name in plans.keys() - changes.restarted:
+        in_use = [name for name in changes.restarted if self.models[name].holds]
+        for name in plans.keys() - in_use:
             self.models[name].adopt(plans[name])
-        failures = []
+        failures: list[ServerError] = []
+        self.scheduler.is_reloading = True
+        try:
+            # Those that shrink go first, as those that grow may need their room.
+            in_use.sort(
+                key=lambda name: plans[name].needs.total() - self.models[name].holds.total()
+            )
+            for name in in_use:
+                with self._noting(failures, f"{name} keeps its old options."):
+                    await self._restart(self.models[name], plans[name])
+        finally:
+            self.scheduler.is_reloading = False
+            self.scheduler.wake()
         for name, model in self.models.items():
-            try:
-                if name in changes.restarted:
-                    await self._restart(model, plans[name])
-                if name in changes.restarted or earlier.get(name) != model.plan.policy:
+            policy = model.plan.policy
+            if policy.pinned or name in changes.restarted or earlier.get(name) != policy:
+                with self._noting(failures, ""):
                     await self._preload(model)
-            except ServerError as error:
-                if plan.is_single:
-                    raise
-                kept = "" if model.plan is plans[name] else f"{name} keeps its old options. "
-                failures.append(f"{kept}{error}")
         if failures:
-            raise ServerError("\n".join(failures))
+            raise failures[0] if plan.is_single else ServerError("\n".join(map(str, failures)))
+
+    @contextlib.contextmanager
+    def _noting(self, failures: list[ServerError], outcome: str) -> Iterator[None]:
+        try:
+            yield
+        except ServerError as error:
+            failures.append(
+                error if self.plan.is_single else ServerError(f"{outcome} {error}".strip())
+            )
 
     async def _restart(self, model: Model, plan: ModelPlan) -> None:
         await model.until(lambda: model.state is not State.LOADING)
@@ -244,3 +259,7 @@ class Fleet:
         if budget.shortages(counted) or needs[HOST] > machine.available_memory():
             return None
         return self.scheduler.cache_size(model, plan, counted)
+
+
+def _cache(model: Model) -> int:
+    return max((replica.cache_ram for replica in model.replicas), default=0)

@@ -8,7 +8,6 @@ long: a hung thread may spin. No probe wakes a sleeping server or keeps it awake
 import asyncio
 import dataclasses
 import errno
-import json
 import re
 import time
 from collections.abc import Callable
@@ -92,13 +91,13 @@ async def watch_for_a_hang(worker: Worker, is_used: Callable[[], bool]) -> None:
 
 async def _probe(worker: Worker, is_used: bool, seconds: float) -> Sign:
     try:
-        health = json.loads(await worker.get("/health", seconds))
+        health = await worker.link.ask_json("/health", seconds)
         if worker.plan.binary.has_heartbeat:
             return Sign(health["heartbeat"], loading=health["waking"] or worker.is_saving)
         # An older server's /metrics may wake it, so it is asked only beside real requests.
         if not is_used:
             return Sign(resting=True)
-        text = await worker.get("/metrics", seconds)
+        text = (await worker.link.ask("/metrics", seconds)).decode()
     except OSError as error:
         # Our own lack of descriptors says nothing of the worker.
         return Sign(resting=error.errno in (errno.EMFILE, errno.ENFILE))

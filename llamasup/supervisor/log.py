@@ -15,6 +15,7 @@ ABORT = re.compile(r"GGML_ASSERT|^\S+\.(?:c|cpp|cu):\d+: |^ +what\(\): ")
 _QUOTING = re.compile(
     r"got (another )?exception:|unparsed .{1,40} output:|anthropic string not as expected:"
     r"|task id = \d+, error: Failed to parse input|grammar sampler for grammar:"
+    r"|error parsing grammar:"
 )
 _PREFIX = re.compile(r"\d+\.\d\d\.\d{3}\.\d{3} ([DIWE]) ")
 _COLOUR = re.compile(r"\033\[[\d;]*m")
@@ -59,13 +60,13 @@ class WorkerLog(asyncio.Protocol):
             return
         for secret in self._secrets:
             text = text.replace(secret, "***")
-        line = WorkerLine(text, Level.INFO)
+        level = Level.INFO
         if prefix := _PREFIX.match(text):
             text, level = text[prefix.end() :], _LEVELS[prefix[1]]
-            quote = None if self._verbose or level >= Level.INFO else _QUOTING.search(text)
-            self._in_a_quote = quote is not None
-            line = WorkerLine(f"{text[: quote.end()]} (left out)" if quote else text, level)
         elif self._in_a_quote and not ABORT.search(text):
             return
+        quote = None if self._verbose or (prefix and level >= Level.INFO) else _QUOTING.search(text)
+        self._in_a_quote = quote is not None
+        line = WorkerLine(f"{text[: quote.end()]} (left out)" if quote else text, level)
         self.tail.append(line)
         self._listener(line)

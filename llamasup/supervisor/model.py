@@ -137,10 +137,11 @@ class Model:
             self._settle()
             raise
 
-    def leave(self, replica: Replica) -> None:
+    def leave(self, replica: Replica, *, only_looked: bool = False) -> None:
         replica.users -= 1
         self.running -= 1
-        self.last_used = time.monotonic()
+        if not only_looked:
+            self.last_used = time.monotonic()
         if not replica.users:
             self._settle()
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import httpx
-
 from llamasup.events import Level, Listener, Notice
+from llamasup.supervisor.channel import NotSent
 from llamasup.supervisor.gate import Gate
+from llamasup.supervisor.link import Refused
 from llamasup.supervisor.prompt_store import PromptStore
 from llamasup.supervisor.worker import Worker
 
@@ -41,9 +41,9 @@ class PromptCache:
                             raise OSError("its checksum is wrong")
                         staged.symlink_to(path)
                         await self._act("restore", slot, staged)
-                    except httpx.ConnectError:
+                    except NotSent:
                         raise  # it never saw this file
-                    except (OSError, httpx.HTTPError):
+                    except OSError:
                         path.unlink(missing_ok=True)  # or it might kill every worker
                         raise
         with self._survivable("restored"):
@@ -75,8 +75,7 @@ class PromptCache:
                         self._saved[slot] = state
 
     async def _changed_slots(self, idle: bool) -> dict[int, object]:
-        props = await self._worker.http.get("/props", timeout=SLOT_SECONDS)
-        if props.json().get("is_sleeping"):
+        if (await self._worker.link.ask_json("/props", SLOT_SECONDS)).get("is_sleeping"):
             return {}  # its slots are empty, and asking for them would wake it
         if slots := await self._slots():
             free = {slot: state for slot, state in slots.items() if not state["is_processing"]}
@@ -95,20 +94,19 @@ class PromptCache:
 
     async def _slots(self) -> dict[int, Any]:
         """Empty where /slots is off."""
-        response = await self._worker.http.get("/slots", timeout=SLOT_SECONDS)
-        return {slot["id"]: slot for slot in response.json()} if response.is_success else {}
+        try:
+            slots = await self._worker.link.ask_json("/slots", SLOT_SECONDS)
+        except Refused:
+            return {}
+        return {slot["id"]: slot for slot in slots}
 
     async def _act(self, action: str, slot: int, file: Path) -> Any:
         self._worker.is_saving = True
         try:
-            response = await self._worker.http.post(
-                f"/slots/{slot}?action={action}", json={"filename": file.name}, timeout=SLOT_SECONDS
-            )
+            path = f"/slots/{slot}?action={action}"
+            return await self._worker.link.ask_json(path, SLOT_SECONDS, {"filename": file.name})
         finally:
             self._worker.is_saving = False
-        if not response.is_success:
-            raise OSError(f"llama-server answered {response.text[:200]}")
-        return response.json()
 
     def _is_idle(self) -> bool:
         return not self._gate.is_using(self._worker)
@@ -127,6 +125,6 @@ class PromptCache:
     def _survivable(self, done: str) -> Iterator[None]:
         try:
             yield
-        except (OSError, httpx.HTTPError) as error:
+        except OSError as error:
             text = f"A prompt cache was not {done}: {str(error) or repr(error)}"
             self._listener(Notice(text, Level.WARNING))

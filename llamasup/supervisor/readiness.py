@@ -8,9 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import httpx
-
 from llamasup.options.settings import HOST
+from llamasup.supervisor.channel import request_head
+from llamasup.supervisor.link import Link
 
 POLL_SECONDS = 0.01
 
@@ -26,40 +26,36 @@ class Loaded:
     listing: dict[str, Any]  # its own /v1/models
 
 
-async def wait_until_loaded(
-    client: httpx.AsyncClient, on_progress: Callable[[float], None]
-) -> Loaded:
+async def wait_until_loaded(link: Link, on_progress: Callable[[float], None]) -> Loaded:
     """Never gives up: the caller watches for the worker's exit, and for a stall."""
     while True:
-        with contextlib.suppress(httpx.TransportError):  # not listening yet, or exiting
-            event = await _follow_events(client, on_progress)
-            # Older binaries have no event stream.
-            while not event and not (await client.get("/health")).is_success:
-                await asyncio.sleep(POLL_SECONDS)
-            props = (await client.get("/props")).json()
+        with contextlib.suppress(OSError):  # it is exiting; or it is older, and still loading
+            event = await _follow_events(link, on_progress)
+            if not event:
+                await link.ask("/health", None)
+            props = await link.ask_json("/props", None)
             return Loaded(
                 devices=_devices_in_use(event.get("memory")),
                 slots=props.get("total_slots"),
                 context=props.get("default_generation_settings", {}).get("n_ctx"),
                 memory=_memory(event.get("memory")),
-                listing=(await client.get("/v1/models")).json(),
+                listing=await link.ask_json("/v1/models", None),
             )
         await asyncio.sleep(POLL_SECONDS)
 
 
-async def _follow_events(
-    client: httpx.AsyncClient, on_progress: Callable[[float], None]
-) -> dict[str, Any]:
-    """The event that ends the load; empty if none came."""
-    async with client.stream("GET", "/models/sse") as response:
-        async for line in response.aiter_lines():
-            if not line.startswith("data: "):
-                continue
-            data: dict[str, Any] = json.loads(line.removeprefix("data: ")).get("data") or {}
-            if data.get("status") == "loaded":
-                return data
-            if progress := data.get("progress"):
-                on_progress(_overall(progress))
+async def _follow_events(link: Link, on_progress: Callable[[float], None]) -> dict[str, Any]:
+    """The event that ends the load; empty if none came, as from an older binary."""
+    with contextlib.closing(await link.open([request_head("GET", b"/models/sse", 0)])) as channel:
+        rest = b""
+        while not channel.is_complete:
+            *lines, rest = (rest + await channel.read()).split(b"\n")
+            for line in filter(lambda line: line.startswith(b"data: "), lines):
+                data: dict[str, Any] = json.loads(line[6:]).get("data") or {}
+                if data.get("status") == "loaded":
+                    return data
+                if progress := data.get("progress"):
+                    on_progress(_overall(progress))
     return {}
 
 

@@ -5,8 +5,6 @@ import contextlib
 import traceback
 from collections.abc import Callable
 
-import httpx
-
 from llamasup.checks.needs import Memory, keeps_prompts, reported_needs
 from llamasup.checks.plan import Plan
 from llamasup.errors import ServerError
@@ -88,10 +86,8 @@ class Replica:
 
     async def set_adapter_scales(self) -> None:
         if self.adapter_scales and self.worker:
-            with contextlib.suppress(httpx.TransportError):  # it died, and the next one gets them
-                await self.worker.http.post(
-                    "/lora-adapters", content=self.adapter_scales, timeout=ADAPTER_SECONDS
-                )
+            with contextlib.suppress(OSError):  # it died, and the next one gets them
+                await self.worker.link.ask("/lora-adapters", ADAPTER_SECONDS, self.adapter_scales)
 
     async def save_prompts(self) -> None:
         try:

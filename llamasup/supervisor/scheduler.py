@@ -4,22 +4,27 @@ import asyncio
 import time
 from collections.abc import Collection
 
-from llamasup.checks.budget import Budget, Resident, total
-from llamasup.checks.needs import Memory, keeps_prompts
-from llamasup.config.plan import ModelPlan
+from llamasup.checks.budget import MODELS, Budget, Resident, total
+from llamasup.checks.needs import Memory
+from llamasup.config.plan import FleetPlan, ModelPlan
 from llamasup.events import State
 from llamasup.supervisor import model as models
 from llamasup.supervisor.model import Model
 
 
 class Scheduler:
-    def __init__(self, everyone: Collection[Model], budget: Budget, max_wait: float) -> None:
-        self.budget = budget
-        self.max_wait = max_wait
+    def __init__(self, everyone: Collection[Model], plan: FleetPlan) -> None:
+        self.plan = plan
+        self.capacity: dict[str, int] = {}
+        self.is_reloading = False  # some models still hold what an earlier plan gave them
         self._everyone = everyone
         self._is_quiet = True  # nothing waits or moves, so a request's end changes nothing
         self._soon: asyncio.Handle | None = None
         self._deadline: asyncio.TimerHandle | None = None
+
+    @property
+    def budget(self) -> Budget:
+        return Budget(self.plan.limits, self.capacity)
 
     def notice(self, model: Model) -> None:
         if not self._is_quiet or model.wanted_since is not None:
@@ -39,75 +44,90 @@ class Scheduler:
     def cache_size(self, model: Model, plan: ModelPlan, held: Memory) -> int:
         """For each of the plan's workers, with `held` taken, the plan's own needs included."""
         others = [
-            (other.needs, _caches(other.plan))
+            (other.needs, other.plan.caches)
             for other in self._everyone
             if other is not model and not other.holds
         ]
-        return self.budget.cache_size(held, _caches(plan), others)
+        size = self.budget.cache_size(held, plan.caches, others)
+        most = self.plan.pinned_cache_limit() / 2 if plan.policy.pinned else size
+        return int(max(min(size, most), 0))
 
     def _decide(self) -> None:
         self.close()
         self._soon = None
-        now = time.monotonic()
+        now, max_wait = time.monotonic(), self.plan.settings.max_wait
         wanted = sorted(
             (since, index, model)
             for index, model in enumerate(self._everyone)
             if (since := model.wanted_since) is not None
         )
-        giving_way: Collection[Model] = ()
+        claim: tuple[Model, Collection[Model]] | None = None
         for since, _, model in wanted:
-            if (claimed := self._serve(model, now - since)) is not None:
-                giving_way = claimed
-                break  # those behind it would take the room that is being made
+            if claim:
+                self._load_beside(*claim, model)
+            elif (giving_way := self._serve(model, now - since)) is not None:
+                claim = model, giving_way
         for model in self._everyone:
-            model.give_way(model in giving_way)
+            model.give_way(claim is not None and model in claim[1])
         over_a_limit = self._trim()
         moving = any(model.state is State.LOADING for model in self._everyone)
         self._is_quiet = not (wanted or moving or over_a_limit)
-        limits = self.max_wait, self.max_wait + models.DRAIN_SECONDS
+        limits = max_wait, max_wait + models.DRAIN_SECONDS
         moments = [since + limit for since, *_ in wanted for limit in limits if since + limit > now]
         if moments:
             self._deadline = asyncio.get_running_loop().call_later(min(moments) - now, self.wake)
 
     def _serve(self, model: Model, waited: float) -> Collection[Model] | None:
         """Load it, or make room. While room is being made, return those that must give way."""
-        residents, needs = self._residents(), model.needs
-        pinned = total(one.holds for one in residents if one.pinned)
-        if refusal := self.budget.refusal(needs, pinned):
-            model.turn_away(refusal)
+        budget, residents, needs = self.budget, self._residents(), model.needs
+        overdue = waited - self.plan.settings.max_wait
+        if refusal := budget.refusal(needs, total(one.holds for one in residents if one.pinned)):
+            may_pass = self.is_reloading and model.next_plan is model.plan
+            if not may_pass or overdue >= models.DRAIN_SECONDS:
+                model.turn_away(refusal)
             return None
-        victims = {residents[one]: one for one in self.budget.victims(needs, list(residents))}
-        if any(victim.busy for victim in victims.values()):
-            if waited >= self.max_wait + models.DRAIN_SECONDS:
-                names = ", ".join(one.name for one in victims.values() if one.busy)
-                model.turn_away(f"Requests to {names} held its memory for {waited:.0f} s.")
-            elif waited >= self.max_wait:
-                return victims
+        victims = {residents[one]: one for one in budget.victims(needs, list(residents))}
+        is_blocked = any(one.busy for one in victims.values())
+        if not is_blocked:
+            for victim in victims:
+                victim.begin_unload(f"to make room for {model.plan.name}")
+            held, staying = self.held(), total(one.holds for one in self._residents())
+            if held == staying or not budget.shortages(held + needs):
+                model.begin_load(self.cache_size(model, model.next_plan, held + needs))
+                return None
+        if overdue >= models.DRAIN_SECONDS:
+            names = ", ".join(one.name for one in victims.values() if one.busy) or "retired workers"
+            model.turn_away(f"Requests to {names} held its memory for {waited:.0f} s.")
             return None
-        for victim in victims:
-            victim.begin_unload(f"to make room for {model.plan.name}")
-        held = self.held() + needs
-        leaving = any(other.state is State.UNLOADING for other in self._everyone)
-        if leaving and self.budget.shortages(held):
-            return ()
-        model.begin_load(self.cache_size(model, model.next_plan, held))
-        return None
+        return victims if overdue >= 0 or not is_blocked else None
+
+    def _load_beside(self, first: Model, giving_way: Collection[Model], model: Model) -> None:
+        """Only if it takes none of the room that is being made for the first."""
+        staying = (
+            other.holds
+            for other in self._everyone
+            if other not in giving_way and other.state is not State.UNLOADING
+        )
+        held = (self.held() | total([*staying, first.needs])) + model.needs
+        if not self.budget.shortages(held) & model.needs.keys():
+            model.begin_load(self.cache_size(model, model.next_plan, held))
 
     def _trim(self) -> bool:
         """After a lower limit, or a load that took more than its estimate. Whether more is due."""
         strict, residents = Budget(self.budget.limits, {}), self._residents()
         over = strict.shortages(total(one.holds for one in residents))
-        if any(model.state is State.LOADING for model in self._everyone):
+        if self.is_reloading or any(model.state is State.LOADING for model in self._everyone):
             return bool(over)
         for one in strict.victims(Memory(dict.fromkeys(over, 0)), list(residents)):
             residents[one].begin_unload("to keep within the limits")
         return bool(over)
 
     def _residents(self) -> dict[Resident, Model]:
+        """Without the workers that are on their way out."""
         return {
             Resident(
                 model.plan.name,
-                model.holds,
+                total([*(replica.holds for replica in model.replicas), Memory({MODELS: 1})]),
                 model.last_used,
                 busy=model.is_busy,
                 draining=model.state is State.DRAINING,
@@ -116,7 +136,3 @@ class Scheduler:
             for model in self._everyone
             if model.is_loaded or model.state is State.LOADING
         }
-
-
-def _caches(plan: ModelPlan) -> int:
-    return sum(map(keeps_prompts, plan.replicas))

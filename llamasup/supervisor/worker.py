@@ -3,14 +3,11 @@
 import asyncio
 import contextlib
 import shutil
-import socket
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
-import httpx
 import psutil
 
 from llamasup import machine
@@ -20,6 +17,7 @@ from llamasup.events import Cause, Level, Listener, Notice, Progress
 from llamasup.process import GuardedProcess
 from llamasup.supervisor.comparison import device_in_use, differences, dropped_sampling
 from llamasup.supervisor.diagnosis import Diagnosis, WorkerError, describe_exit, diagnose
+from llamasup.supervisor.link import Link
 from llamasup.supervisor.log import WorkerLog
 from llamasup.supervisor.readiness import Loaded, wait_until_loaded
 from llamasup.tasks import first_of
@@ -27,7 +25,6 @@ from llamasup.tasks import first_of
 LOAD_STALL_SECONDS = 600  # with neither output nor progress
 STOP_SECONDS = 5  # from SIGTERM to SIGKILL
 EXIT_SECONDS = 1  # for an exit, and the log's last lines, to follow a closed socket or pipe
-BACKLOG_SECONDS = 0.05
 REAP_SECONDS = 30  # a killed process may take a while to give back a GPU's memory
 _LONGEST_SOCKET_FOLDER = 60  # macOS allows 104 bytes for the whole path
 _NOT_STARTED = "could not start"
@@ -54,15 +51,13 @@ class Worker:
         self._exited = asyncio.Event()  # the process is gone
         self._ended = asyncio.Event()  # or is about to be: it is being stopped or killed
         self._stopped = False
-        self._deaf_since: float | None = None
         self._verdict: Diagnosis | None = None  # why we killed it
         self._stall: asyncio.Timeout | None = None
-        self._connections: set[asyncio.WriteTransport] = set()
         self._folders: list[Path] = []
         self.note_out_of_memory_kills()
         self.slot_folder = plan.options.slot_save_path
         try:
-            self.socket_file = self._private_folder(_socket_parent()) / "worker.sock"
+            self._socket_file = self._private_folder(_socket_parent()) / "worker.sock"
             if cache_root and not self.slot_folder:
                 with contextlib.suppress(OSError):  # a full disk must not stop the start
                     self.slot_folder = self._private_folder(cache_root)
@@ -72,15 +67,8 @@ class Worker:
             self._remove_folders()
             advice = "Check the binary, the free disk space and the process limit."
             raise self._error(Diagnosis(str(error), advice), _NOT_STARTED) from error
-        # No connection is kept, as each would hold one of its threads, and delay its exit.
-        transport = httpx.AsyncHTTPTransport(
-            uds=str(self.socket_file),
-            verify=False,
-            limits=httpx.Limits(max_keepalive_connections=0),
-        )
-        self.http = httpx.AsyncClient(
-            transport=transport, base_url="http://localhost", trust_env=False, timeout=None
-        )
+        advice = "Stop llamasup, not its worker."
+        self.link = Link(self._socket_file, lambda: self.condemn("it stopped listening", advice))
         loop = asyncio.get_running_loop()
         # asyncio's own wait does not return while a grandchild holds the pipe.
         threading.Thread(target=self._reap, args=(loop,), daemon=True).start()
@@ -139,58 +127,18 @@ class Worker:
             self._verdict.cause if self._verdict else describe_exit(self._process.child.returncode)
         )
 
-    async def connect(self) -> socket.socket | None:
-        """A new connection, or None if it has ended. An OSError is our own lack of descriptors."""
-        while not self.has_ended:
-            try:
-                if connection := self._try_to_connect():
-                    self._deaf_since = None
-                    return connection
-            except BlockingIOError:
-                pass  # its backlog is full, so wait for room
-            else:
-                # After a signal from outside, it closes its socket but may live on.
-                self._deaf_since = self._deaf_since or time.monotonic()
-                if time.monotonic() - self._deaf_since > EXIT_SECONDS:
-                    self.condemn("it stopped listening", "Stop llamasup, not its worker.")
-            await _happens(self._ended, BACKLOG_SECONDS)
-        return None
-
-    async def get(self, path: str, seconds: float) -> str:
-        """The body of a small answer. Not through httpx, which spins on a full backlog."""
-        async with asyncio.timeout(seconds):
-            connection = await self.connect()
-            if connection is None:
-                raise ConnectionError
-            reader, writer = await asyncio.open_unix_connection(sock=connection)
-            with contextlib.closing(writer):
-                head = f"GET {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n"
-                writer.write(head.encode())
-                return (await reader.read()).partition(b"\r\n\r\n")[2].decode()
-
     def condemn(self, cause: str, next_step: str, kind: Cause = Cause.CRASH) -> None:
         if not self.has_ended:
             self._verdict = Diagnosis(cause, next_step, kind=kind)
-            self._ended.set()
-            self._break_connections()
+            self._end()
             self._process.kill()
-
-    @contextlib.contextmanager
-    def tracking(self, connection: asyncio.WriteTransport) -> Iterator[None]:
-        """Have a stop break this connection: the server would neither answer it nor exit."""
-        self._connections.add(connection)
-        try:
-            yield
-        finally:
-            self._connections.discard(connection)
 
     async def stop(self) -> None:
         """One signal, then SIGKILL. Cancelling this goes straight to the SIGKILL."""
         try:
             if not self.has_ended:
                 self._stopped = True
-                self._ended.set()
-                self._break_connections()
+                self._end()
                 self._process.child.terminate()
                 if not await _happens(self._exited, STOP_SECONDS):
                     text = f"llama-server did not stop within {STOP_SECONDS} s, so it is killed"
@@ -207,8 +155,7 @@ class Worker:
     def kill(self) -> None:
         """So that `stop` has nothing to wait for."""
         self._stopped |= not self.has_ended
-        self._ended.set()
-        self._break_connections()
+        self._end()
         self._process.kill()
 
     def cpu_seconds(self) -> float:
@@ -219,18 +166,6 @@ class Worker:
     def note_out_of_memory_kills(self) -> None:
         """While it lives, the kernel's kills were of other processes."""
         self._out_of_memory_kills = machine.out_of_memory_kills()
-
-    def _try_to_connect(self) -> socket.socket | None:
-        # By hand, since asyncio takes a full backlog for a connection in progress.
-        with contextlib.ExitStack() as unless_connected:
-            connection = unless_connected.enter_context(socket.socket(socket.AF_UNIX))
-            connection.setblocking(False)
-            try:
-                connection.connect(str(self.socket_file))
-            except (ConnectionRefusedError, FileNotFoundError):
-                return None
-            unless_connected.pop_all()
-        return connection
 
     def _argv(self, cache_ram: int) -> list[str]:
         # CORS is the proxy's job, and older binaries show a log line's level only when asked.
@@ -244,7 +179,7 @@ class Worker:
         if self.slot_folder != self.plan.options.slot_save_path:
             own += [["--slot-save-path", str(self.slot_folder)]]
         words = [word for use in own if use[0] in self.plan.binary.flags for word in use]
-        return [*self.plan.argv, "--host", str(self.socket_file), *words]
+        return [*self.plan.argv, "--host", str(self._socket_file), *words]
 
     def _private_folder(self, parent: Path) -> Path:
         """Only we may enter it, so nobody can reach the worker around the proxy."""
@@ -255,15 +190,19 @@ class Worker:
         for folder in self._folders:
             shutil.rmtree(folder, ignore_errors=True)
 
-    def _break_connections(self) -> None:
-        for connection in self._connections:
-            connection.abort()
+    def _end(self) -> None:
+        self._ended.set()
+        self.link.close()
 
     def _reap(self, loop: asyncio.AbstractEventLoop) -> None:
         self._process.child.wait()
         with contextlib.suppress(RuntimeError):  # the loop is closed
-            loop.call_soon_threadsafe(self._exited.set)
-            loop.call_soon_threadsafe(self._ended.set)
+            loop.call_soon_threadsafe(self._note_exit)
+
+    def _note_exit(self) -> None:
+        self._exited.set()
+        self._ended.set()
+        self.link.refuse_more()  # answers that it finished may still be on their way
 
     def _show_progress(self, fraction: float) -> None:
         self._note_progress()
@@ -274,14 +213,14 @@ class Worker:
             self._stall.reschedule(asyncio.get_running_loop().time() + LOAD_STALL_SECONDS)
 
     async def _load(self) -> None:
-        self.loaded = loaded = await wait_until_loaded(self.http, self._show_progress)
+        self.loaded = loaded = await wait_until_loaded(self.link, self._show_progress)
         self._show_progress(1)
         if self.plan.placement.required and loaded.devices == ():
             advice = "Check free GPU memory and any --rpc servers, or add --allow-cpu."
             self.condemn("it loaded the model on the CPU alone", advice)
             return
         self.device, self.slots = device_in_use(self.plan, loaded), loaded.slots or 1
-        dropped = await dropped_sampling(self.plan, self.http)
+        dropped = await dropped_sampling(self.plan, self.link)
         for difference in (*differences(self.plan, loaded), *dropped):
             self._listener(Notice(difference, Level.WARNING))
 

@@ -15,7 +15,7 @@ from llamasup.config.plan import FleetPlan, plan_fleet
 from llamasup.config.tables import Values
 from llamasup.errors import InputError, ServerError
 from llamasup.events import Level, Listener, Notice
-from llamasup.options.model import given, paths_in
+from llamasup.options.model import Options, given, paths_in
 from llamasup.systemd.reach import reach_of
 from llamasup.systemd.unit import MARK, NAME, Sandbox, service_unit, socket_unit
 from llamasup.tools import ToolError, run_tool
@@ -33,6 +33,8 @@ class UnitRequest:
     with_socket: bool = False
     key_file: Path | None = None
     run_as: str | None = None
+    host: str | None = None
+    port: int | None = None
 
 
 def make_units(request: UnitRequest, listener: Listener) -> dict[str, str]:
@@ -46,7 +48,10 @@ def make_units(request: UnitRequest, listener: Listener) -> dict[str, str]:
         )
     config = request.config.absolute()
     keys = request.key_file.absolute() if request.key_file else None
-    reading = read_config(config, otherwise=Values(options={"api_key_file": keys} if keys else {}))
+    address = given(Options(host=request.host, port=request.port))
+    credential = Values(options={"api_key_file": keys} if keys else {})
+    reading = read_config(config, Values(options=address), otherwise=credential)
+    words = [word for name in address for word in (f"--{name}", str(getattr(request, name)))]
     plan = plan_fleet(reading, listener)
     variables = {}
     if (found := find_server(None)) and not (request.for_user and found[1] is Origin.BUILD):
@@ -55,7 +60,7 @@ def make_units(request: UnitRequest, listener: Listener) -> dict[str, str]:
         variables |= {name: os.environ[name] for name in _FOLDER_VARIABLES if name in os.environ}
     service = service_unit(
         sys.executable,
-        config,
+        [str(config), *words],
         variables,
         plan.settings.drain_timeout,
         keys=keys,

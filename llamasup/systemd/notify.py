@@ -5,6 +5,7 @@ import contextlib
 import os
 import socket
 import time
+from collections.abc import Sequence
 
 from llamasup.events import Event, Notice, Progress, State, StateChanged
 
@@ -84,3 +85,12 @@ def inherited_sockets() -> list[socket.socket]:
     for one in sockets:
         one.set_inheritable(False)
     return sockets
+
+
+def refuse_waiting_clients(listeners: Sequence[socket.socket]) -> None:
+    """For as long as one waits, the socket unit starts us again, whatever our exit status."""
+    for listener in listeners:
+        listener.setblocking(False)
+        with contextlib.suppress(OSError):  # nobody is left
+            while True:
+                listener.accept()[0].close()

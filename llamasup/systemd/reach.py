@@ -48,6 +48,8 @@ def reach_of(config: Path, plan: FleetPlan, remote: set[Path]) -> Reach:
             else:
                 inputs[name] = value
         files += [replica.binary.path, *files_in_use(replica.binary, replica.model, inputs)]
+        if manifest := replica.binary.manifest:
+            files += map(Path, manifest.library_folders)
     writable += [Path(host).parent for host in plan.access.hosts if host.endswith(".sock")]
     files = [
         one for path in files if path not in remote for one in (path.absolute(), path.resolve())

@@ -57,7 +57,7 @@ class Sandbox:
 
 def service_unit(
     python: str,
-    config: Path,
+    words: Sequence[str],
     variables: Mapping[str, str],
     drain_seconds: float,
     *,
@@ -66,6 +66,7 @@ def service_unit(
     sandbox: Sandbox | None,
 ) -> str:
     program = _command(python, "-P", "-m", "llamasup")
+    arguments = " ".join(map(_argument, words))
     lines = [
         _HEADER,
         "[Unit]",
@@ -75,7 +76,7 @@ def service_unit(
         "",
         "[Service]",
         "Type=notify",
-        f"ExecStart={program} serve {_argument(config)} --control-socket {_CONTROL_SOCKET}",
+        f"ExecStart={program} serve {arguments} --control-socket {_CONTROL_SOCKET}",
         f"ExecReload={program} reload --url {_CONTROL_SOCKET}",
         *(f"Environment={_quoted(f'{name}={value}')}" for name, value in variables.items()),
         *([f"LoadCredential={KEYS_CREDENTIAL}:{_literal(keys)}"] if keys else []),

@@ -1,0 +1,155 @@
+"""The CUDA toolkit and the GPUs to compile for. What is missing is named before any compiling."""
+
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from llamasup.binary.backend import NVIDIA_SMI_SECONDS, has_nvidia_gpu
+from llamasup.errors import BuildError, InputError
+from llamasup.tools import ToolError, run_tool
+
+# By file, the part of the toolkit that has it.
+_HEADERS = {
+    "cuda_runtime.h": "the CUDA runtime",
+    "cub/cub.cuh": "CCCL",
+    "cublas_v2.h": "cuBLAS",
+    "nvml.h": "NVML",
+}
+_LIBRARIES = {
+    "cudart": "the CUDA runtime",
+    "cublas": "cuBLAS",
+    "cublasLt": "cuBLAS",
+    "cuda": "the driver, or the toolkit's stub of it",
+}
+# NVIDIA's installer, conda, pip's wheels and Debian each lay a toolkit out in their own way.
+_INCLUDE_FOLDERS = ("include", "include/cccl", "targets/*/include", "targets/*/include/cccl")
+_LIBRARY_FOLDERS = ("lib64", "lib", "targets/*/lib", "lib/*-linux-gnu", "lib/wsl/lib")
+SYSTEM = Path("/usr")
+
+
+@dataclass(frozen=True)
+class Toolkit:
+    nvcc: Path
+    root: Path
+    includes: list[Path]
+    libraries: dict[str, Path]
+
+    @property
+    def driver_stub(self) -> Path | None:
+        return self.libraries["cuda"] if self.libraries["cuda"].parent.name == "stubs" else None
+
+    @property
+    def library_folders(self) -> list[str]:
+        """Where the binary finds its libraries when it runs. The driver is the machine's."""
+        folders = (path.parent for name, path in self.libraries.items() if name != "cuda")
+        return [*dict.fromkeys(map(str, folders))]
+
+    def variables(self) -> dict[str, str]:
+        """All are named, or CMake would mix this compiler with the libraries of another."""
+        own = (self.root, SYSTEM)
+        others = [str(one) for one in self.includes if not any(map(one.is_relative_to, own))]
+        names = {"cuda": "cuda_driver"}
+        return {
+            "CMAKE_CUDA_COMPILER": str(self.nvcc),
+            "CUDAToolkit_ROOT": str(self.root),
+            "CUDA_CUDART": str(self.libraries["cudart"]),
+            **{
+                f"CUDA_{names.get(name, name)}_LIBRARY": str(path)
+                for name, path in self.libraries.items()
+            },
+            "CMAKE_CUDA_STANDARD_INCLUDE_DIRECTORIES": ";".join(others),
+            # CMake's own list has the stubs in it, and ends with the current folder.
+            "CMAKE_BUILD_WITH_INSTALL_RPATH": "ON",
+            "CMAKE_INSTALL_RPATH": ";".join(self.library_folders),
+        }
+
+
+def find_toolkit(given: Sequence[Path], compiler: str | None = None) -> Toolkit:
+    """The `given` folders come first, and may each hold only a part."""
+    nvcc = find_nvcc(given, compiler)
+    root = _root_of(nvcc)
+    roots = [*given, root, SYSTEM]
+    includes = {
+        name: next(
+            (one for one in _folders(roots, _INCLUDE_FOLDERS) if (one / name).exists()), None
+        )
+        for name in _HEADERS
+    }
+    libraries = {name: _library(name, roots) for name in _LIBRARIES}
+    missing: dict[str, list[str]] = {}
+    for name, part in (_HEADERS | _LIBRARIES).items():
+        if not (includes | libraries)[name]:
+            missing.setdefault(part, []).append(name if "." in name else f"lib{name}.so")
+    if missing:
+        listed = "; ".join(f"{part} ({', '.join(files)})" for part, files in missing.items())
+        raise BuildError(
+            f"The CUDA toolkit in {', '.join(map(str, dict.fromkeys([*given, root])))} lacks "
+            f"{listed}. Nothing was compiled. Install the whole toolkit, or name each folder that "
+            "holds a missing part with --cuda-toolkit."
+        )
+    return Toolkit(
+        nvcc,
+        root,
+        [*dict.fromkeys(folder for folder in includes.values() if folder)],
+        {name: path for name, path in libraries.items() if path},
+    )
+
+
+def find_nvcc(given: Sequence[Path] = (), compiler: str | None = None) -> Path:
+    """The CUDA compiler in these folders, else the one that the usual variables or PATH name."""
+    named = [os.environ[name] for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)]
+    usual = [*os.get_exec_path(), "/usr/local/cuda/bin", "/opt/cuda/bin"]
+    places = os.pathsep.join([f"{toolkit}/bin" for toolkit in named] or usual)
+    in_given = (shutil.which(f"{folder}/bin/nvcc") for folder in given)
+    nvcc = next(filter(None, in_given), None) if compiler is None else None
+    if nvcc := nvcc or shutil.which(compiler or os.environ.get("CUDACXX") or "nvcc", path=places):
+        return Path(nvcc).absolute()
+    reason = "This machine has an NVIDIA GPU" if has_nvidia_gpu() else "CUDA was asked for"
+    raise BuildError(
+        f"{reason}, but the CUDA toolkit's nvcc was not found. Install the toolkit "
+        "(https://developer.nvidia.com/cuda-downloads), or name its folder with --cuda-toolkit. "
+        "To do without the GPU, run `llamasup build --backend cpu`."
+    )
+
+
+def present_architectures() -> str:
+    """As a value of CMAKE_CUDA_ARCHITECTURES. Each further one takes as long again to compile."""
+    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+    try:
+        listed = subprocess.run(query, capture_output=True, text=True, timeout=NVIDIA_SMI_SECONDS)
+        found = re.findall(r"^(\d+)\.(\d)$", listed.stdout, re.MULTILINE)
+    except (OSError, subprocess.TimeoutExpired):
+        found = []
+    if not found:
+        raise InputError(
+            "nvidia-smi shows no GPU here to compile for. Name the compute capability of the one "
+            "that will run this build, as in -DCMAKE_CUDA_ARCHITECTURES=89 for 8.9."
+        )
+    return ";".join(sorted({f"{major}{minor}-real" for major, minor in found}))
+
+
+def _root_of(nvcc: Path) -> Path:
+    """It is asked, since the one on PATH may be a wrapper."""
+    lines: list[str] = []
+    try:
+        run_tool([nvcc, "--dryrun", "-E", "-x", "cu", os.devnull], on_line=lines.append)
+    except ToolError as error:
+        raise BuildError(f"{nvcc} does not work; {error}\nInstall the toolkit again.") from error
+    here = re.search(r"^#\$ _HERE_=(.+)", "\n".join(lines), re.MULTILINE)
+    return Path(here[1] if here else nvcc.parent).resolve().parent
+
+
+def _folders(roots: Iterable[Path], patterns: Iterable[str]) -> list[Path]:
+    return [one.resolve() for root in roots for pattern in patterns for one in root.glob(pattern)]
+
+
+def _library(name: str, roots: Iterable[Path]) -> Path | None:
+    """A wheel has only the versioned file. Of the driver, the stub is the one to link with."""
+    folders = _folders(roots, _LIBRARY_FOLDERS)
+    stubs = [folder / "stubs" for folder in folders] if name == "cuda" else []
+    files = (path for one in [*stubs, *folders] for path in sorted(one.glob(f"lib{name}.so*")))
+    return next(files, None)

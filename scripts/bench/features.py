@@ -1,0 +1,89 @@
+"""The client's cost beside the openai SDK's, and the cache hits of two replicas."""
+
+import asyncio
+import itertools
+import json
+import random
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import openai
+
+import llamasup
+from bench import wire
+from bench.fronts import Bench, one_token
+from bench.tables import Table, interleaved
+
+TOKENS = 1500
+CONVERSATIONS, TURNS = 8, 8
+_MESSAGES: Any = [{"role": "user", "content": "Hello"}]
+Reader = Callable[[str, dict[str, Any]], Coroutine[None, None, float]]
+
+
+def client(bench: Bench) -> Table:
+    """The client's CPU a streamed token, µs"""
+
+    async def ours(url: str, more: dict[str, Any]) -> float:
+        async with (
+            llamasup.Client(url) as client,
+            client.stream_chat(_MESSAGES, max_tokens=TOKENS, **more) as chunks,
+        ):
+            began = time.process_time()
+            texts = [chunk.text async for chunk in chunks]
+            return (time.process_time() - began) / len(texts)
+
+    async def theirs(url: str, more: dict[str, Any]) -> float:
+        async with openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="none") as client:
+            chunks = await client.chat.completions.create(
+                model="a", messages=_MESSAGES, max_tokens=TOKENS, stream=True, extra_body=more
+            )
+            began = time.process_time()
+            texts = [chunk.choices[0].delta.content async for chunk in chunks]
+            return (time.process_time() - began) / len(texts)
+
+    def measure(read: Reader) -> dict[str, float]:
+        url = f"http://127.0.0.1:{front.port}"
+        asked: dict[str, dict[str, Any]] = {"Text": {}, "With 5 probabilities": {"n_probs": 5}}
+        return {row: asyncio.run(read(url, more)) * 1e6 for row, more in asked.items()}
+
+    with bench.direct(bench.tiny) as front:
+        wire.until_answered(front.port, one_token())
+        readers: dict[str, Reader] = {"openai": theirs, "llamasup.Client": ours}
+        return interleaved(readers, bench.rounds, measure)
+
+
+def replicas(bench: Bench) -> Table:
+    """Two replicas"""
+    seeds = itertools.count()
+    with (
+        bench.direct(bench.tiny) as one,
+        bench.direct(bench.tiny) as other,
+        bench.serve({"a": bench.tiny}, replicas=2) as ours,
+    ):
+        for front in (one, other, ours):
+            wire.until_answered(front.port, one_token())
+        subjects = {"round robin": [one.port, other.port], "llamasup": [ours.port]}
+        return interleaved(subjects, bench.rounds, lambda ports: _converse(ports, next(seeds)))
+
+
+def _converse(ports: list[int], seed: int) -> dict[str, float]:
+    """Conversations with one system prompt take their turns in a random order."""
+    chance, turns = random.Random(seed), itertools.cycle(ports)
+    system = {"role": "system", "content": "Be brief. " * 10}
+    conversations = [[system] for _ in range(CONVERSATIONS)]
+    cached = total = 0
+    for messages in chance.sample(conversations * TURNS, CONVERSATIONS * TURNS):
+        messages.append({"role": "user", "content": chance.randbytes(60).hex()})
+        body = {"model": "a", "messages": messages, "max_tokens": 8}
+        (answer,) = wire.ask_together(next(turns), [wire.request("/v1/chat/completions", body)])
+        reply = json.loads(answer)
+        messages.append(reply["choices"][0]["message"])
+        cached, total = (
+            cached + reply["timings"]["cache_n"],
+            total + reply["usage"]["prompt_tokens"],
+        )
+    return {
+        "Prompt tokens found in the cache, %": 100 * cached / total,
+        "Prompt tokens computed": total - cached,
+    }

@@ -1,0 +1,51 @@
+"""Taking turns, and printing what came of it."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
+
+Subject = TypeVar("Subject")
+Table = dict[str, dict[str, list[float]]]  # by row and column: one value for each round
+
+
+def interleaved(
+    subjects: Mapping[str, Subject], rounds: int, measure: Callable[[Subject], Mapping[str, float]]
+) -> Table:
+    """Each goes first in turn, so that the machine's moods reach all alike. One round warms up."""
+    table: Table = defaultdict(lambda: {name: [] for name in subjects})
+    names = list(subjects)
+    for turn in range(rounds + 1):
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            for row, value in measure(subjects[name]).items():
+                table[row][name] += [value] if turn else []
+    return dict(table)
+
+
+def against(
+    columns: Mapping[str, list[float]], base: str, compare: Callable[[float, float], float]
+) -> dict[str, list[float]]:
+    """Each round's value beside the base's of that same round."""
+    return {
+        name: [] if name == base else list(map(compare, values, columns[base]))
+        for name, values in columns.items()
+    }
+
+
+def markdown(title: str, table: Table) -> str:
+    columns = list(next(iter(table.values())))
+    lines = [[title, *columns], ["---"] * (len(columns) + 1)]
+    lines += ([row, *(_cell(cells[name]) for name in columns)] for row, cells in table.items())
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def _cell(values: Sequence[float]) -> str:
+    """The median, and the range of the middle half."""
+    if len(values) < 2:
+        return "".join(map(_number, values))
+    low, median, high = statistics.quantiles(values, n=4, method="inclusive")
+    return f"{_number(median)} ({_number(low)} to {_number(high)})"
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.{1 if abs(value) >= 10 else 2}f}"
