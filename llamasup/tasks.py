@@ -28,24 +28,27 @@ async def first_of(*waits: Awaitable[object]) -> None:
 
 async def unless(interruption: Awaitable[object], work: Awaitable[object]) -> None:
     """Do the work in this task, and abandon it if the other ends first. Cheaper than `first_of`."""
+    task, is_working, was_interrupted = asyncio.current_task(), True, False
+    assert task is not None
 
     def interrupt(_: object) -> None:
+        nonlocal was_interrupted
         if not watcher.cancelled():
             watcher.exception()  # however it ended
-        if is_working:
-            scope.reschedule(0)
+            was_interrupted = is_working and task.cancel()
 
-    watcher, is_working = asyncio.ensure_future(interruption), True
+    watcher = asyncio.ensure_future(interruption)
     watcher.add_done_callback(interrupt)
     try:
-        async with asyncio.timeout(None) as scope:
-            await work
-    except TimeoutError:
-        if not scope.expired():
+        await work
+    except asyncio.CancelledError:
+        if not was_interrupted or task.uncancel():
             raise
     finally:
         is_working = False
-        watcher.cancel()
+        watcher.remove_done_callback(interrupt)
+        if watcher is not interruption:  # a future is its owner's
+            watcher.cancel()
 
 
 async def all_of(*waits: Awaitable[object]) -> None:

@@ -337,3 +337,15 @@ async def test_a_stream_whose_read_was_cancelled_does_not_pass_for_whole(client)
 async def test_progress_reports_add_no_tokens(client):
     async with client.stream_complete("Hello", max_tokens=3, return_progress=True) as stream:
         assert len((await stream.reply()).tokens) == 3
+
+
+async def test_a_silent_stream_times_out(launch, tiny):
+    running = launch(tiny)
+    async with llamasup.Client(running.url, timeout=0.2) as client:
+        async with client.stream_chat(MESSAGES, max_tokens=ENDLESS) as stream:
+            running.worker.suspend()
+            with pytest.raises(llamasup.StreamCutError, match="nothing came for"):
+                await stream.reply()
+        with pytest.raises(llamasup.UnavailableError, match="did not answer in time"):
+            async with client.stream_chat(MESSAGES):
+                pass

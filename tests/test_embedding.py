@@ -155,6 +155,8 @@ async def test_its_client_reaches_it_however_it_listens(options, tmp_path):
     for variant in (guarded, options.replace(host=str(tmp_path / "a.sock"))):
         async with llamasup.serve(variant) as server:
             assert (await server.client.status()).models[0].state is State.READY
+            async with server.client.stream_chat(MESSAGES, max_tokens=3) as stream:
+                assert (await stream.reply()).text
 
 
 async def test_its_only_model_can_be_unloaded_and_comes_back(options):

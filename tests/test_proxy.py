@@ -186,3 +186,10 @@ async def test_a_client_that_stops_reading_loses_its_slot(embedded, monkeypatch)
             await asyncio.sleep(0.05)
         with pytest.raises(httpx.TransportError):
             await response.aread()
+
+
+def test_a_body_that_the_worker_does_not_read_never_reaches_another_request(served):
+    smuggled = b"GET /props HTTP/1.1\r\nHost: localhost\r\n\r\n"
+    for method in ("GET", "DELETE", "HEAD"):
+        served.http.request(method, "/lora-adapters", content=smuggled)
+        assert served.http.post("/detokenize", json={"tokens": [100]}).json() == {"content": "a"}

@@ -11,7 +11,7 @@ from pathlib import Path
 from llamasup.checks.files import read_text
 from llamasup.errors import InputError
 from llamasup.options import readers
-from llamasup.options.model import Options, flag_name, given
+from llamasup.options.model import Options, flag_name
 
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 8080
@@ -44,7 +44,7 @@ class Access:
 
 def check_access(options: Options, allowed_hosts: Sequence[str]) -> tuple[Access, list[str]]:
     keys, faults = _keys(options)
-    tools = [flag_name(name) for name in _TOOLS if given(options).get(name)]
+    tools = tools_in(options)
     certificate, key = options.ssl_cert_file, options.ssl_key_file
     access = Access(
         hosts=tuple(host.strip("[]") for host in options.host or [DEFAULT_HOST]),
@@ -69,6 +69,10 @@ def check_access(options: Options, allowed_hosts: Sequence[str]) -> tuple[Access
             "this machine. Set LLAMA_API_KEY, or add --allow-unauthenticated-tools."
         )
     return access, faults + _host_faults(access) + _tls_faults(certificate, key)
+
+
+def tools_in(options: Options) -> list[str]:
+    return [flag_name(name) for name in _TOOLS if getattr(options, name)]
 
 
 def is_loopback(host: str) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import json
 import logging
 import os
@@ -89,6 +90,7 @@ async def _serve(
             fleet = service.fleet
             console.result(_announcement(service))
             notifier.ready(service.url)
+            gc.freeze()  # or every full collection would stall requests to look through it all
             try:
                 await first_of(fleet.watch(), _reload_on(hung_up, service))
             except asyncio.CancelledError:

@@ -24,6 +24,7 @@ from llamasup.client.parameters import (
 )
 from llamasup.client.replies import ChatReply, Completion
 from llamasup.client.stream import Chunk, Stream, Whole
+from llamasup.client.transport import LEAN
 from llamasup.errors import InputError, RequestError
 
 Result = TypeVar("Result")
@@ -297,7 +298,9 @@ class Client:
     ) -> AsyncIterator[Stream[Chunk, Whole]]:
         fields = self._body({**body, "stream": True})
         async with (
-            self._connection.exchange("POST", path, json=fields) as response,
+            self._connection.exchange(
+                "POST", path, json=fields, extensions={LEAN: True}
+            ) as response,
             contextlib.aclosing(Stream(response, chunk, join)) as stream,
         ):
             yield stream

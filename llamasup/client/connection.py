@@ -6,11 +6,13 @@ import functools
 import ipaddress
 import os
 import ssl
+import urllib.request
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import httpx
 
+from llamasup.client.transport import Transport
 from llamasup.errors import (
     ContextExceededError,
     InputError,
@@ -47,7 +49,7 @@ class Connection:
             raise InputError(f"{url!r} is no server's address. Write it as {DEFAULT_URL}.")
         # The openai SDK's base URL has a /v1, and most of our routes are beside that.
         self.url = str(address).rstrip("/").removesuffix("/v1")
-        self._socket = socket and os.fspath(socket)
+        self._socket = os.fspath(socket) if socket else None
         self._key = os.environ.get("LLAMA_API_KEY") if api_key is None else api_key
         self._timeout = timeout
         self._verify = verify if address.scheme == "https" else False  # loading the CAs is slow
@@ -58,17 +60,20 @@ class Connection:
 
     @functools.cached_property
     def _http(self) -> httpx.AsyncClient:
-        transport = None
-        if self._socket:
-            transport = httpx.AsyncHTTPTransport(self._verify, uds=self._socket, limits=_LIMITS)
+        verify = self._verify
+        tls = verify if isinstance(verify, ssl.SSLContext) else httpx.create_ssl_context(verify)
+        is_tls = self.url.startswith("https:")
+        # Without a transport of ours, httpx obeys HTTP_PROXY, which is for other machines.
+        has_proxy = not self._is_local and urllib.request.getproxies()
         return httpx.AsyncClient(
             base_url=self.url,
             headers={"accept-encoding": "identity"},
             timeout=self._timeout,
             limits=_LIMITS,
-            verify=self._verify,
-            transport=transport,
-            trust_env=not self._is_local,  # an HTTP_PROXY is for other machines
+            verify=tls,
+            transport=None
+            if has_proxy
+            else Transport(tls if is_tls else None, self._socket, _LIMITS),
         )
 
     @contextlib.asynccontextmanager

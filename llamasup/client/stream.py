@@ -1,7 +1,7 @@
 """Reading a streamed answer to its proper end, or raising."""
 
 from collections.abc import AsyncGenerator, Callable, Sequence
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar, cast
 
 import httpx
 from pydantic_core import from_json
@@ -58,9 +58,10 @@ class Stream(Generic[Chunk, Whole]):
         join: Callable[[Sequence[Chunk]], Whole],
     ) -> None:
         self._join = join
-        self._seen: list[Chunk] = []
+        self._make = chunk
+        self._received: list[bytes] = []  # a fraction of what the chunks would take
         self._is_whole = False
-        self._chunks = self._read(response, chunk)
+        self._chunks = self._read(response)
 
     def __aiter__(self) -> Self:
         return self
@@ -77,20 +78,18 @@ class Stream(Generic[Chunk, Whole]):
         """Read what is left, and join all the chunks into what the plain call returns."""
         async for _ in self:
             pass
-        return self._join(self._seen)
+        return self._join([*map(self._make, EventParser().feed(b"".join(self._received)))])
 
     async def aclose(self) -> None:
         await self._chunks.aclose()
 
-    async def _read(
-        self, response: httpx.Response, make: Callable[[dict[str, Any]], Chunk]
-    ) -> AsyncGenerator[Chunk]:
+    async def _read(self, response: httpx.Response) -> AsyncGenerator[Chunk]:
         parser = EventParser()
         try:
-            async for data in response.aiter_raw():
+            async for data in cast(httpx.AsyncByteStream, response.stream):
+                self._received.append(data)
                 for event in parser.feed(data):
-                    self._seen.append(chunk := make(event))
-                    yield chunk
+                    yield self._make(event)
         except (httpx.TransportError, ValueError) as error:
             if not parser.has_ended:
                 cause = str(error) or type(error).__name__

@@ -9,6 +9,7 @@ from urllib.parse import quote, unquote
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from llamasup.channel import Cut, NotSent
 from llamasup.checks.access import Access
 from llamasup.events import State
 from llamasup.proxy import routes
@@ -24,7 +25,6 @@ from llamasup.proxy.reply import Refusal, Reply
 from llamasup.proxy.routing import model_for, named
 from llamasup.proxy.websocket import relay_websocket
 from llamasup.supervisor.affinity import Hint
-from llamasup.supervisor.channel import Cut, NotSent
 from llamasup.supervisor.fleet import Fleet
 from llamasup.supervisor.gate import SHUTTING_DOWN, Lease, Unavailable
 from llamasup.supervisor.model import Model
@@ -96,26 +96,31 @@ class ProxyApp:
         self, request: Request, headers: dict[bytes, bytes], receive: Receive, reply: Reply
     ) -> None:
         declared = int(headers.get(b"content-length", 0))
-        name, status, arrived, exchange = "", 0, 0.0, None
+        is_here = bool(reply.shortcuts and reply.shortcuts.has_whole_body())
+        name, status, body, arrived, exchange = "", 0, b"", 0.0, None
         try:
             with self._fleet.admit():
-                async with read_body(receive, declared, self._budget) as body:
-                    arrived = time.monotonic()
-                    content = Content(body, headers.get(b"content-type", b""))
-                    model = await model_for(request, content, self._fleet)
-                    name = model.plan.name
-                    if request.is_a_look and model.state is State.UNLOADED:
-                        return await reply.json([])
-                    _guard_slot_files(request, model)
-                    exchange = Exchange(request, content, model, reply, self._budget)
-                    if exchange.is_resumable:
-                        await exchange.run()
-                    else:  # after the body, all that can arrive is the client's leaving
-                        await unless(receive(), exchange.run())
+                body = await read_body(receive, declared, self._budget, is_here=is_here)
+                arrived = time.monotonic()
+                content = Content(body, headers.get(b"content-type", b""))
+                model = await model_for(request, content, self._fleet)
+                name = model.plan.name
+                if request.is_a_look and model.state is State.UNLOADED:
+                    return await reply.json([])
+                _guard_slot_files(request, model)
+                exchange = Exchange(request, content, model, reply, self._budget)
+                if exchange.is_resumable:
+                    await exchange.run()
+                else:  # after the body, all that can arrive is the client's leaving
+                    departure = (
+                        reply.shortcuts.departure() if reply.shortcuts else _departure(receive)
+                    )
+                    await unless(departure, exchange.run())
         except (Refusal, Unavailable) as error:
             status = error.status if isinstance(error, Refusal) else 503
             raise
         finally:
+            self._budget.give_back(len(body))
             self._metrics.count(
                 name,
                 routes.label(request.route),

@@ -1,12 +1,10 @@
 """Reading a request's body, within bounds."""
 
 import asyncio
-import contextlib
 import time
-from collections.abc import AsyncIterator
 
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive
+from starlette.types import Message, Receive
 
 from llamasup.proxy.reply import Refusal
 
@@ -31,35 +29,35 @@ class Budget:
         self._held -= size
 
 
-@contextlib.asynccontextmanager
-async def read_body(receive: Receive, declared: int, budget: Budget) -> AsyncIterator[bytes]:
-    """Whole, so that it can be sent again, and a client's leaving is seen while it waits."""
+async def read_body(receive: Receive, declared: int, budget: Budget, *, is_here: bool) -> bytes:
+    """Whole, so that it can be sent again, and a client's leaving is seen while it waits.
+
+    Its length is taken from the budget, and is the caller's to give back.
+    """
     pieces: list[bytes] = []
-    size = 0
+    size, more = 0, True
     deadline = time.monotonic() + UPLOAD_SECONDS
     try:
-        more = True
         while more and max(size, declared) <= MAX_BODY_BYTES:
-            piece, more = await _next_piece(receive, deadline)
+            message = await (receive() if is_here else _in_time(receive, deadline))
+            if message["type"] == "http.disconnect":
+                raise ClientDisconnect
+            piece, more = message.get("body", b""), message.get("more_body", False)
             if not budget.take(len(piece)):
                 raise Refusal(503, "Too many large requests are open. Try again soon.")
             pieces.append(piece)
             size += len(piece)
         if max(size, declared) > MAX_BODY_BYTES:
             raise Refusal(413, f"The request is over {MAX_BODY_BYTES >> 20} MiB. Send less.")
-        body = b"".join(pieces)
-        pieces.clear()
-        yield body
-    finally:
+    except BaseException:
         budget.give_back(size)
+        raise
+    return b"".join(pieces)
 
 
-async def _next_piece(receive: Receive, deadline: float) -> tuple[bytes, bool]:
+async def _in_time(receive: Receive, deadline: float) -> Message:
     try:
         async with asyncio.timeout(min(SILENCE_SECONDS, deadline - time.monotonic())):
-            message = await receive()
+            return await receive()
     except TimeoutError:
         raise Refusal(408, "The request's body came too slowly. Send it again.") from None
-    if message["type"] == "http.disconnect":
-        raise ClientDisconnect
-    return message.get("body", b""), message.get("more_body", False)

@@ -41,7 +41,7 @@ class Content:
         """The model that it names, if any."""
         if self._type.lower().startswith(b"multipart/"):
             return await _model_of_form(self.data, self._type)
-        if self.fields == {}:
+        if len(self.data) > SCAN_BYTES or self.fields == {}:
             return await _model_of_large_json(self.data)
         return self.fields.get("model") if self.fields else None
 

@@ -6,10 +6,10 @@ has no answer yet can be asked again, and a stream is never left in the middle o
 
 from collections.abc import Callable
 
+from llamasup.channel import Cut
 from llamasup.proxy import routes
 from llamasup.proxy.body import Budget
 from llamasup.proxy.reply import Headers, Reply, is_event_stream
-from llamasup.supervisor.channel import Cut
 
 MAX_HELD_BYTES = 8 << 20  # a larger body or event is passed on in parts
 MAX_TRANSCRIPT_BYTES = 16 << 20  # some 60,000 tokens of a chat

@@ -5,6 +5,7 @@ import secrets
 import time
 from typing import Any
 
+from llamasup.channel import Cut, NotSent
 from llamasup.checks.plan import Plan
 from llamasup.events import Level, Notice
 from llamasup.proxy import routes
@@ -16,7 +17,6 @@ from llamasup.proxy.replay import RANDOM_SEEDS, Completion, with_seed
 from llamasup.proxy.reply import Refusal, Reply
 from llamasup.proxy.routing import hint_for
 from llamasup.supervisor.affinity import Hint
-from llamasup.supervisor.channel import Cut, NotSent
 from llamasup.supervisor.gate import Lease, Unavailable
 from llamasup.supervisor.model import Model
 from llamasup.supervisor.replica import Replica

@@ -1,6 +1,7 @@
 """Deciding whether a request may pass: its Host, its Origin and its key."""
 
 import fnmatch
+import functools
 import hashlib
 import hmac
 import re
@@ -23,6 +24,7 @@ class Guard:
         name = socket.gethostname().lower()
         short = name.partition(".")[0]
         self._own_names = {name, short, f"{short}.local", *(host.lower() for host in access.hosts)}
+        self._knows_host = functools.lru_cache(64)(lambda host: self._host_is_allowed(_name(host)))
 
     def admit(self, method: str, path: str, headers: Mapping[bytes, bytes]) -> None:
         """Raise a Refusal unless the request may pass."""
@@ -30,7 +32,7 @@ class Guard:
             return
         host = _text(headers, b"host")
         # A page can point a name of its own at this machine, but not an address or our names.
-        if host and not self._host_is_allowed(_name(host)):
+        if host and not self._knows_host(host):
             raise Refusal(403, f"The host {host!r} is not allowed. Add it to --allowed-hosts.")
         is_page = method in ("GET", "HEAD") and self._is_page(path)
         if origin := _text(headers, b"origin"):

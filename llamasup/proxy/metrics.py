@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import re
 from collections.abc import Iterator
 
@@ -30,6 +31,7 @@ class Metrics:
         self._waits = self._histogram("wait", "From a request's body to its worker")
         self._first_bytes = self._histogram("first_byte", "From a request's body to its answer")
         self._loads = self._histogram("load", "From a worker's start to its readiness")
+        self._series = functools.lru_cache(256)(self._find_series)  # `labels` is slow
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, WorkerDied):
@@ -40,11 +42,12 @@ class Metrics:
     def count(
         self, model: str, route: str, status: int, wait: float | None, first_byte: float | None
     ) -> None:
-        self._requests.labels(model, route, status).inc()
+        requests, waits, first_bytes = self._series(model, route, status)
+        requests.inc()
         if wait is not None:
-            self._waits.labels(model).observe(wait)
+            waits.observe(wait)
         if first_byte is not None:
-            self._first_bytes.labels(model).observe(first_byte)
+            first_bytes.observe(first_byte)
 
     async def text(self, fleet: Fleet) -> bytes:
         replicas = {
@@ -55,6 +58,12 @@ class Metrics:
         texts = await asyncio.gather(*map(_scrape, replicas.values()))
         theirs = _merged(dict(zip(replicas, texts, strict=True)))
         return generate_latest(self._registry) + generate_latest(_Gauges(fleet)) + theirs.encode()
+
+    def _find_series(
+        self, model: str, route: str, status: int
+    ) -> tuple[Counter, Histogram, Histogram]:
+        requests = self._requests.labels(model, route, status)
+        return requests, self._waits.labels(model), self._first_bytes.labels(model)
 
     def _counter(self, name: str, text: str, *labels: str) -> Counter:
         return Counter(f"llamasup_{name}", text, ["model", *labels], registry=self._registry)

@@ -1,14 +1,14 @@
 """uvicorn's HTTP protocol, with the bounds that it lacks and with our errors."""
 
 import asyncio
-import functools
 from http import HTTPStatus
 from typing import Any, cast
 
 import httptools
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from llamasup.proxy.reply import WRITE_CHUNK, error_body
+from llamasup.proxy.reply import error_body
+from llamasup.proxy.shortcuts import SHORTCUTS, Shortcuts
 
 MAX_HEAD_BYTES = 64 << 10
 HEAD_SECONDS = 60
@@ -22,6 +22,7 @@ class HttpProtocol(HttpToolsProtocol):
         self.url = b""
         self.access_log = False  # or a host on uvicorn would get our requests in its own
         self._head_bytes: int | None = 0  # None once the head is read
+        self._departure: asyncio.Future[None] = self.loop.create_future()
         self._timers: dict[str, asyncio.TimerHandle] = {}
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -30,11 +31,11 @@ class HttpProtocol(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._cancel("head", "unread")
+        self._departure.set_result(None)
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
         if self._head_bytes is not None:
-            self._expect_head()
             room = MAX_HEAD_BYTES - self._head_bytes
             self._head_bytes += len(data)
             if len(data) > room:  # the excess is fine only if it is the body's
@@ -46,6 +47,8 @@ class HttpProtocol(HttpToolsProtocol):
                     )
         if not self.transport.is_closing():
             super().data_received(data)
+        if self._head_bytes:
+            self._expect_head()
 
     def on_headers_complete(self) -> None:
         self._head_bytes = None
@@ -53,8 +56,9 @@ class HttpProtocol(HttpToolsProtocol):
         if not self.declines_upgrade():
             super().on_headers_complete()
             if self.cycle and self.cycle.scope is self.scope:
-                write = functools.partial(_write_chunk, self.cycle)
-                cast(dict[str, Any], self.scope)["extensions"] = {WRITE_CHUNK: write}
+                cast(dict[str, Any], self.scope)["extensions"] = {
+                    SHORTCUTS: Shortcuts(self.cycle, self._departure)
+                }
 
     def on_message_complete(self) -> None:
         self._head_bytes = 0
@@ -101,14 +105,6 @@ class HttpProtocol(HttpToolsProtocol):
             )
             self.transport.write(head.encode() + body)
         self.transport.close()
-
-
-def _write_chunk(cycle: RequestResponseCycle, data: bytes) -> bool:
-    """What uvicorn's `send` does with a middle chunk, without a task having to wake for it."""
-    if not cycle.chunked_encoding or cycle.flow.write_paused or cycle.transport.is_closing():
-        return False
-    cycle.transport.write(b"%x\r\n%b\r\n" % (len(data), data))
-    return True
 
 
 class _Parser(httptools.HttpRequestParser):

@@ -1,12 +1,11 @@
 """One attempt at a request: passing it to a worker, and its answer on as the bytes arrive."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Protocol
 from urllib.parse import parse_qsl
 
+from llamasup.channel import LOCALHOST, NotSent, request_head
 from llamasup.proxy.reply import Headers, Refusal
-from llamasup.supervisor.channel import NotSent, request_head
 from llamasup.supervisor.worker import Worker
 
 JOINED_BYTES = 64 << 10  # a smaller body is sent in one piece with its head
@@ -19,16 +18,13 @@ _HOP_BY_HOP = {
 _SPENT = {b"host", b"content-length", b"expect", b"authorization", b"x-api-key", b"origin"}
 
 
-@dataclass(frozen=True)
 class Request:
-    method: str
-    path: str  # as the query, still encoded as the client sent it
-    query: bytes
-    headers: Headers
-
-    @property
-    def route(self) -> str:
-        return self.path.removeprefix("/v1")
+    def __init__(self, method: str, path: str, query: bytes, headers: Headers) -> None:
+        self.method = method
+        self.path = path  # as the query, still encoded as the client sent it
+        self.route = path.removeprefix("/v1")
+        self.query = query
+        self.headers = headers
 
     @property
     def target(self) -> bytes:
@@ -69,7 +65,9 @@ def forwarded(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
 async def relay(request: Request, body: Sequence[bytes], worker: Worker, sink: Sink) -> None:
     """Raises NotSent or Cut. Leaving, in whatever way, ends the worker's work on the request."""
     size = sum(map(len, body))
-    head = request_head(request.method, request.target, size, forwarded(request.headers))
+    head = request_head(
+        request.method, request.target, size, [LOCALHOST, *forwarded(request.headers)]
+    )
     try:
         channel = await worker.link.open(
             [head, *body] if size > JOINED_BYTES else [b"".join([head, *body])]
@@ -91,7 +89,11 @@ async def relay(request: Request, body: Sequence[bytes], worker: Worker, sink: S
             data = await channel.read()
             await sink.write(data, last=(last := channel.is_complete))
     finally:
-        channel.close()
+        # The server reads no other request's body, and would take it for the next request.
+        if request.method == "POST" or (request.method == "GET" and not size):
+            worker.link.release(channel)
+        else:
+            channel.close()
 
 
 def _is_for_clients(header: bytes) -> bool:

@@ -10,9 +10,9 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from llamasup.channel import Cut
 from llamasup.proxy.delivery import Transcript, WholeEvents, is_ending
 from llamasup.proxy.reply import Headers, Refusal, Reply, is_event_stream
-from llamasup.supervisor.channel import Cut
 
 RANDOM_SEEDS = (None, -1, 2**32 - 1)  # what llama-server takes for "pick one"
 _DONE = b"[DONE]"

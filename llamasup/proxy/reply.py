@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 from starlette.types import Scope, Send
 
+from llamasup.proxy.shortcuts import shortcuts_of
+
 Headers = list[tuple[bytes, bytes]]
 
-WRITE_CHUNK = "llamasup.write_chunk"  # an ASGI extension of our own HTTP server
 JSON = "application/json; charset=utf-8"
 
 _OPENAI_TYPES = {
@@ -54,7 +55,7 @@ class Reply:
 
     def __init__(self, scope: Scope, send: Send, path: str, extra_headers: Headers) -> None:
         self._send = send
-        self._write_chunk = (scope.get("extensions") or {}).get(WRITE_CHUNK)
+        self.shortcuts = shortcuts_of(scope)
         self._path = path
         self._extra_headers = extra_headers
         # A WebSocket's handshake is refused with "websocket.http" messages.
@@ -69,6 +70,9 @@ class Reply:
         return self.status != 0
 
     async def start(self, status: int, headers: Sequence[tuple[bytes, bytes]]) -> None:
+        """A `write` must follow at once."""
+        if self.shortcuts:
+            self.shortcuts.join_head_and_body()
         self.status, self.started_at = status, time.monotonic()
         self._is_event_stream = is_event_stream(headers)
         all_headers = [*headers, *self._extra_headers]
@@ -85,7 +89,7 @@ class Reply:
 
     def write_events_at_once(self, events: bytes) -> bool:
         """Around ASGI, where the HTTP server is our own. False if `write` has to do it."""
-        return bool(self._write_chunk and self._between_events and self._write_chunk(events))
+        return bool(self.shortcuts and self._between_events and self.shortcuts.write_chunk(events))
 
     async def ping(self) -> None:
         """A comment, which keeps a stream's connection open and which clients ignore."""

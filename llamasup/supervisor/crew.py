@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 
+from llamasup.checks.access import tools_in
 from llamasup.checks.budget import total
 from llamasup.checks.needs import Memory
 from llamasup.checks.plan import Plan
@@ -67,6 +68,13 @@ class Crew:
 
     async def save_prompts(self) -> None:
         await all_of(*(replica.save_prompts() for replica in self.replicas))
+
+    def dismiss(self) -> None:
+        """Kill the workers that have nothing to put away. Left to exit, one can take a second."""
+        for replica in self.replicas:
+            options = replica.plan.options
+            if replica.worker and not (tools_in(options) or options.lookup_cache_dynamic):
+                replica.worker.kill()
 
     async def stop(self) -> None:
         await asyncio.gather(*(replica.stop() for replica in self.replicas))

@@ -19,7 +19,7 @@ from llamasup.supervisor.diagnosis import WorkerError
 from llamasup.supervisor.gate import SHUTTING_DOWN, Unavailable
 from llamasup.supervisor.model import Model
 from llamasup.supervisor.scheduler import Scheduler
-from llamasup.tasks import Background, all_of, first_of
+from llamasup.tasks import Background, all_of
 
 MAX_REQUESTS = 1000  # llama-server has a thread for each, and starves soon after this many
 
@@ -50,7 +50,8 @@ class Fleet:
         self._by_name: dict[str, Model] = {}  # aliases too
         self._everyone: list[Model] = []  # with removed models that still have requests
         self._none_admitted = asyncio.Event()
-        self._stopped = asyncio.Event()
+        self._ended = asyncio.Event()
+        self._failure: ServerError | None = None
         self._tasks = Background(lambda error: listener(Notice(repr(error), Level.ERROR)))
         self.scheduler = Scheduler(self._everyone, plan)
         self._take(plan)
@@ -92,12 +93,8 @@ class Fleet:
 
     async def watch(self) -> NoReturn:
         """Raise the diagnosis if `run` gives up on its model. Of several, one may be down."""
-        model = self.only
-        await first_of(
-            model.until(lambda: self.plan.is_single and model.failure is not None),
-            self._stopped.wait(),
-        )
-        raise (self.plan.is_single and model.failure) or ServerError("The server was stopped.")
+        await self._ended.wait()
+        raise self._failure or ServerError("The server was stopped.")
 
     def changes(self, plan: FleetPlan, *, restart_all: bool = False) -> Changes:
         new = self._keyed(plan)
@@ -141,7 +138,7 @@ class Fleet:
         finally:
             await asyncio.gather(*(model.stop() for model in self._everyone))
             self.scheduler.close()
-            self._stopped.set()
+            self._ended.set()
 
     def kill(self) -> None:
         """So that `stop` has nothing to wait for."""
@@ -176,9 +173,15 @@ class Fleet:
         self.scheduler.wake()
 
     def _new_model(self, plan: ModelPlan) -> Model:
-        model = Model(plan, self._listener, self.scheduler.notice, retries=not self.plan.is_single)
+        model = Model(plan, self._listener, self._notice, retries=not self.plan.is_single)
         self._everyone.append(model)
         return model
+
+    def _notice(self, model: Model) -> None:
+        self.scheduler.notice(model)
+        if model.failure and self.plan.is_single and not self._ended.is_set():
+            self._failure = model.failure
+            self._ended.set()
 
     async def _remove(self, model: Model) -> None:
         model.adopt(dataclasses.replace(model.plan, policy=Policy()))

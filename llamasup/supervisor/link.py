@@ -6,12 +6,15 @@ import json
 import socket
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from llamasup.supervisor.channel import Channel, NotSent, request_head
+from llamasup.channel import Channel, NotSent, request_head
 
+IDLE_SECONDS = 1  # llama-server closes a connection after five
+MAX_IDLE = 8
 RETRY_SECONDS = 0.002  # it grows to the next
 LONGEST_RETRY_SECONDS = 0.05
 # macOS refuses a connection to a full backlog just as one to a closed socket.
@@ -23,7 +26,11 @@ class Refused(OSError):
 
 
 class Link:
-    def __init__(self, path: Path, on_deaf: Callable[[], None]) -> None:
+    def __init__(self, path: Path, on_deaf: Callable[[], None], *, reuses: bool) -> None:
+        """Only the pin `reuses` connections: an older server has few threads to hold them."""
+        self._reuses = reuses
+        self._idle: deque[tuple[Channel, float]] = deque()  # each with when it fell idle
+        self._sweep: asyncio.TimerHandle | None = None
         self.path = str(path)
         self.transports: set[asyncio.WriteTransport] = set()  # `close` breaks them
         self._on_deaf = on_deaf
@@ -33,6 +40,12 @@ class Link:
 
     async def open(self, request: Sequence[bytes]) -> Channel:
         """Send it once the worker listens. Any OSError but ours is a lack of descriptors."""
+        while self._idle:
+            channel, since = self._idle.pop()
+            if time.monotonic() - since < IDLE_SECONDS and not channel.transport.is_closing():
+                channel.transport.writelines(request)
+                return channel
+            channel.close()
         connection = await self._connect()
         first, *rest = request
         try:
@@ -52,6 +65,18 @@ class Link:
                 transport.writelines([first[sent:], *rest])
         return channel
 
+    def release(self, channel: Channel) -> None:
+        """If its answer is not complete, this is what cancels the request."""
+        # After an error, the server may not have read the whole request.
+        is_clean = channel.is_kept_alive and channel.status == 200
+        if is_clean and self._reuses and len(self._idle) < MAX_IDLE and not self._is_closed:
+            channel.reset()
+            self._idle.append((channel, time.monotonic()))
+            if self._sweep is None:
+                self._sweep = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._close_idle)
+        else:
+            channel.close()
+
     async def ask(self, path: str, seconds: float | None, body: bytes | None = None) -> bytes:
         """A GET, or a POST of this body. Whatever goes wrong is an OSError."""
         head = request_head("GET" if body is None else "POST", path.encode(), len(body or b""))
@@ -68,10 +93,12 @@ class Link:
 
     def refuse_more(self) -> None:
         self._is_closed = True
+        self._close_idle()
 
     def close(self) -> None:
         """A server that is told to stop would neither answer its requests nor exit."""
-        self._is_broken = self._is_closed = True
+        self._is_broken = True
+        self.refuse_more()
         for transport in list(self.transports):
             transport.abort()
 
@@ -95,6 +122,13 @@ class Link:
             waited = time.monotonic() - began
             await asyncio.sleep(min(max(RETRY_SECONDS, waited / 20), LONGEST_RETRY_SECONDS))
         raise NotSent("the worker has ended")
+
+    def _close_idle(self) -> None:
+        if self._sweep:
+            self._sweep.cancel()
+        self._sweep = None
+        while self._idle:
+            self._idle.pop()[0].close()
 
     def _note_deafness(self) -> None:
         """After a signal from outside, it closes its socket but may live on."""

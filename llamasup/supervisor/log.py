@@ -3,12 +3,16 @@
 import asyncio
 import re
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import cast
 
+from llamasup.checks.plan import Plan
 from llamasup.events import Level, Listener, WorkerLine
 
 TAIL_LINES = 200
 LINE_BYTES = 16 << 10  # the rest of a longer line is dropped
+REST_SECONDS = 0.02  # between two reads
+BUSY_BYTES = 16 << 10  # the least that a pipe holds; after so much, more is read at once
 
 ABORT = re.compile(r"GGML_ASSERT|^\S+\.(?:c|cpp|cu):\d+: |^ +what\(\): ")
 # After these, a warning or an error quotes a request or an answer, maybe over several lines.
@@ -22,26 +26,32 @@ _COLOUR = re.compile(r"\033\[[\d;]*m")
 _LEVELS = {"D": Level.DEBUG, "I": Level.INFO, "W": Level.WARNING, "E": Level.ERROR}
 # Untrue of the list options that we repeat: their values add up.
 _FALSE_ALARM = "specified multiple times, use comma-separated values"
+# It warns of these whenever a prompt was cached whole.
+_ROUTINE = re.compile("need to evaluate at least 1 token|n_past was set to")
 
 
 class WorkerLog(asyncio.Protocol):
-    def __init__(
-        self,
-        secrets: Sequence[str],
-        listener: Listener,
-        on_output: Callable[[], None],
-        *,
-        verbose: bool,
-    ) -> None:
-        """Only a `verbose` log may hold what clients sent."""
-        self._verbose = verbose
-        self._in_a_quote = False
+    def __init__(self, plan: Plan, listener: Listener, on_output: Callable[[], None]) -> None:
         self.tail: deque[WorkerLine] = deque(maxlen=TAIL_LINES)
         self.ended = asyncio.Event()
-        self._secrets = secrets
+        self._secrets = plan.secrets
+        # Only such a log may hold what clients sent.
+        self._verbose = plan.options.verbose or (plan.options.verbosity or 0) >= Level.DEBUG
         self._listener = listener
         self._on_output = on_output
         self._partial = b""
+        self._in_a_quote = False
+        self._pipe: asyncio.ReadTransport | None = None
+        self._rest: asyncio.TimerHandle | None = None
+
+    def read_on(self) -> None:
+        if self._rest and self._pipe and not self._pipe.is_closing():
+            self._rest.cancel()
+            self._pipe.resume_reading()
+        self._rest = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._pipe = cast(asyncio.ReadTransport, transport)
 
     def data_received(self, data: bytes) -> None:
         self._on_output()
@@ -49,13 +59,19 @@ class WorkerLog(asyncio.Protocol):
         self._partial = partial[:LINE_BYTES]
         for line in lines:
             self._record(line[:LINE_BYTES])
+        # A request makes ten lines. Waking for each would cost more than relaying the request.
+        if self._pipe and len(data) < BUSY_BYTES:
+            self._pipe.pause_reading()
+            self._rest = asyncio.get_running_loop().call_later(REST_SECONDS, self.read_on)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._record(self._partial)
         self.ended.set()
 
     def _record(self, raw: bytes) -> None:
-        text = _COLOUR.sub("", raw.decode(errors="replace")).rstrip()
+        text = raw.decode(errors="replace").rstrip()
+        if "\033" in text:
+            text = _COLOUR.sub("", text).rstrip()
         if not text or _FALSE_ALARM in text:
             return
         for secret in self._secrets:
@@ -65,6 +81,8 @@ class WorkerLog(asyncio.Protocol):
             text, level = text[prefix.end() :], _LEVELS[prefix[1]]
         elif self._in_a_quote and not ABORT.search(text):
             return
+        if level is Level.WARNING and _ROUTINE.search(text):
+            level = Level.INFO
         quote = None if self._verbose or (prefix and level >= Level.INFO) else _QUOTING.search(text)
         self._in_a_quote = quote is not None
         line = WorkerLine(f"{text[: quote.end()]} (left out)" if quote else text, level)

@@ -25,6 +25,7 @@ from llamasup.events import (
     State,
     StateChanged,
     WorkerDied,
+    WorkerLine,
 )
 from llamasup.supervisor.affinity import Hint
 from llamasup.supervisor.crew import Crew
@@ -252,6 +253,9 @@ class Model:
         self._settle()
 
     def report(self, event: Event) -> None:
+        if isinstance(event, WorkerLine):  # ten for each request, and `replace` is slow
+            self._listener(WorkerLine(event.text, event.level, model=self.plan.name))
+            return
         if isinstance(event, Progress):
             self.progress = event.fraction
         elif isinstance(event, WorkerDied):
@@ -378,6 +382,7 @@ class Model:
     async def _unload(self) -> None:
         assert self.crew is not None
         await self.crew.save_prompts()
+        self.crew.dismiss()
         await self._stop(self.crew)
         await self.until(lambda: not self._alive)
         self._phase = State.UNLOADED

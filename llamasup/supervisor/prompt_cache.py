@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from llamasup.channel import NotSent
 from llamasup.events import Level, Listener, Notice
-from llamasup.supervisor.channel import NotSent
 from llamasup.supervisor.gate import Gate
 from llamasup.supervisor.link import Refused
 from llamasup.supervisor.prompt_store import PromptStore

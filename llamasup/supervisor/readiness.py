@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from llamasup.channel import request_head
 from llamasup.options.settings import HOST
-from llamasup.supervisor.channel import request_head
 from llamasup.supervisor.link import Link
 
 POLL_SECONDS = 0.01

@@ -46,8 +46,7 @@ class Worker:
         self.is_saving = False
         self._listener = listener
         self._born = time.monotonic()
-        verbose = bool(plan.options.verbose) or (plan.options.verbosity or 0) >= Level.DEBUG
-        self._log = WorkerLog(plan.secrets, listener, self._note_progress, verbose=verbose)
+        self._log = WorkerLog(plan, listener, self._note_progress)
         self._exited = asyncio.Event()  # the process is gone
         self._ended = asyncio.Event()  # or is about to be: it is being stopped or killed
         self._stopped = False
@@ -68,7 +67,11 @@ class Worker:
             advice = "Check the binary, the free disk space and the process limit."
             raise self._error(Diagnosis(str(error), advice), _NOT_STARTED) from error
         advice = "Stop llamasup, not its worker."
-        self.link = Link(self._socket_file, lambda: self.condemn("it stopped listening", advice))
+        self.link = Link(
+            self._socket_file,
+            lambda: self.condemn("it stopped listening", advice),
+            reuses=plan.binary.manifest is not None,
+        )
         loop = asyncio.get_running_loop()
         # asyncio's own wait does not return while a grandchild holds the pipe.
         threading.Thread(target=self._reap, args=(loop,), daemon=True).start()
@@ -201,6 +204,7 @@ class Worker:
 
     def _note_exit(self) -> None:
         self._exited.set()
+        self._log.read_on()
         self._ended.set()
         self.link.refuse_more()  # answers that it finished may still be on their way
 

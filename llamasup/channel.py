@@ -1,15 +1,19 @@
-"""One request to a worker and its answer, on a connection of their own.
+"""One HTTP connection, with one request on it at a time.
 
-Not httpx, which costs milliseconds for each request and spins on a frozen worker's full backlog.
+For where httpx will not do: it costs a millisecond for a request and a tenth of one for a token,
+and it spins on the full backlog of a frozen worker.
 """
 
 import asyncio
+import time
 from collections.abc import Callable, Iterable
 from typing import cast
 
 import httptools
 
-BUFFERED_BYTES = 64 << 10  # beyond this, the worker waits for whoever reads its answer
+LOCALHOST = (b"host", b"localhost")
+GATHER_SECONDS = 0.001
+BUFFERED_BYTES = 64 << 10  # beyond this, the server waits for whoever reads its answer
 
 
 class NotSent(ConnectionError):
@@ -21,9 +25,9 @@ class Cut(ConnectionError):
 
 
 def request_head(
-    method: str, target: bytes, size: int, headers: Iterable[tuple[bytes, bytes]] = ()
+    method: str, target: bytes, size: int, headers: Iterable[tuple[bytes, bytes]] = (LOCALHOST,)
 ) -> bytes:
-    lines = [b"%s %s HTTP/1.1\r\nhost: localhost\r\nconnection: close" % (method.encode(), target)]
+    lines = [b"%s %s HTTP/1.1" % (method.encode(), target)]
     lines += [b"%s: %s" % header for header in headers]
     if size or method not in ("GET", "HEAD"):
         lines.append(b"content-length: %d" % size)
@@ -35,11 +39,14 @@ class Channel(asyncio.Protocol):
         self.status = 0  # once the whole head is here
         self.headers: list[tuple[bytes, bytes]] = []
         self.is_complete = False
+        self.is_kept_alive = False  # by the server, once the answer is complete
         self.shortcut: Callable[[bytes], bool] | None = None
         """Offered each piece while `read` waits. One that it takes wakes no task."""
         self._on_close = on_close
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._body = b""
+        self._pieces = 0  # in `_body`
+        self._last_taken = 0.0
         self._waiter: asyncio.Future[None] | None = None
 
     async def head(self) -> None:
@@ -51,8 +58,9 @@ class Channel(asyncio.Protocol):
         while not (self._body or self.is_complete):
             await self._more()
         body, self._body = self._body, b""
-        if len(body) > BUFFERED_BYTES and not self.transport.is_closing():
-            self.transport.resume_reading()
+        self._pieces = 0
+        if len(body) > BUFFERED_BYTES:
+            self._read_on()
         return body
 
     async def read_all(self) -> bytes:
@@ -60,6 +68,11 @@ class Channel(asyncio.Protocol):
         while not self.is_complete:
             pieces.append(await self.read())
         return b"".join(pieces)
+
+    def reset(self) -> None:
+        """For another request."""
+        self.status, self.headers, self.shortcut = 0, [], None
+        self.is_complete = self.is_kept_alive = False
 
     def close(self) -> None:
         """This is what cancels a request."""
@@ -81,7 +94,7 @@ class Channel(asyncio.Protocol):
             self.close()
         is_middle = self._waiter and self._body and not self.is_complete
         if is_middle and self.shortcut and self.shortcut(self._body):
-            self._body = b""
+            self._gather()
             return
         if len(self._body) > BUFFERED_BYTES and not self.transport.is_closing():
             self.transport.pause_reading()
@@ -96,13 +109,27 @@ class Channel(asyncio.Protocol):
 
     def on_body(self, body: bytes) -> None:
         self._body += body
+        self._pieces += 1
 
     def on_message_complete(self) -> None:
-        self.is_complete = True
+        assert self._parser is not None
+        self.is_complete, self.is_kept_alive = True, self._parser.should_keep_alive()
+
+    def _gather(self) -> None:
+        """Pieces that come faster than any reader needs them are taken several at a time."""
+        now = time.monotonic()
+        if self._pieces > 1 or now - self._last_taken < GATHER_SECONDS:
+            self.transport.pause_reading()
+            asyncio.get_running_loop().call_later(GATHER_SECONDS, self._read_on)
+        self._body, self._pieces, self._last_taken = b"", 0, now
+
+    def _read_on(self) -> None:
+        if not self.transport.is_closing():
+            self.transport.resume_reading()
 
     async def _more(self) -> None:
         if self._parser is None:
-            raise Cut("the worker closed the connection")
+            raise Cut("the server closed the connection")
         self._waiter = asyncio.get_running_loop().create_future()
         try:
             await self._waiter
