@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from bench import cold_build, features, hop, lifecycle, scale
+from bench import beyond, cold_build, features, hop, lifecycle, scale
 from bench.fronts import Bench
 from bench.tables import markdown
 from llamasup.binary.backend import Backend
@@ -30,13 +30,16 @@ USUAL = {
     "idle": lifecycle.idle,
     "client": features.client,
     "replicas": features.replicas,
+    "memory": features.memory,
+    "rpc": beyond.rpc,
 }
-PARTS = USUAL | {"build": cold_build.cold_build}
+PARTS = USUAL | {"ray": beyond.ray, "build": cold_build.cold_build}
 
 
 def main(
     parts: Annotated[
-        list[str] | None, typer.Argument(help=f"Of {', '.join(PARTS)}; by default all but build.")
+        list[str] | None,
+        typer.Argument(help=f"Of {', '.join(PARTS)}; by default all but the last two."),
     ] = None,
     rounds: Annotated[int, typer.Option(min=1)] = 9,
 ) -> None:

@@ -106,9 +106,10 @@ def test_a_taken_port_fails_before_the_load(tiny):
     assert "Loading" not in result.stderr
 
 
-def test_a_load_that_falls_back_to_the_cpu_fails(tiny):
-    """The server goes on without an RPC device that it cannot reach."""
-    result = llamasup("run", tiny, "--port", "0", "--rpc", f"127.0.0.1:{free_port()}")
+def test_a_load_that_falls_back_to_the_cpu_fails(tiny, wrapped):
+    """A server that lists a GPU, and then does not use it."""
+    listing = '[ "$1" = --list-devices ] && echo "  CUDA0: A GPU (80 MiB, 80 MiB free)" && exit'
+    result = llamasup("run", tiny, "--port", "0", "--server", wrapped(listing))
     assert result.returncode == 1
     assert "on the CPU alone" in result.stderr
 

@@ -13,7 +13,7 @@ from llamasup.binary.backend import Backend
 from llamasup.binary.cmake import WorkFolder
 from llamasup.binary.pin import load_pin
 from llamasup.binary.probe import Device, Devices
-from llamasup.binary.recipe import TUNING, cmake_variables
+from llamasup.binary.recipe import cmake_variables
 from llamasup.binary.source import prepare_source
 from llamasup.binary.toolchain import find_toolchain
 from llamasup.binary.verify import SHADER_SECTION, Evidence, differences
@@ -33,7 +33,7 @@ def configure(tmp_path):
         work = WorkFolder(
             tmp_path / "work", prepare_source(PIN, print), find_toolchain(print), print
         )
-        work.configure(TUNING | variables | found | {"CMAKE_PROJECT_INCLUDE": str(apple)}, users=())
+        work.configure(variables | found | {"CMAKE_PROJECT_INCLUDE": str(apple)}, users=())
         return work
 
     return run

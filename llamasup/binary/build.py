@@ -13,7 +13,7 @@ from llamasup.binary.backend import Backend, choose_backend
 from llamasup.binary.cmake import WorkFolder
 from llamasup.binary.cuda import Toolkit, find_toolkit, present_architectures
 from llamasup.binary.pin import Pin
-from llamasup.binary.recipe import TUNING, cmake_variables
+from llamasup.binary.recipe import cmake_variables
 from llamasup.binary.source import prepare_source
 from llamasup.binary.toolchain import BYTES_PER_JOB, find_toolchain, job_count
 from llamasup.binary.verify import differences, gather_evidence
@@ -22,6 +22,7 @@ from llamasup.events import Level, Listener, Notice
 from llamasup.folders import exclusive
 
 BINARY_NAME = "llama-server"
+RPC_SERVER_NAME = "ggml-rpc-server"
 _ARCHITECTURES = "CMAKE_CUDA_ARCHITECTURES"
 
 
@@ -48,7 +49,7 @@ def build(pin: Pin, request: BuildRequest, listener: Listener) -> Path:
     recipe = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:8]
     binary = pin.folder / f"{backend}-{recipe}" / BINARY_NAME
     with exclusive(binary.parent, "building the same server", listener):
-        if request.force or not manifest.intact_manifest(binary):
+        if request.force or not _is_whole(binary):
             _compile(pin, request, backend, variables, toolkit, binary, listener)
         elif request.source:
             listener(Notice(f"It is built already, so {request.source} was not read"))
@@ -72,6 +73,13 @@ def default_build(pin: Pin) -> Path | None:
     return binary.resolve() if binary.exists() else None
 
 
+def _is_whole(binary: Path) -> bool:
+    record = manifest.intact_manifest(binary)
+    if record is None or record.beside is None:
+        return False
+    return all(binary.with_name(name).exists() for name in record.beside)
+
+
 def _compile(
     pin: Pin,
     request: BuildRequest,
@@ -88,10 +96,8 @@ def _compile(
     work = WorkFolder(binary.parent.with_suffix(".work"), source, tools, listener)
     if request.force:
         shutil.rmtree(work.folder, ignore_errors=True)
-    work.configure(
-        TUNING | (toolkit.variables() if toolkit else {}) | variables, users=request.cmake
-    )
-    built = work.compile(jobs)
+    work.configure((toolkit.variables() if toolkit else {}) | variables, users=request.cmake)
+    built = work.compile(jobs, [RPC_SERVER_NAME])
     if toolkit and toolkit.driver_stub:
         for folder in (built.parent, binary.parent):
             (folder / probe.DRIVER_STUB).parent.mkdir(parents=True, exist_ok=True)
@@ -105,6 +111,7 @@ def _compile(
         )
     if backend is not Backend.CPU and not evidence.devices.gpus:
         listener(Notice(f"The server is built for {backend.name}, no device here", Level.WARNING))
+    beside = [name for name in (RPC_SERVER_NAME,) if built.with_name(name).exists()]
     record = manifest.Manifest(
         version=pin.version,
         commit=pin.commit,
@@ -115,12 +122,15 @@ def _compile(
         compiler=evidence.cmake_cache["CMAKE_CXX_COMPILER"],
         devices=[f"{gpu.name}: {gpu.description}" for gpu in evidence.devices.gpus],
         library_folders=toolkit.library_folders if toolkit else [],
+        beside=beside,
         sha256=manifest.file_hash(built),
     )
     # Renames, so that a running server keeps its file and a starting one gets a whole one.
     staged = work.folder / manifest.FILE_NAME
     staged.write_text(record.model_dump_json(indent=2))
     binary.parent.mkdir(exist_ok=True)
+    for name in beside:
+        built.with_name(name).replace(binary.with_name(name))
     built.replace(binary)
     staged.replace(binary.with_name(manifest.FILE_NAME))
     shutil.rmtree(work.folder)
@@ -134,4 +144,4 @@ def _toolkit(request: BuildRequest, backend: Backend) -> Toolkit | None:
     folders = [Path(os.path.expanduser(folder)).resolve() for folder in request.cuda_toolkit]
     if absent := [folder for folder in folders if not folder.is_dir()]:
         raise InputError(f"--cuda-toolkit {absent[0]} is not a folder. Name the toolkit's own.")
-    return find_toolkit(folders, request.cmake.get("CMAKE_CUDA_COMPILER"))
+    return find_toolkit(folders, request.cmake)

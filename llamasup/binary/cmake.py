@@ -38,13 +38,17 @@ class WorkFolder:
             raise InputError(*(f"-D{name} {advice}" for name in ignored))
         configured.touch()
 
-    def compile(self, jobs: int) -> Path:
+    def compile(self, jobs: int, extras: Sequence[str] = ()) -> Path:
+        """The `extras` are made too, beside the server, if this configuration has them."""
+
         def report(line: str) -> None:
             if step := re.match(r"\[(\d+)/(\d+)\]", line):
                 self._listener(Progress("Compiling", int(step[1]) / int(step[2])))
 
         command: list[str | Path] = [self._tools.ninja, "-C", self.folder, f"-j{jobs}"]
-        self._run("Compiling", [*command, "llama-server"], report)
+        plan = (self.folder / "build.ninja").read_text(errors="replace")
+        targets = [name for name in extras if f"\nbuild {name}:" in plan]
+        self._run("Compiling", [*command, "llama-server", *targets], report)
         return self.folder / "bin" / "llama-server"
 
     def cache(self) -> dict[str, str]:

@@ -4,11 +4,12 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from llamasup.binary.backend import NVIDIA_SMI_SECONDS, has_nvidia_gpu
+from llamasup.binary.recipe import is_on
 from llamasup.errors import BuildError, InputError
 from llamasup.tools import ToolError, run_tool
 
@@ -40,7 +41,8 @@ class Toolkit:
 
     @property
     def driver_stub(self) -> Path | None:
-        return self.libraries["cuda"] if self.libraries["cuda"].parent.name == "stubs" else None
+        driver = self.libraries.get("cuda")
+        return driver if driver and driver.parent.name == "stubs" else None
 
     @property
     def library_folders(self) -> list[str]:
@@ -68,9 +70,10 @@ class Toolkit:
         }
 
 
-def find_toolkit(given: Sequence[Path], compiler: str | None = None) -> Toolkit:
+def find_toolkit(given: Sequence[Path], cmake: Mapping[str, str] | None = None) -> Toolkit:
     """The `given` folders come first, and may each hold only a part."""
-    nvcc = find_nvcc(given, compiler)
+    cmake = cmake or {}
+    nvcc = _find_nvcc(given, cmake.get("CMAKE_CUDA_COMPILER"))
     root = _root_of(nvcc)
     roots = [*given, root, SYSTEM]
     includes = {
@@ -80,9 +83,12 @@ def find_toolkit(given: Sequence[Path], compiler: str | None = None) -> Toolkit:
         for name in _HEADERS
     }
     libraries = {name: _library(name, roots) for name in _LIBRARIES}
+    if is_on(cmake.get("GGML_CUDA_NO_VMM", "OFF")):  # then nothing links with the driver
+        del libraries["cuda"]
     missing: dict[str, list[str]] = {}
-    for name, part in (_HEADERS | _LIBRARIES).items():
-        if not (includes | libraries)[name]:
+    for name, found in (includes | libraries).items():
+        if not found:
+            part = (_HEADERS | _LIBRARIES)[name]
             missing.setdefault(part, []).append(name if "." in name else f"lib{name}.so")
     if missing:
         listed = "; ".join(f"{part} ({', '.join(files)})" for part, files in missing.items())
@@ -99,7 +105,7 @@ def find_toolkit(given: Sequence[Path], compiler: str | None = None) -> Toolkit:
     )
 
 
-def find_nvcc(given: Sequence[Path] = (), compiler: str | None = None) -> Path:
+def _find_nvcc(given: Sequence[Path], compiler: str | None) -> Path:
     """The CUDA compiler in these folders, else the one that the usual variables or PATH name."""
     named = [os.environ[name] for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)]
     usual = [*os.get_exec_path(), "/usr/local/cuda/bin", "/opt/cuda/bin"]

@@ -22,6 +22,7 @@ class Manifest(BaseModel, frozen=True):
     compiler: str
     devices: list[str]
     library_folders: list[str] = []  # outside the build, and needed to run it
+    beside: list[str] | None = None  # further programs; None in a build from before those
     sha256: str
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from llamasup.binary.backend import Backend
-from llamasup.binary.pin import VENDOR_BUILD, Pin
+from llamasup.binary.pin import Pin
 from llamasup.errors import InputError
 
 # Every accelerator that upstream can build. Each is set, since some default to on.
@@ -13,9 +13,6 @@ ACCELERATORS = (
     *("CANN", "CUDA", "ET", "HEXAGON", "HIP", "METAL", "MUSA", "OPENCL"),
     *("OPENVINO", "SYCL", "VIRTGPU", "VULKAN", "WEBGPU", "ZDNN", "ZENDNN"),
 )
-
-# No part of a build's name, as it changes the time to compile and not what is built.
-TUNING = {"CMAKE_PROJECT_llama.cpp_INCLUDE": str(VENDOR_BUILD / "tuning.cmake")}
 
 # Upstream reads these, so CMake does not call them unused, but it drops some or all values.
 IGNORED = {

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from llamasup.checks.needs import DEFAULT_CACHE_RAM, Memory
+from llamasup.checks.needs import DEFAULT_CACHE_RAM, RPC_PREFIX, Memory
 from llamasup.options.readers import shown_size
 from llamasup.options.settings import HOST
 
@@ -44,6 +44,10 @@ class Budget:
             if needs[name] and needs[name] + pinned[name] > limit:
                 if name == MODELS:
                     return f"max-loaded is {limit}, and pinned models take all of it. Raise it."
+                if name.startswith(RPC_PREFIX):
+                    return (
+                        f"--rpc gives {name} two clients at once, but it takes one. Start another."
+                    )
                 taken = f", and pinned models take {shown_size(pinned[name])}" * bool(pinned[name])
                 return (
                     f"It needs about {shown_size(needs[name])} of {name} memory, but memory allows "
@@ -84,6 +88,13 @@ class Budget:
                 held, workers = held + needs, workers + more
         left = self.room.get(HOST, math.inf) - held[HOST]
         return int(min(DEFAULT_CACHE_RAM, max(left, 0) / 2 / max(workers, 1)))
+
+
+def in_bytes(sizes: Mapping[str, int]) -> dict[str, int]:
+    """Without what is only counted as if it were memory."""
+    return {
+        name: sizes[name] for name in sizes if not (name == MODELS or name.startswith(RPC_PREFIX))
+    }
 
 
 def total(memories: Iterable[Memory]) -> Memory:

@@ -8,6 +8,7 @@ from llamasup.checks.kinds import Kind, kind_of
 from llamasup.checks.plan import Plan
 from llamasup.models.memory import UBATCH
 from llamasup.models.summary import summarize
+from llamasup.options.model import Options
 from llamasup.options.settings import HOST
 
 # Bytes, by HOST or a GPU's name. Adding and comparing them is all that a budget does.
@@ -17,21 +18,31 @@ DEFAULT_CACHE_RAM = 8 << 30  # llama-server's own, for each process
 # What the server's report leaves out: the program itself, and its tokenizer.
 PROCESS_BYTES = 24 << 20
 BYTES_PER_WORD = 350
+RPC_PREFIX = "the RPC worker "
+GPU_CHOICE = "CUDA_VISIBLE_DEVICES"
 _VISIBLE_DEVICES = {
-    "CUDA": "CUDA_VISIBLE_DEVICES",
+    "CUDA": GPU_CHOICE,
     "ROCm": "HIP_VISIBLE_DEVICES",
     "Vulkan": "GGML_VK_VISIBLE_DEVICES",
 }
 
 
-def estimated_needs(plan: Plan) -> Memory:
-    options = plan.options
+def buffer_bytes(options: Options) -> int:
+    """An estimate of the weights, KV caches and compute buffers, wherever they will lie."""
     kinds = options.cache_type_k or "f16", options.cache_type_v or "f16"
     total = 0
-    for model in (plan.model, options.spec_draft_model):
+    for model in (options.model, options.spec_draft_model):
         if isinstance(model, Path):
             summary = summarize(model, options.ctx_size or 0, *kinds, options.ubatch_size or UBATCH)
             total += summary.memory.total if summary.memory else summary.size
+    return total
+
+
+def estimated_needs(plan: Plan) -> Memory:
+    options, total = plan.options, buffer_bytes(plan.options)
+    if options.rpc and options.n_gpu_layers != 0:  # a guess: each device takes as much
+        local = len(plan.placement.gpus)
+        total = total * local // (local + len(options.rpc))
     on_gpus = round(total * _share_on_gpus(plan))
     gpus = plan.placement.gpus
     # llama-server splits a model in proportion to the free memory, unless it is told otherwise.
@@ -45,7 +56,7 @@ def estimated_needs(plan: Plan) -> Memory:
 
 def reported_needs(plan: Plan, by_device: Mapping[str, int]) -> Memory:
     """From the sizes of the model's buffers, by the worker's own name for each device."""
-    needs = Memory({HOST: _overhead(plan)})
+    needs = Memory({HOST: _overhead(plan), **dict.fromkeys(rpc_places(plan), 1)})
     for device, size in by_device.items():
         if not device.startswith("RPC"):  # another machine's
             needs[memory_name(plan, device)] += size
@@ -54,6 +65,11 @@ def reported_needs(plan: Plan, by_device: Mapping[str, int]) -> Memory:
         where = memory_name(plan, plan.placement.gpus[0].name) if on_gpu else HOST
         needs[where] += plan.options.mmproj.stat().st_size if plan.options.mmproj.exists() else 0
     return +needs
+
+
+def rpc_places(plan: Plan) -> list[str]:
+    """An RPC worker has one client at a time, so it is budgeted as a memory of size 1."""
+    return [RPC_PREFIX + address for address in plan.options.rpc or ()]
 
 
 def wants_a_cache_size(plan: Plan) -> bool:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from llamasup.binary.backend import Backend
-from llamasup.cli import chat, remote, reports, service
+from llamasup.cli import chat, remote, reports, rpc, service
 from llamasup.cli.common import AsJson, reporting, shell_line
 from llamasup.cli.launch_command import CheckCommand, LaunchCommand, ServeCommand
 from llamasup.events import Level, Notice
@@ -176,6 +176,7 @@ for command in (
     *(remote.status, remote.logs, remote.reload, remote.load, remote.unload, chat.chat),
 ):
     app.command()(command)
+app.command("rpc-worker")(rpc.rpc_worker)
 app.add_typer(service.app, name="service")
 
 

@@ -12,9 +12,9 @@ from pathlib import Path
 from llamasup import machine
 from llamasup.binary.locate import Binary, describe, find_server, obtain_server
 from llamasup.checks.access import Access
-from llamasup.checks.budget import MODELS, Budget, total
+from llamasup.checks.budget import MODELS, Budget, in_bytes, total
 from llamasup.checks.kinds import Kind, kind_of
-from llamasup.checks.needs import Memory, estimated_needs, keeps_prompts, memory_name
+from llamasup.checks.needs import Memory, estimated_needs, keeps_prompts, memory_name, rpc_places
 from llamasup.checks.plan import Draft, Plan, complete, make_draft
 from llamasup.config.config import Entry, Reading
 from llamasup.config.document import Keys
@@ -68,7 +68,8 @@ class FleetPlan:
     @property
     def limits(self) -> dict[str, int]:
         count = {MODELS: self.settings.max_loaded} if self.settings.max_loaded else {}
-        return {**self.settings.memory, **count}
+        places = (place for model in self.models for place in rpc_places(model.replicas[0]))
+        return {**self.settings.memory, **count, **dict.fromkeys(places, 1)}
 
     def settings_changed_from(self, old: "FleetPlan") -> list[str]:
         """Of those that belong to no model."""
@@ -144,7 +145,13 @@ def _budget_faults(fleet: FleetPlan) -> Iterator[tuple[str | None, str]]:
             yield model.name, refusal
     first = [model for model in fleet.models if model.policy.preload or model.policy.pinned]
     if not faults and (short := budget.shortages(total(model.needs for model in first))):
-        limit = "max-loaded" if MODELS in short else "memory"
+        limit = (
+            "max-loaded"
+            if MODELS in short
+            else "memory"
+            if in_bytes(dict.fromkeys(short, 0))
+            else min(short)
+        )
         names = ", ".join(model.name for model in first)
         yield None, f"{limit} has no room for {names} at once. Raise it, or preload fewer models."
 

@@ -59,7 +59,7 @@ class ProxyApp:
             self._guarded = self._fleet.plan.access
             self._guard = Guard(self._adjust(self._guarded))
         method, headers = scope.get("method", "GET"), dict(scope["headers"])
-        full_path, prefix = _raw_path(scope), self._guard.access.prefix
+        full_path, prefix = raw_path(scope), self._guard.access.prefix
         path = full_path.removeprefix(prefix) or "/"
         request = Request(method, path, scope["query_string"], scope["headers"])
         reply = Reply(scope, send, path, self._guard.cors_headers(method, headers))
@@ -141,7 +141,7 @@ class ProxyApp:
             raise Refusal(502, gone) from None
 
 
-def _raw_path(scope: Scope) -> str:
+def raw_path(scope: Scope) -> str:
     """Below a mount. Undecoded, so that the guard and the worker cannot read it in two ways."""
     raw = scope.get("raw_path")
     path: str = raw.decode("latin-1") if raw else quote(scope["path"])

@@ -1,6 +1,7 @@
 """/v1/models, in a shape that the openai and anthropic SDKs both read."""
 
 import time
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -11,33 +12,34 @@ _STARTED = int(time.time())
 
 
 def model_list(fleet: Fleet) -> dict[str, Any]:
-    data = [model_entry(model, fleet) for model in fleet.models.values()]
-    return {
-        # llama-server adds these for clients of Ollama.
-        "models": [one for model in fleet.models.values() for one in _own(model, "models")],
-        "object": "list",
-        "data": data,
-        "has_more": False,
-        "first_id": data[0]["id"],
-        "last_id": data[-1]["id"],
-    }
+    # llama-server adds these for clients of Ollama.
+    ollamas = [one for model in fleet.models.values() for one in _own(model, "models")]
+    return {"models": ollamas, **listed([model_entry(one, fleet) for one in fleet.models.values()])}
 
 
 def model_entry(model: Model, fleet: Fleet) -> dict[str, Any]:
     """With all that its latest worker said of itself."""
-    name = model.plan.name
-    names = {"id": name, "aliases": [name, *model.plan.policy.aliases]}
+    ours = entry_for(model.plan.name, model.plan.policy.aliases)
     own = next(iter(_own(model, "data")), {})
+    entry = ours | own if fleet.plan.is_single else own | ours
+    return entry | {"kind": model.plan.kind, "state": model.state}
+
+
+def listed(entries: list[dict[str, Any]]) -> dict[str, Any]:
+    ends = {"first_id": entries[0]["id"], "last_id": entries[-1]["id"]}
+    return {"object": "list", "data": entries, "has_more": False, **ends}
+
+
+def entry_for(name: str, aliases: Sequence[str]) -> dict[str, Any]:
     return {
+        "id": name,
+        "aliases": [name, *aliases],
         "object": "model",
         "created": _STARTED,
         "owned_by": "llamacpp",
-        **(names | own if fleet.plan.is_single else own | names),
         "type": "model",
         "display_name": name,
         "created_at": datetime.fromtimestamp(_STARTED, UTC).isoformat(),
-        "kind": model.plan.kind,
-        "state": model.state,
     }
 
 

@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, gen
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from llamasup.checks.budget import MODELS
+from llamasup.checks.budget import in_bytes
 from llamasup.events import Event, State, WorkerDied, WorkerReady
 from llamasup.supervisor.fleet import Fleet
 from llamasup.supervisor.replica import Replica
@@ -88,12 +88,10 @@ class _Gauges(Collector):
                 states.add_metric([name, state], model.state is state)
             running.add_metric([name], model.running)
             waiting.add_metric([name], len(model.line))
-            for memory, size in model.holds.items():
-                if memory != MODELS:
-                    held.add_metric([name, memory], size)
-        for memory, size in self._fleet.scheduler.budget.room.items():
-            if memory != MODELS:
-                room.add_metric([memory], size)
+            for memory, size in in_bytes(model.holds).items():
+                held.add_metric([name, memory], size)
+        for memory, size in in_bytes(self._fleet.scheduler.budget.room).items():
+            room.add_metric([memory], size)
         yield from (states, running, waiting, held, room)
 
 

@@ -1,6 +1,7 @@
 """Which model a request is for, and what tells which replica should get it."""
 
 import json
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from llamasup.checks.kinds import Kind
@@ -54,13 +55,16 @@ async def model_for(request: Request, content: Content, fleet: Fleet) -> Model:
 def named(fleet: Fleet, name: object) -> Model:
     if model := fleet.find(str(name) if name else None):
         return model
+    raise no_such_model(name, {key: one.plan.policy.aliases for key, one in fleet.models.items()})
+
+
+def no_such_model(name: object, aliases: Mapping[str, Sequence[str]]) -> Refusal:
     known = ", ".join(
-        f"{name} ({', '.join(model.plan.policy.aliases)})" if model.plan.policy.aliases else name
-        for name, model in fleet.models.items()
+        f"{key} ({', '.join(more)})" if more else key for key, more in aliases.items()
     )
     if name:
-        raise Refusal(404, f"There is no model {str(name)[:200]!r}. Choose from: {known}.")
-    raise Refusal(400, f'No model is named. Set "model", or add ?model=, to one of: {known}.')
+        return Refusal(404, f"There is no model {str(name)[:200]!r}. Choose from: {known}.")
+    return Refusal(400, f'No model is named. Set "model", or add ?model=, to one of: {known}.')
 
 
 def hint_for(request: Request, content: Content) -> Hint:

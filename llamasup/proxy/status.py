@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from llamasup.checks.budget import MODELS
+from llamasup.checks.budget import MODELS, in_bytes
 from llamasup.events import Notice
 from llamasup.supervisor.fleet import Fleet
 from llamasup.supervisor.journal import Entry
@@ -18,8 +18,7 @@ def status(fleet: Fleet) -> dict[str, Any]:
         "max_loaded": budget.limits.get(MODELS),
         "memory": [
             {"name": name, "used": held[name], "budget": size, "is_limit": name in budget.limits}
-            for name, size in sorted(budget.room.items())
-            if name != MODELS
+            for name, size in sorted(in_bytes(budget.room).items())
         ],
         "models": [model_status(model) for model in fleet.models.values()],
     }
@@ -36,7 +35,7 @@ def model_status(model: Model) -> dict[str, Any]:
         "pinned": policy.pinned,
         "state": model.state,
         "progress": model.progress,
-        "memory": {name: size for name, size in memory.items() if name != MODELS},
+        "memory": in_bytes(memory),
         "running": model.running - held_back,
         "waiting": len(model.line) + held_back,
         "idle_seconds": (

@@ -24,6 +24,7 @@ class Diagnosis:
     next_step: str
     is_lasting: bool = False  # another start would end the same way
     kind: Cause = Cause.CRASH
+    awaits_a_peer: bool = False  # no start can work before an RPC worker is back
 
 
 class WorkerError(ServerError):
@@ -67,7 +68,7 @@ _SIGNATURES = {
         is_lasting=True,
     ),
     r"Remote RPC server crashed|Failed to connect to": Diagnosis(
-        "an RPC server is not answering", "Check the servers that --rpc names."
+        "it lost an RPC worker, which is back by now", "See the logs of those that --rpc names."
     ),
 }
 _STOPPED = Diagnosis("something stopped it", "Stop llamasup, not its worker.", kind=Cause.KILLED)

@@ -37,6 +37,7 @@ class Gate:
         self.uses = 0  # how often a worker has been lent to a request that may change a slot
         self._worker: Worker | None = None
         self._broken: str | None = None
+        self._absence: str | None = None
         self._waiting: list[Lease] = []
         self._users: dict[Worker, int] = {}
         self._suspect: Lease | None = None  # the one that has a worker
@@ -52,7 +53,12 @@ class Gate:
         return len(self._waiting)
 
     def route_to(self, worker: Worker) -> None:
-        self._worker = worker
+        self._worker, self._absence = worker, None
+        self._dispatch()
+
+    def turn_away(self, reason: str) -> None:
+        """Until there is a worker again, which may take too long to wait for."""
+        self._absence = reason
         self._dispatch()
 
     def fail(self, reason: str) -> None:
@@ -103,8 +109,8 @@ class Gate:
             assert lease.turn is not None
             if lease.turn.cancelled():
                 pass
-            elif self._broken:
-                lease.turn.set_exception(Unavailable(self._broken))
+            elif reason := self._broken or self._absence:
+                lease.turn.set_exception(Unavailable(reason))
             elif worker is None or worker.has_ended or self._must_wait(lease):
                 return
             else:

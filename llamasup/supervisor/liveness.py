@@ -15,6 +15,7 @@ from dataclasses import dataclass
 
 from llamasup.checks.plan import Plan
 from llamasup.events import Cause
+from llamasup.supervisor import remote
 from llamasup.supervisor.worker import LOAD_STALL_SECONDS, Worker
 
 FINE_SECONDS = 60
@@ -72,6 +73,9 @@ async def watch_for_a_hang(worker: Worker, is_used: Callable[[], bool]) -> None:
     while True:
         await asyncio.sleep(interval)
         worker.note_out_of_memory_kills()
+        if worker.plan.options.rpc and remote.has_lost_a_peer(worker.pid):
+            worker.condemn("an RPC worker hung up", "See the logs of those that --rpc names.")
+            return
         if not timeout:
             continue
         sign = await _probe(worker, is_used(), interval)

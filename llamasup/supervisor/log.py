@@ -34,6 +34,7 @@ class WorkerLog(asyncio.Protocol):
     def __init__(self, plan: Plan, listener: Listener, on_output: Callable[[], None]) -> None:
         self.tail: deque[WorkerLine] = deque(maxlen=TAIL_LINES)
         self.ended = asyncio.Event()
+        self.missed_a_peer = False
         self._secrets = plan.secrets
         # Only such a log may hold what clients sent.
         self._verbose = plan.options.verbose or (plan.options.verbosity or 0) >= Level.DEBUG
@@ -81,6 +82,7 @@ class WorkerLog(asyncio.Protocol):
             text, level = text[prefix.end() :], _LEVELS[prefix[1]]
         elif self._in_a_quote and not ABORT.search(text):
             return
+        self.missed_a_peer |= "Failed to connect to " in text
         if level is Level.WARNING and _ROUTINE.search(text):
             level = Level.INFO
         quote = None if self._verbose or (prefix and level >= Level.INFO) else _QUOTING.search(text)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 import traceback
 from collections.abc import Callable
 
@@ -11,6 +12,7 @@ from llamasup.errors import ServerError
 from llamasup.events import Level, Listener, Notice, WorkerDied, WorkerReady
 from llamasup.folders import cache_folder
 from llamasup.options.settings import HOST
+from llamasup.supervisor import remote
 from llamasup.supervisor.diagnosis import WorkerError
 from llamasup.supervisor.gate import SHUTTING_DOWN, Gate
 from llamasup.supervisor.liveness import watch_for_a_hang
@@ -22,6 +24,8 @@ from llamasup.tasks import Background, first_of
 
 SAVE_SECONDS = 20
 ADAPTER_SECONDS = 60
+HOLD_SECONDS = 10  # how long requests wait for an RPC worker
+PEER_POLL_SECONDS = 0.5
 
 
 class Replica:
@@ -55,6 +59,9 @@ class Replica:
 
     async def start(self) -> None:
         """Have a worker that is ready, and knows what the last one was told; or raise."""
+        # Before one that does not answer, llama-server would wait forever, and say nothing.
+        if found := await remote.trouble(self.plan.options.rpc or ()):
+            raise WorkerError("was not started", found, self.plan.argv, ())
         store, self._prompts = None, None
         if self.plan.settings.keep_cache:
             with contextlib.suppress(OSError):
@@ -121,6 +128,9 @@ class Replica:
 
     async def _recover(self, failure: WorkerError, lifetime: float) -> None:
         while True:
+            if failure.diagnosis.awaits_a_peer:
+                await self._await_peers()
+                self.restarts.clear()
             delay = self.restarts.delay_after(lifetime)
             if failure.diagnosis.is_lasting:
                 return self._give_up("no restart can help", str(failure))
@@ -133,6 +143,14 @@ class Replica:
             except WorkerError as error:
                 failure, lifetime = error, 0
                 self.listener(Notice(error.summary, Level.WARNING))
+
+    async def _await_peers(self) -> None:
+        self.listener(Notice("Waiting for the RPC workers to come back"))
+        since = time.monotonic()
+        while found := await remote.trouble(self.plan.options.rpc or ()):
+            if time.monotonic() - since >= HOLD_SECONDS:
+                self.gate.turn_away(f"The model is down, as {found.cause}. It returns with it.")
+            await asyncio.sleep(PEER_POLL_SECONDS)
 
     def _give_up(self, why: str, diagnosis: str) -> None:
         self.gate.fail(f"The model is down, as {why}. The server's log has the diagnosis.")

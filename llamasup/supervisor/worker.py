@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import shutil
 import tempfile
 import threading
@@ -15,6 +16,7 @@ from llamasup.checks.needs import DEFAULT_CACHE_RAM, wants_a_cache_size
 from llamasup.checks.plan import Plan
 from llamasup.events import Cause, Level, Listener, Notice, Progress
 from llamasup.process import GuardedProcess
+from llamasup.supervisor import remote
 from llamasup.supervisor.comparison import device_in_use, differences, dropped_sampling
 from llamasup.supervisor.diagnosis import Diagnosis, WorkerError, describe_exit, diagnose
 from llamasup.supervisor.link import Link
@@ -115,6 +117,11 @@ class Worker:
         """Why it ended; None if we stopped it."""
         if self._stopped:
             return None
+        if self.plan.options.rpc:  # the cause is more likely there than in anything that it said
+            await _happens(self._exited, REAP_SECONDS)
+            if found := await remote.trouble(self.plan.options.rpc):
+                kind = self._verdict.kind if self._verdict else found.kind
+                return self._error(dataclasses.replace(found, kind=kind), what)
         if self._verdict:
             return self._error(self._verdict, what)
         out_of_memory = machine.out_of_memory_kills() > self._out_of_memory_kills
@@ -219,8 +226,11 @@ class Worker:
     async def _load(self) -> None:
         self.loaded = loaded = await wait_until_loaded(self.link, self._show_progress)
         self._show_progress(1)
+        if self._log.missed_a_peer:  # it would go on without that one, and report itself healthy
+            self.condemn("it could not reach an RPC worker", "Check those that --rpc names.")
+            return
         if self.plan.placement.required and loaded.devices == ():
-            advice = "Check free GPU memory and any --rpc servers, or add --allow-cpu."
+            advice = "Check the devices' free memory, or add --allow-cpu."
             self.condemn("it loaded the model on the CPU alone", advice)
             return
         self.device, self.slots = device_in_use(self.plan, loaded), loaded.slots or 1

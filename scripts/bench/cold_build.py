@@ -11,7 +11,7 @@ from bench.tables import Table, against, interleaved
 from llamasup.binary.backend import Backend
 from llamasup.binary.cmake import WorkFolder
 from llamasup.binary.pin import load_pin
-from llamasup.binary.recipe import TUNING, cmake_variables
+from llamasup.binary.recipe import cmake_variables
 from llamasup.binary.source import prepare_source
 from llamasup.binary.toolchain import BYTES_PER_JOB, find_toolchain, job_count
 from llamasup.events import log_event
@@ -21,20 +21,21 @@ UPSTREAM = {"CMAKE_BUILD_TYPE": "Release", "LLAMA_USE_PREBUILT_UI": "OFF"}
 _TEXT = "The 42 quick brown foxes, naïve as ever, jumped over 日本. "
 _SAME = {"temperature": 0, "cache_prompt": False}
 _WORK = {
-    "A prompt of 500 tokens": ("/completion", {"prompt": _TEXT * 24, "n_predict": 1, **_SAME}),
-    "100 tokens": ("/completion", {"prompt": "A", "n_predict": 100, "ignore_eos": True, **_SAME}),
-    "Tokenizing 1 MB": ("/tokenize", {"content": _TEXT * 16_000}),
-    "50 tokens under a grammar": (
+    "A prompt of 20 tokens": ("/completion", {"prompt": _TEXT, "n_predict": 1, **_SAME}),
+    "4 tokens": ("/completion", {"prompt": "A", "n_predict": 4, "ignore_eos": True, **_SAME}),
+    "Tokenizing 60 kB": ("/tokenize", {"content": _TEXT * 1000}),
+    "4 tokens under a grammar": (
         "/completion",
-        {"prompt": "A", "n_predict": 50, "grammar": "root ::= ([q-z]+ [0-9] [A-F])+", **_SAME},
+        {"prompt": "A", "n_predict": 4, "grammar": "root ::= ([q-z]+ [0-9] [A-F])+ [!]", **_SAME},
     ),
 }
+TRIES = 15
 
 
 def cold_build(bench: Bench) -> Table:
     """A cold build, and the server's CPU time in ms"""
     os.environ["CCACHE_DISABLE"] = "1"
-    ours = TUNING | cmake_variables(load_pin(), Backend.CPU, {})
+    ours = cmake_variables(load_pin(), Backend.CPU, {})
     costs, binaries = {}, {}
     for name, variables in (("upstream", UPSTREAM), ("llamasup", ours)):
         before = _childrens_cpu()
@@ -53,13 +54,18 @@ def speeds(bench: Bench, binaries: dict[str, Path]) -> Table:
             wire.until_answered(server.port, one_token())
             return {row: _cost(server, wire.request(*work)) for row, work in _WORK.items()}
 
-    return interleaved(binaries, bench.rounds * 2, measure)
+    return interleaved(binaries, bench.rounds, measure)
 
 
 def _cost(server: Front, request: bytes) -> float:
-    before = server.cpu_seconds()
-    wire.ask_each(server.port, [request])
-    return (server.cpu_seconds() - before) * 1e3
+    """The least of many short tries, since a busy host only ever adds, and adds far over 2%."""
+
+    def once() -> float:
+        before = server.cpu_seconds()
+        wire.ask_each(server.port, [request])
+        return (server.cpu_seconds() - before) * 1e3
+
+    return min(once() for _ in range(TRIES))
 
 
 def _build(folder: Path, variables: dict[str, str]) -> Path:

@@ -1,4 +1,4 @@
-"""The client's cost beside the openai SDK's, and the cache hits of two replicas."""
+"""The client's cost, the cache hits of two replicas, and the memory estimate's error."""
 
 import asyncio
 import itertools
@@ -6,9 +6,11 @@ import json
 import random
 import time
 from collections.abc import Callable, Coroutine
+from pathlib import Path
 from typing import Any
 
 import openai
+import psutil
 
 import llamasup
 from bench import wire
@@ -65,6 +67,34 @@ def replicas(bench: Bench) -> Table:
             wire.until_answered(front.port, one_token())
         subjects = {"round robin": [one.port, other.port], "llamasup": [ours.port]}
         return interleaved(subjects, bench.rounds, lambda ports: _converse(ports, next(seeds)))
+
+
+def memory(bench: Bench) -> Table:
+    """Host memory without --cache-ram, MiB"""
+
+    async def measure(model: str | Path) -> dict[str, list[float]]:
+        config = llamasup.Config(models={"a": {"model": model, "cache-ram": 0}})
+        async with llamasup.serve(config) as server:
+            (before,) = (await server.client.status()).models
+            if before.kind == "chat":
+                await server.client.complete("word " * 1500, max_tokens=5)
+            else:
+                await server.client.embed(["cat " * 500] * 4)
+            (after,) = (await server.client.status()).models
+            resident = psutil.Process(after.workers[0].pid).memory_info().rss
+        sizes = {
+            "estimate": before.memory["host"],
+            "corrected": after.memory["host"],
+            "resident after a long input": resident,
+        }
+        return {name: [size / 2**20] for name, size in sizes.items()}
+
+    models: dict[str, str | Path] = {
+        "SmolLM2-135M Q8_0": bench.real,
+        "SmolLM2-135M BF16": "hf:HuggingFaceTB/SmolLM2-135M-Instruct",
+        "all-MiniLM-L6-v2": "hf:sentence-transformers/all-MiniLM-L6-v2",
+    }
+    return {name: asyncio.run(measure(model)) for name, model in models.items()}
 
 
 def _converse(ports: list[int], seed: int) -> dict[str, float]:

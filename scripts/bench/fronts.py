@@ -80,6 +80,13 @@ class Bench:
             process.kill()
             process.output.close()
 
+    def until_logged(self, port: int, text: str) -> None:
+        deadline, log = time.monotonic() + wire.PATIENCE_SECONDS, self.folder / f"{port}.log"
+        while not (log.exists() and text in log.read_text()):
+            if time.monotonic() > deadline:
+                raise TimeoutError(log.read_text())
+            time.sleep(0.05)
+
     def direct(self, model: Path, *more: object) -> contextlib.AbstractContextManager[Front]:
         port = free_port()
         return self.started([self.binary, "-m", model, "--port", port, *WORDS, *more], port)

@@ -16,12 +16,12 @@ def tiny_model(bench: Bench) -> Table:
     """The tiny model, which exposes the hop"""
 
     def measure(front: Front) -> dict[str, float]:
-        seconds, cpu = _requests(front, REQUESTS)
+        seconds, cpu = requests(front, REQUESTS)
         return {
             LATENCY: seconds * 1e3,
             "Front's CPU a request, µs": cpu * 1e6,
-            "Front's CPU a token, 1 stream, µs": _streams(front, 1, 1500)[1] * 1e6,
-            SPEED: _streams(front, SLOTS, 1000)[0],
+            "Front's CPU a token, 1 stream, µs": streams(front, 1, 1500)[1] * 1e6,
+            SPEED: streams(front, SLOTS, 1000)[0],
         }
 
     with bench.side_by_side(bench.tiny) as fronts:
@@ -32,9 +32,9 @@ def real_model(bench: Bench) -> Table:
     """SmolLM2-135M, which is what a user feels"""
 
     def measure(front: Front) -> dict[str, float]:
-        speed, cpu = _streams(front, SLOTS, 64)
+        speed, cpu = streams(front, SLOTS, 64)
         return {
-            LATENCY: _requests(front, 10)[0] * 1e3,
+            LATENCY: requests(front, 10)[0] * 1e3,
             "Front's CPU a token, µs": cpu * 1e6,
             SPEED: speed,
         }
@@ -43,13 +43,13 @@ def real_model(bench: Bench) -> Table:
         return _compared(interleaved(fronts, bench.rounds, measure))
 
 
-def _requests(front: Front, count: int) -> tuple[float, float]:
+def requests(front: Front, count: int) -> tuple[float, float]:
     cpu = front.cpu_seconds()
     seconds = statistics.median(wire.ask_each(front.port, [one_token()] * count))
     return seconds, (front.cpu_seconds() - cpu) / count
 
 
-def _streams(front: Front, count: int, tokens: int) -> tuple[float, float]:
+def streams(front: Front, count: int, tokens: int) -> tuple[float, float]:
     """Tokens a second, and the front's CPU seconds for each."""
     started, cpu = time.perf_counter(), front.cpu_seconds()
     bodies = wire.ask_together(front.port, [stream(tokens)] * count)

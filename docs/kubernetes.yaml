@@ -1,0 +1,80 @@
+# llamasup behind a Service. It needs the Dockerfile's image, a volume of models, and a key:
+#   kubectl create secret generic llamasup --from-literal=api-key=...
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: llamasup
+data:
+  llamasup.toml: |
+    host = "0.0.0.0"
+    allowed-hosts = ["llamasup", "llamasup.*"]
+    drain-timeout = "120s"
+
+    [models.chat]
+    model = "/models/model.gguf"
+    ctx-size = "16k"
+    threads = 8  # as many as the pod requests; llama-server would count the node's cores
+    pinned = true
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: llamasup
+spec:
+  replicas: 2
+  selector:
+    matchLabels: { app: llamasup }
+  template:
+    metadata:
+      labels: { app: llamasup }
+    spec:
+      # The preStop sleep, drain-timeout, and time to stop the workers.
+      terminationGracePeriodSeconds: 160
+      securityContext: { runAsNonRoot: true }
+      containers:
+        - name: llamasup
+          image: llamasup
+          args: [serve, /etc/llamasup/llamasup.toml]
+          env:
+            - name: LLAMA_API_KEY
+              valueFrom:
+                secretKeyRef: { name: llamasup, key: api-key }
+          ports:
+            - { name: http, containerPort: 8080 }
+          resources:
+            requests: { cpu: 8, memory: 16Gi }
+            limits: { memory: 16Gi }
+          # /health needs no key, and is 200 once the pinned models are loaded.
+          startupProbe:
+            httpGet: { path: /health, port: http }
+            periodSeconds: 2
+            failureThreshold: 900
+          readinessProbe:
+            httpGet: { path: /health, port: http }
+            periodSeconds: 5
+          # For llamasup's own event loop. A crashed or hung worker is llamasup's to replace.
+          livenessProbe:
+            httpGet: { path: /health, port: http }
+            timeoutSeconds: 5
+            failureThreshold: 6
+          lifecycle:
+            # From the stop signal on, new requests get 503, so the Service must let go first.
+            preStop:
+              exec: { command: [sleep, "10"] }
+          volumeMounts:
+            - { name: config, mountPath: /etc/llamasup }
+            - { name: models, mountPath: /models, readOnly: true }
+      volumes:
+        - name: config
+          configMap: { name: llamasup }
+        - name: models
+          persistentVolumeClaim: { claimName: models }
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: llamasup
+spec:
+  selector: { app: llamasup }
+  ports:
+    - { port: 8080, targetPort: http }

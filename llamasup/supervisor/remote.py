@@ -1,0 +1,46 @@
+"""The RPC workers that --rpc names. llama-server names none of them when one fails."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Sequence
+
+import psutil
+
+from llamasup.supervisor.diagnosis import Diagnosis
+
+ANSWER_SECONDS = 3
+
+
+async def trouble(addresses: Sequence[str]) -> Diagnosis | None:
+    """Ask only while no llama-server of ours is connected: a worker has one client at a time."""
+    found = await asyncio.gather(*map(_trouble, addresses))
+    if not any(found):
+        return None
+    next_step = "Start it (`llamasup rpc-worker`), or check its machine and the network."
+    return Diagnosis(" and ".join(filter(None, found)), next_step, awaits_a_peer=True)
+
+
+def has_lost_a_peer(pid: int) -> bool:
+    """An idle llama-server would not notice until its next request."""
+    with contextlib.suppress(psutil.Error):
+        connections = psutil.Process(pid).net_connections("tcp")
+        return any(one.status == psutil.CONN_CLOSE_WAIT for one in connections)
+    return False
+
+
+async def _trouble(address: str) -> str | None:
+    """A worker that is well hangs up on a client that has nothing to say, in every version."""
+    host, _, port = address.rpartition(":")
+    try:
+        async with asyncio.timeout(ANSWER_SECONDS):
+            reader, writer = await asyncio.open_connection(host, int(port))
+            with contextlib.closing(writer):
+                writer.write_eof()
+                await reader.read(1)
+    except TimeoutError:
+        return f"the RPC worker {address} does not answer (it is frozen, cut off or has a client)"
+    except (OSError, OverflowError) as error:
+        number = getattr(error, "errno", None) or 0
+        return f"the RPC worker {address} is down ({os.strerror(number) if number > 0 else error})"
+    return None
