@@ -6,6 +6,7 @@ ever started in a network namespace that has nothing but loopback.
 
 import contextlib
 import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -28,16 +29,24 @@ def without_a_network(*command: object) -> list[str]:
 def two_nodes(cpus: int) -> Iterator[Any]:
     if [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))]:
         raise RuntimeError("Run this through without_a_network.")
-    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
-    from ray.cluster_utils import Cluster  # which reads those variables as it is imported
-
     node = {"num_cpus": cpus, "object_store_memory": 100 << 20, "node_ip_address": "127.0.0.1"}
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # short, as its sockets lie there
-        head = node | {"include_dashboard": False, "temp_dir": folder}
+        os.environ.update(
+            RAY_USAGE_STATS_ENABLED="0",
+            RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on any platform: stay on loopback
+            RAY_TMPDIR=folder,
+            RAY_AUTH_TOKEN=secrets.token_hex(),  # or it would save one in the home folder
+        )
+        from ray.cluster_utils import Cluster  # which reads those variables as it is imported
+
+        head = node | {"include_dashboard": False}
         cluster: Any = Cluster(initialize_head=True, head_node_args=head)
         try:
             cluster.add_node(**node)
             os.environ["RAY_ADDRESS"] = cluster.address
+            # Both nodes have one address, so a client could not choose the proxy that survives.
+            start = [SERVE, "start", "--proxy-location", "HeadOnly"]
+            subprocess.run(start, check=True, capture_output=True)
             yield cluster
         finally:
             cluster.shutdown()
