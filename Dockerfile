@@ -19,7 +19,7 @@ RUN apt-get update && apt-get install -y --no-install-recommends \
     build-essential ca-certificates git python3-venv
 COPY . /source
 RUN python3 -m venv /opt/llamasup && /opt/llamasup/bin/pip install --no-cache-dir /source
-RUN server=$(/opt/llamasup/bin/llamasup build --backend cuda -DGGML_NATIVE=OFF \
+RUN server=$(/opt/llamasup/bin/llamasup build --backend cuda -DGGML_NATIVE=OFF -DGGML_CUDA_NCCL=OFF \
         "-DCMAKE_CUDA_ARCHITECTURES=${CUDA_ARCHITECTURES}") \
     && cp -r "${server%/*}" /opt/llamasup/server
 

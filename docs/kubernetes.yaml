@@ -1,21 +1,5 @@
 # llamasup behind a Service. It needs the Dockerfile's image, a volume of models, and a key:
 #   kubectl create secret generic llamasup --from-literal=api-key=...
-apiVersion: v1
-kind: ConfigMap
-metadata:
-  name: llamasup
-data:
-  llamasup.toml: |
-    host = "0.0.0.0"
-    allowed-hosts = ["llamasup", "llamasup.*"]
-    drain-timeout = "120s"
-
-    [models.chat]
-    model = "/models/model.gguf"
-    ctx-size = "16k"
-    threads = 8  # as many as the pod requests; llama-server would count the node's cores
-    pinned = true
----
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -33,8 +17,16 @@ spec:
       securityContext: { runAsNonRoot: true }
       containers:
         - name: llamasup
-          image: llamasup
-          args: [serve, /etc/llamasup/llamasup.toml]
+          image: llamasup  # or wherever you pushed it
+          imagePullPolicy: IfNotPresent
+          args:
+            - run
+            - /models/model.gguf
+            - --host=0.0.0.0
+            - --allowed-hosts=llamasup,llamasup.*.svc.cluster.local
+            - --drain-timeout=120
+            - --ctx-size=16k
+            - --threads=8  # as many as the pod requests; llama-server would count the node's cores
           env:
             - name: LLAMA_API_KEY
               valueFrom:
@@ -44,7 +36,7 @@ spec:
           resources:
             requests: { cpu: 8, memory: 16Gi }
             limits: { memory: 16Gi }
-          # /health needs no key, and is 200 once the pinned models are loaded.
+          # /health needs no key, and is 200 only while the model can serve.
           startupProbe:
             httpGet: { path: /health, port: http }
             periodSeconds: 2
@@ -52,23 +44,18 @@ spec:
           readinessProbe:
             httpGet: { path: /health, port: http }
             periodSeconds: 5
-          # For llamasup's own event loop. A crashed or hung worker is llamasup's to replace.
+          # Not /health: a crashed or hung worker is llamasup's to replace. If it cannot, it exits.
           livenessProbe:
-            httpGet: { path: /health, port: http }
-            timeoutSeconds: 5
-            failureThreshold: 6
+            tcpSocket: { port: http }
           lifecycle:
             # From the stop signal on, new requests get 503, so the Service must let go first.
             preStop:
               exec: { command: [sleep, "10"] }
           volumeMounts:
-            - { name: config, mountPath: /etc/llamasup }
             - { name: models, mountPath: /models, readOnly: true }
       volumes:
-        - name: config
-          configMap: { name: llamasup }
         - name: models
-          persistentVolumeClaim: { claimName: models }
+          persistentVolumeClaim: { claimName: models }  # ReadOnlyMany, for several pods
 ---
 apiVersion: v1
 kind: Service

@@ -39,7 +39,7 @@ class Channel(asyncio.Protocol):
         self.status = 0  # once the whole head is here
         self.headers: list[tuple[bytes, bytes]] = []
         self.is_complete = False
-        self.is_kept_alive = False  # by the server, once the answer is complete
+        self._is_kept_alive = False  # by the server, once the answer is complete
         self.shortcut: Callable[[bytes], bool] | None = None
         """Offered each piece while `read` waits. One that it takes wakes no task."""
         self._on_close = on_close
@@ -48,6 +48,12 @@ class Channel(asyncio.Protocol):
         self._pieces = 0  # in `_body`
         self._last_taken = 0.0
         self._waiter: asyncio.Future[None] | None = None
+
+    @property
+    def is_reusable(self) -> bool:
+        """Its answer has been read to the last byte, so none of it can begin the next one."""
+        # After an error, the server may not have read the whole request.
+        return self._is_kept_alive and self.status == 200 and not self._body
 
     async def head(self) -> None:
         while not self.status:
@@ -72,7 +78,7 @@ class Channel(asyncio.Protocol):
     def reset(self) -> None:
         """For another request."""
         self.status, self.headers, self.shortcut = 0, [], None
-        self.is_complete = self.is_kept_alive = False
+        self.is_complete = self._is_kept_alive = False
 
     def close(self) -> None:
         """This is what cancels a request."""
@@ -113,7 +119,7 @@ class Channel(asyncio.Protocol):
 
     def on_message_complete(self) -> None:
         assert self._parser is not None
-        self.is_complete, self.is_kept_alive = True, self._parser.should_keep_alive()
+        self.is_complete, self._is_kept_alive = True, self._parser.should_keep_alive()
 
     def _gather(self) -> None:
         """Pieces that come faster than any reader needs them are taken several at a time."""

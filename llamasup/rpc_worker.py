@@ -63,9 +63,14 @@ def keep_running(
             on_ready(f"{host}:{request.port}")
         has_started = True
 
+    def hear(line: str) -> None:
+        listener(WorkerLine(line, Level.INFO))
+        if "Accepted client connection" in line:  # it works, so its next death is a first
+            restarts.clear()
+
     while True:
         born = time.monotonic()
-        diagnosis = _one_life(argv, listener, listens)
+        diagnosis = _one_life(argv, hear, listens)
         delay = restarts.delay_after(time.monotonic() - born)
         if not has_started or delay is None:
             why = f"Giving up, as it failed {MAX_FAILURES} times in a row. " if has_started else ""
@@ -106,7 +111,7 @@ def _command(request: RpcRequest, host: str, listener: Listener) -> list[str]:
     ]
 
 
-def _one_life(argv: list[str], listener: Listener, listens: Callable[[], None]) -> str:
+def _one_life(argv: list[str], hear: Callable[[str], None], listens: Callable[[], None]) -> str:
     """Returns how it ended."""
     process = GuardedProcess(argv, server_environment() | driver_stand_in(Path(argv[0])))
     tail: deque[str] = deque(maxlen=SHOWN_LINES)
@@ -116,7 +121,7 @@ def _one_life(argv: list[str], listener: Listener, listens: Callable[[], None]) 
                 listens()
             while line := output.readline(LINE_CHARACTERS):
                 tail.append(line.rstrip())
-                listener(WorkerLine(line.rstrip(), Level.INFO))
+                hear(line.rstrip())
         finally:
             process.kill()
             status = process.child.wait()

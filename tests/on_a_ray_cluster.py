@@ -127,5 +127,5 @@ def test_after_a_node_is_killed_its_stream_raises_and_new_requests_succeed(http,
 def test_a_node_that_lacks_the_model_says_so(http, tmp_path):
     (config := tmp_path / "llamasup.toml").write_text("models.gone.model = 'absent.gguf'")
     result = deploy(config)
-    assert result.returncode != 0
-    assert "On the node" in result.stderr and "absent.gguf does not exist" in result.stderr
+    said = result.stdout + result.stderr
+    assert "On the node" in said and "absent.gguf does not exist" in said

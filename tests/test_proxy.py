@@ -16,9 +16,10 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from llamasup import Options, serve
+from llamasup.channel import request_head
 from llamasup.proxy import body, protocol
 from llamasup.supervisor import fleet
-from running import MESSAGES, chat, until
+from running import MESSAGES, chat, eventually, until
 
 CHAT = "/v1/chat/completions"
 ENDLESS = 30000
@@ -193,3 +194,12 @@ def test_a_body_that_the_worker_does_not_read_never_reaches_another_request(serv
     for method in ("GET", "DELETE", "HEAD"):
         served.http.request(method, "/lora-adapters", content=smuggled)
         assert served.http.post("/detokenize", json={"tokens": [100]}).json() == {"content": "a"}
+
+
+async def test_what_a_client_left_unread_never_begins_another_answer(tiny):
+    async with serve(Options(model=tiny, threads=1)) as server:
+        (worker,) = server._service.fleet.only.workers
+        abandoned = await worker.link.open([request_head("GET", b"/props", 0)])
+        await eventually(lambda: abandoned.is_complete)
+        worker.link.release(abandoned)
+        assert await server.client.detokenize([100]) == "a"

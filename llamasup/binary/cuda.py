@@ -85,6 +85,10 @@ def find_toolkit(given: Sequence[Path], cmake: Mapping[str, str] | None = None) 
     libraries = {name: _library(name, roots) for name in _LIBRARIES}
     if is_on(cmake.get("GGML_CUDA_NO_VMM", "OFF")):  # then nothing links with the driver
         del libraries["cuda"]
+    used = [nvcc.resolve(), *filter(None, (includes | libraries).values())]
+    for folder in given:
+        if not any(path.is_relative_to(folder) for path in used):
+            raise InputError(f"--cuda-toolkit {folder} holds no part that is needed. Check it.")
     missing: dict[str, list[str]] = {}
     for name, found in (includes | libraries).items():
         if not found:
@@ -114,9 +118,11 @@ def _find_nvcc(given: Sequence[Path], compiler: str | None) -> Path:
     nvcc = next(filter(None, in_given), None) if compiler is None else None
     if nvcc := nvcc or shutil.which(compiler or os.environ.get("CUDACXX") or "nvcc", path=places):
         return Path(nvcc).absolute()
+    naming = [name for name in ("CUDACXX", "CUDA_HOME", "CUDA_PATH") if os.environ.get(name)]
+    where = f" where {naming[0]} points" if naming else ""
     reason = "This machine has an NVIDIA GPU" if has_nvidia_gpu() else "CUDA was asked for"
     raise BuildError(
-        f"{reason}, but the CUDA toolkit's nvcc was not found. Install the toolkit "
+        f"{reason}, but the CUDA toolkit's nvcc was not found{where}. Install the toolkit "
         "(https://developer.nvidia.com/cuda-downloads), or name its folder with --cuda-toolkit. "
         "To do without the GPU, run `llamasup build --backend cpu`."
     )

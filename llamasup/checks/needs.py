@@ -56,7 +56,7 @@ def estimated_needs(plan: Plan) -> Memory:
 
 def reported_needs(plan: Plan, by_device: Mapping[str, int]) -> Memory:
     """From the sizes of the model's buffers, by the worker's own name for each device."""
-    needs = Memory({HOST: _overhead(plan), **dict.fromkeys(rpc_places(plan), 1)})
+    needs = Memory({HOST: _overhead(plan)}) + Memory(rpc_places(plan))
     for device, size in by_device.items():
         if not device.startswith("RPC"):  # another machine's
             needs[memory_name(plan, device)] += size
@@ -69,7 +69,7 @@ def reported_needs(plan: Plan, by_device: Mapping[str, int]) -> Memory:
 
 def rpc_places(plan: Plan) -> list[str]:
     """An RPC worker has one client at a time, so it is budgeted as a memory of size 1."""
-    return [RPC_PREFIX + address for address in plan.options.rpc or ()]
+    return [RPC_PREFIX + one.replace("localhost:", "127.0.0.1:") for one in plan.options.rpc or ()]
 
 
 def wants_a_cache_size(plan: Plan) -> bool:

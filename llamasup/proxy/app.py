@@ -31,6 +31,7 @@ from llamasup.supervisor.model import Model
 from llamasup.supervisor.worker import Worker
 from llamasup.tasks import unless
 
+STARTS_AT_ONCE = 8  # in one turn of the event loop, so that a burst holds up no stream or probe
 CLIENT_LEFT = 499  # in the metrics, as nginx has it
 
 
@@ -49,6 +50,7 @@ class ProxyApp:
         self._metrics = metrics
         self._budget = budget
         self._adjust = adjust
+        self._starts = asyncio.Semaphore(STARTS_AT_ONCE)
         self._guarded = fleet.plan.access
         self._guard = Guard(adjust(self._guarded))
 
@@ -100,6 +102,8 @@ class ProxyApp:
         name, status, body, arrived, exchange = "", 0, b"", 0.0, None
         try:
             with self._fleet.admit():
+                await self._starts.acquire()
+                asyncio.get_running_loop().call_soon(self._starts.release)
                 body = await read_body(receive, declared, self._budget, is_here=is_here)
                 arrived = time.monotonic()
                 content = Content(body, headers.get(b"content-type", b""))

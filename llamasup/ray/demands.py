@@ -24,6 +24,7 @@ class Allowance:
     """What Ray sets aside for one replica, and so what its worker may use."""
 
     threads: int
+    gpus: int
     memory: int | None
 
 
@@ -36,10 +37,15 @@ class Demands:
 
 def demands_of(entry: Entry) -> Demands:
     options, policy = entry.options, entry.policy
+    if options.rpc:
+        raise InputError(
+            f"[models.{entry.name}] rpc does not go with Ray, which cannot place or count those "
+            "workers. Serve this model with `llamasup serve`."
+        )
     gpus = _gpus(entry)
     if (options.threads or 0) < 1 and not gpus:
         _warn(entry, "sets no threads, so each replica gets one CPU.")
-    allowance = Allowance(max(options.threads or 1, 1), _memory(entry, gpus))
+    allowance = Allowance(max(options.threads or 1, 1), gpus, _memory(entry, gpus))
     slots = max(options.parallel or 0, 0) or DEFAULT_SLOTS
     scaling: dict[str, Any] = {"num_replicas": policy.replicas}
     if policy.idle_unload and not policy.pinned:
@@ -79,12 +85,8 @@ def _gpus(entry: Entry) -> int:
         )
     if options.n_gpu_layers == 0 or options.device == ("none",):
         return 0
-    local = [name for name in options.device or () if not name.startswith("RPC")]
-    if options.rpc:
-        return max(shown, default=len(local))
-    return max(shown, default=len(local or options.tensor_split or ())) or bool(
-        options.n_gpu_layers
-    )
+    named = len(options.device or options.tensor_split or ())
+    return max(shown, default=named) or int(bool(options.n_gpu_layers))
 
 
 def _memory(entry: Entry, gpus: int) -> int | None:

@@ -15,7 +15,7 @@ from llamasup.config.config import Reading, read_config
 from llamasup.config.document import Document
 from llamasup.config.plan import FleetPlan, plan_fleet
 from llamasup.config.policy import Policy
-from llamasup.errors import LlamasupError, ServerError
+from llamasup.errors import InputError, LlamasupError, ServerError
 from llamasup.events import Event, Level, Listener, Notice, WorkerLine
 from llamasup.options import roles
 from llamasup.options.model import Options
@@ -32,7 +32,13 @@ class ModelReplica:
         """Ray awaits this, and sends no request before it has returned."""
 
         def planner(listener: Listener) -> FleetPlan:
-            return plan_fleet(_for_one_replica(document, name, allowance), listener)
+            plan = plan_fleet(_for_one_replica(document, name, allowance), listener)
+            if plan.models[0].replicas[0].placement.gpus and not allowance.gpus:
+                raise InputError(
+                    f"{name} would take GPUs that Ray has not given it. "
+                    'Set n-gpu-layers = "all" to ask for one, or 0 for the CPU.'
+                )
+            return plan
 
         self._service: Service | None = None
         try:
@@ -65,6 +71,7 @@ class ModelReplica:
                 batch += (messages.get_nowait() for _ in range(messages.qsize()))
                 is_wanted = batch[-1] is not None
                 yield [message for message in batch if message]
+            await task  # for its error, if it had one
         finally:
             is_wanted = False
             task.cancel()

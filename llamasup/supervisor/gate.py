@@ -53,11 +53,11 @@ class Gate:
         return len(self._waiting)
 
     def route_to(self, worker: Worker) -> None:
-        self._worker, self._absence = worker, None
+        self._worker = worker
         self._dispatch()
 
-    def turn_away(self, reason: str) -> None:
-        """Until there is a worker again, which may take too long to wait for."""
+    def turn_away(self, reason: str | None) -> None:
+        """For as long as a worker is too far off to wait for. None ends that."""
         self._absence = reason
         self._dispatch()
 

@@ -67,9 +67,8 @@ class Link:
 
     def release(self, channel: Channel) -> None:
         """If its answer is not complete, this is what cancels the request."""
-        # After an error, the server may not have read the whole request.
-        is_clean = channel.is_kept_alive and channel.status == 200
-        if is_clean and self._reuses and len(self._idle) < MAX_IDLE and not self._is_closed:
+        has_room = self._reuses and len(self._idle) < MAX_IDLE and not self._is_closed
+        if has_room and channel.is_reusable:
             channel.reset()
             self._idle.append((channel, time.monotonic()))
             if self._sweep is None:

@@ -73,7 +73,7 @@ async def watch_for_a_hang(worker: Worker, is_used: Callable[[], bool]) -> None:
     while True:
         await asyncio.sleep(interval)
         worker.note_out_of_memory_kills()
-        if worker.plan.options.rpc and remote.has_lost_a_peer(worker.pid):
+        if (peers := worker.plan.options.rpc) and remote.has_lost_a_peer(worker.pid, peers):
             worker.condemn("an RPC worker hung up", "See the logs of those that --rpc names.")
             return
         if not timeout:

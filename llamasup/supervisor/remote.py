@@ -17,15 +17,18 @@ async def trouble(addresses: Sequence[str]) -> Diagnosis | None:
     found = await asyncio.gather(*map(_trouble, addresses))
     if not any(found):
         return None
-    next_step = "Start it (`llamasup rpc-worker`), or check its machine and the network."
+    next_step = "Start or restart its `llamasup rpc-worker`, or check its machine and the network."
     return Diagnosis(" and ".join(filter(None, found)), next_step, awaits_a_peer=True)
 
 
-def has_lost_a_peer(pid: int) -> bool:
+def has_lost_a_peer(pid: int, addresses: Sequence[str]) -> bool:
     """An idle llama-server would not notice until its next request."""
     with contextlib.suppress(psutil.Error):
-        connections = psutil.Process(pid).net_connections("tcp")
-        return any(one.status == psutil.CONN_CLOSE_WAIT for one in connections)
+        ports = {int(address.rpartition(":")[2]) for address in addresses}
+        return any(
+            one.status == psutil.CONN_CLOSE_WAIT and one.raddr and one.raddr.port in ports
+            for one in psutil.Process(pid).net_connections("tcp")
+        )
     return False
 
 

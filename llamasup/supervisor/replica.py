@@ -151,6 +151,7 @@ class Replica:
             if time.monotonic() - since >= HOLD_SECONDS:
                 self.gate.turn_away(f"The model is down, as {found.cause}. It returns with it.")
             await asyncio.sleep(PEER_POLL_SECONDS)
+        self.gate.turn_away(None)
 
     def _give_up(self, why: str, diagnosis: str) -> None:
         self.gate.fail(f"The model is down, as {why}. The server's log has the diagnosis.")
