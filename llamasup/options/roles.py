@@ -39,7 +39,10 @@ def refusal(spelling: str) -> str | None:
             "or ask the binary itself."
         )
     if spelling.startswith("--models-"):
-        return "belongs to router mode, which is not supervised. Use `llamasup run` for each model."
+        return (
+            "belongs to router mode, which is not supervised. Use `llamasup serve` for several "
+            "models (`llamasup import` reads a preset), or `llamasup run` for one."
+        )
     if spelling.startswith("--connect"):
         return "opens a tunnel around the proxy's guards. Use --host with --api-key instead."
     if spelling == "--docker-repo":
