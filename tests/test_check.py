@@ -51,7 +51,7 @@ def test_faults_of_every_stage_come_at_once_with_status_2(command, tiny):
         ("--allowed-hosts --metrics", "followed by the option --metrics", "Add it"),
         ("--alias --allow-cpu", "followed by the option --allow-cpu", "Add it"),
         ("--allowed-hosts http://a", "wrong form", "without scheme"),
-        ("--drain-timeout soon", "not a number", "point"),
+        ("--drain-timeout soon", "not a duration", "20s"),
         ("-c 12abc -c 512", "not a whole number", "32k"),
         ("--spec-type draft-simple", "without a draft model", "--spec-draft-model"),
         ("-ngl 0 -md {model} -ngld 99", "CPU build", "--allow-cpu"),

@@ -43,7 +43,8 @@ def test_negative_twins_are_told_from_aliases(server, flags):
 
 
 def test_every_public_name_can_be_imported():
-    assert [getattr(llamasup, name).__name__ for name in llamasup.__all__] == llamasup.__all__
+    names = [getattr(llamasup, name).__name__.rpartition(".")[2] for name in llamasup.__all__]
+    assert names == llamasup.__all__
 
 
 @pytest.mark.parametrize(

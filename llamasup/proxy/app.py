@@ -109,7 +109,7 @@ class ProxyApp:
                 content = Content(body, headers.get(b"content-type", b""))
                 model = await model_for(request, content, self._fleet)
                 name = model.plan.name
-                if request.is_a_look and model.state is State.UNLOADED:
+                if request.is_a_look and _a_request_would_load(model):
                     return await reply.json([])
                 _guard_slot_files(request, model)
                 exchange = Exchange(request, content, model, reply, self._budget)
@@ -168,6 +168,11 @@ async def _worker_of(model: Model) -> AsyncIterator[Worker]:
     finally:
         replica.gate.release(lease)
         model.leave(replica)
+
+
+def _a_request_would_load(model: Model) -> bool:
+    is_leaving = model.state in (State.DRAINING, State.UNLOADING) and not model.plan.policy.pinned
+    return is_leaving or model.state is State.UNLOADED
 
 
 def _guard_slot_files(request: Request, model: Model) -> None:
