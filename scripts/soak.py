@@ -25,6 +25,7 @@ import uvloop
 import llamasup
 from faults import freeze_inference
 from llamasup.proxy.exchange import COMPLETED
+from llamasup.supervisor.link import IDLE_SECONDS
 from soak_requests import Outcome, Question, ask, questions
 from tiny_model import write_tiny_model
 
@@ -166,6 +167,7 @@ class Soak:
         await http.get("/props")
         while len(self._workers()) > 1:
             await asyncio.sleep(0.1)
+        await asyncio.sleep(2 * IDLE_SECONDS)  # by then, the connections kept for reuse are closed
         return usage(self._host)
 
     def _compare(self, when: str, first: tuple[int, int], last: tuple[int, int]) -> None:
