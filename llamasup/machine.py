@@ -1,5 +1,6 @@
 """What this machine, and any cgroup around us, has to give."""
 
+import ipaddress
 import math
 import os
 import re
@@ -35,6 +36,13 @@ def available_memory() -> int:
 def out_of_memory_kills() -> int:
     """How many processes Linux has killed for memory, in cgroups too. Elsewhere, 0."""
     return _counter(Path("/proc/vmstat"), "oom_kill")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
 
 
 def _cgroups(controller: str) -> Iterator[Path]:

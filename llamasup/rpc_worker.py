@@ -16,10 +16,10 @@ from llamasup.binary.build import RPC_SERVER_NAME
 from llamasup.binary.environment import server_environment
 from llamasup.binary.locate import describe, obtain_server
 from llamasup.binary.probe import PROBE_SECONDS, driver_stand_in
-from llamasup.checks.access import is_loopback
 from llamasup.checks.devices import place
 from llamasup.errors import InputError, ServerError, quoted
 from llamasup.events import Level, Listener, Notice, WorkerLine
+from llamasup.machine import is_loopback
 from llamasup.options.model import Options
 from llamasup.process import GuardedProcess
 from llamasup.supervisor.diagnosis import SHOWN_LINES, describe_exit

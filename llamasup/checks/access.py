@@ -10,6 +10,7 @@ from pathlib import Path
 
 from llamasup.checks.files import read_text
 from llamasup.errors import InputError
+from llamasup.machine import is_loopback
 from llamasup.options import readers
 from llamasup.options.model import Options, flag_name
 
@@ -73,13 +74,6 @@ def check_access(options: Options, allowed_hosts: Sequence[str]) -> tuple[Access
 
 def tools_in(options: Options) -> list[str]:
     return [flag_name(name) for name in _TOOLS if getattr(options, name)]
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
 
 
 def is_ip_literal(host: str) -> bool:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import ipaddress
 import os
 import ssl
 import urllib.request
@@ -20,6 +19,7 @@ from llamasup.errors import (
     UnauthorizedError,
     UnavailableError,
 )
+from llamasup.machine import is_loopback
 
 DEFAULT_URL = "http://127.0.0.1:8080"
 # Nothing comes while a request waits for a slot, a load or a long prompt.
@@ -53,7 +53,7 @@ class Connection:
         self._key = os.environ.get("LLAMA_API_KEY") if api_key is None else api_key
         self._timeout = timeout
         self._verify = verify if address.scheme == "https" else False  # loading the CAs is slow
-        self._is_local = bool(socket) or _is_loopback(address.host)
+        self._is_local = bool(socket) or is_loopback(address.host)
         self._is_closed = False
         self._open = 0
         self._all_done = asyncio.Event()
@@ -151,10 +151,3 @@ def _body(response: httpx.Response) -> Any:
         return response.json()
     except ValueError:
         return response.text[:1000]
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

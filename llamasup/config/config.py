@@ -17,7 +17,6 @@ from llamasup.options.settings import Settings
 
 FILE_NAME = "llamasup.toml"
 VERSION = 1
-_NAME_THE_MODEL = {"model", "hf_repo", "model_url"}
 
 
 class Config:
@@ -119,14 +118,14 @@ def _entry(
     at, earlier = ("models", name), len(faults)
     own = read_table(table, at, document, faults)
     values = shared | own
-    if isinstance(values.policy.get("env"), tuple) and "replicas" not in values.policy:
-        values.policy["replicas"] = len(values.policy["env"])
+    if "env" in values.policy:
+        values.policy.setdefault("replicas", len(values.policy["env"]))
     policy = Policy(**values.policy)
 
     def fault(field: str, text: str) -> None:
         faults.append(document.place(values.keys.get(field, at)) + text)
 
-    if not _NAME_THE_MODEL & values.options.keys() and len(faults) == earlier:
+    if roles.NAME_THE_MODEL.isdisjoint(values.options) and len(faults) == earlier:
         fault("", 'No model is named. Add model = "FILE.gguf", or "hf:OWNER/REPO[:QUANT]".')
     try:
         values.options["alias"] = [model_name(name)]  # so that replies carry it

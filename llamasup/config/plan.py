@@ -12,7 +12,7 @@ from pathlib import Path
 from llamasup import machine
 from llamasup.binary.locate import Binary, describe, find_server, obtain_server
 from llamasup.checks.access import Access
-from llamasup.checks.budget import MODELS, Budget, in_bytes, total
+from llamasup.checks.budget import MODELS, Budget, total
 from llamasup.checks.kinds import Kind, kind_of
 from llamasup.checks.needs import Memory, estimated_needs, keeps_prompts, memory_name, rpc_places
 from llamasup.checks.plan import Draft, Plan, complete, make_draft
@@ -145,13 +145,12 @@ def _budget_faults(fleet: FleetPlan) -> Iterator[tuple[str | None, str]]:
             yield model.name, refusal
     first = [model for model in fleet.models if model.policy.preload or model.policy.pinned]
     if not faults and (short := budget.shortages(total(model.needs for model in first))):
-        limit = (
-            "max-loaded"
-            if MODELS in short
-            else "memory"
-            if in_bytes(dict.fromkeys(short, 0))
-            else min(short)
-        )
+        if MODELS in short:
+            limit = "max-loaded"
+        elif short & fleet.settings.memory.keys():
+            limit = "memory"
+        else:
+            limit = min(short)  # an RPC worker
         names = ", ".join(model.name for model in first)
         yield None, f"{limit} has no room for {names} at once. Raise it, or preload fewer models."
 

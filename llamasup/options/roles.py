@@ -19,6 +19,7 @@ DOWNLOAD = frozenset(
         *("model_url", "mmproj_url", "mmproj_auto", "offline"),
     }
 )
+NAME_THE_MODEL = frozenset({"model", "hf_repo", "model_url"})
 # These work with any binary, whether or not it has them.
 OURS = PROXY | LOG | DOWNLOAD
 

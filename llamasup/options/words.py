@@ -25,7 +25,6 @@ from llamasup.options.settings import OWN_FLAGS, Settings, from_flags, read_sett
 from llamasup.options.values import Items
 
 NO_MODEL = "No model is named. Give a GGUF file or hf:OWNER/REPO[:QUANT]."
-_NAME_THE_MODEL = ("model", "hf_repo", "model_url")
 
 
 @dataclass(frozen=True)
@@ -96,7 +95,7 @@ class _Parser:
             self.fields["model"] = model[0]
             loose.remove(model)
         self.faults += [self._stray(word, after) for word, after in loose]
-        if self.fields.keys().isdisjoint(_NAME_THE_MODEL):
+        if self.fields.keys().isdisjoint(roles.NAME_THE_MODEL):
             self.faults.append(NO_MODEL)
 
     def _option(self, spelling: str, attached: list[str]) -> None:

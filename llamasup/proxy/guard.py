@@ -8,7 +8,8 @@ import re
 import socket
 from collections.abc import Mapping
 
-from llamasup.checks.access import Access, is_ip_literal, is_loopback
+from llamasup.checks.access import Access, is_ip_literal
+from llamasup.machine import is_loopback
 from llamasup.proxy.reply import Headers, Refusal
 from llamasup.proxy.routes import HEALTH_PATHS, MODEL_PREFIXES, OWN_PREFIX, PAGE_PATHS
 
