@@ -5,14 +5,12 @@ and it spins on the full backlog of a frozen worker.
 """
 
 import asyncio
-import time
 from collections.abc import Callable, Iterable
 from typing import cast
 
 import httptools
 
 LOCALHOST = (b"host", b"localhost")
-GATHER_SECONDS = 0.001
 BUFFERED_BYTES = 64 << 10  # beyond this, the server waits for whoever reads its answer
 
 
@@ -40,13 +38,10 @@ class Channel(asyncio.Protocol):
         self.headers: list[tuple[bytes, bytes]] = []
         self.is_complete = False
         self._is_kept_alive = False  # by the server, once the answer is complete
-        self.shortcut: Callable[[bytes], bool] | None = None
-        """Offered each piece while `read` waits. One that it takes wakes no task."""
         self._on_close = on_close
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._body = b""
-        self._pieces = 0  # in `_body`
-        self._last_taken = 0.0
+        self._latest = b""  # the last few bytes, as they came
         self._waiter: asyncio.Future[None] | None = None
 
     @property
@@ -64,7 +59,6 @@ class Channel(asyncio.Protocol):
         while not (self._body or self.is_complete):
             await self._more()
         body, self._body = self._body, b""
-        self._pieces = 0
         if len(body) > BUFFERED_BYTES:
             self._read_on()
         return body
@@ -75,9 +69,18 @@ class Channel(asyncio.Protocol):
             pieces.append(await self.read())
         return b"".join(pieces)
 
+    def has_read_up_to(self, mark: bytes) -> bool:
+        """Nothing waits to be read, and these four bytes came last, framing included."""
+        return self._latest == mark and not (self._body or self.transport.is_closing())
+
+    def rest(self, seconds: float) -> None:
+        """Take what comes meanwhile in one piece."""
+        self.transport.pause_reading()
+        asyncio.get_running_loop().call_later(seconds, self._read_on)
+
     def reset(self) -> None:
         """For another request."""
-        self.status, self.headers, self.shortcut = 0, [], None
+        self.status, self.headers = 0, []
         self.is_complete = self._is_kept_alive = False
 
     def close(self) -> None:
@@ -88,7 +91,7 @@ class Channel(asyncio.Protocol):
         self.transport = cast(asyncio.Transport, transport)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._parser = self.shortcut = None  # each refers back to us
+        self._parser = None  # it refers back to us
         self._on_close(self)
         self._wake()
 
@@ -98,10 +101,7 @@ class Channel(asyncio.Protocol):
             self._parser.feed_data(data)
         except httptools.HttpParserError:
             self.close()
-        is_middle = self._waiter and self._body and not self.is_complete
-        if is_middle and self.shortcut and self.shortcut(self._body):
-            self._gather()
-            return
+        self._latest = data[-4:]
         if len(self._body) > BUFFERED_BYTES and not self.transport.is_closing():
             self.transport.pause_reading()
         self._wake()
@@ -115,19 +115,10 @@ class Channel(asyncio.Protocol):
 
     def on_body(self, body: bytes) -> None:
         self._body += body
-        self._pieces += 1
 
     def on_message_complete(self) -> None:
         assert self._parser is not None
         self.is_complete, self._is_kept_alive = True, self._parser.should_keep_alive()
-
-    def _gather(self) -> None:
-        """Pieces that come faster than any reader needs them are taken several at a time."""
-        now = time.monotonic()
-        if self._pieces > 1 or now - self._last_taken < GATHER_SECONDS:
-            self.transport.pause_reading()
-            asyncio.get_running_loop().call_later(GATHER_SECONDS, self._read_on)
-        self._body, self._pieces, self._last_taken = b"", 0, now
 
     def _read_on(self) -> None:
         if not self.transport.is_closing():

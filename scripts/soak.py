@@ -26,11 +26,12 @@ import llamasup
 from faults import freeze_inference
 from llamasup.proxy.exchange import COMPLETED
 from llamasup.supervisor.link import IDLE_SECONDS
-from soak_requests import Outcome, Question, ask, questions
+from soak_requests import Outcome, Question, ask, ask_and_leave, questions
 from tiny_model import write_tiny_model
 
 HANG_SECONDS = 2
 PATIENCE_SECONDS = 120
+LEAVING_SECONDS = 0.02  # between two clients that leave
 MEMORY_GROWTH_BYTES = 8 << 20  # what still counts as flat
 FAULTS = ("kill", "kill", "kill", "freeze", "freeze inference", "reload")
 
@@ -39,6 +40,7 @@ FAULTS = ("kill", "kill", "kill", "freeze", "freeze inference", "reload")
 class Tally:
     outcomes: Counter[Outcome] = field(default_factory=Counter)
     faults: Counter[str] = field(default_factory=Counter)
+    left: int = 0
     violations: list[str] = field(default_factory=list)
 
 
@@ -131,9 +133,19 @@ class Soak:
 
         async with asyncio.TaskGroup() as group:
             striker = group.create_task(strike())
+            leaver = group.create_task(self._keep_leaving(http, list(expected)))
             await asyncio.gather(*(client() for _ in range(clients)))
+            leaver.cancel()
             await due.join()
             striker.cancel()
+
+    async def _keep_leaving(self, http: httpx.AsyncClient, questions: list[Question]) -> None:
+        """No part of an answer that was left unread may reach another client."""
+        chance = random.Random(self._chance.random())
+        while True:
+            await ask_and_leave(http.base_url, chance.choice(questions), chance.uniform(0, 0.02))
+            self.tally.left += 1
+            await asyncio.sleep(LEAVING_SECONDS)
 
     async def _cause(self, fault: str, http: httpx.AsyncClient) -> None:
         self.tally.faults[fault] += 1
@@ -185,6 +197,7 @@ class Soak:
         )
         for outcome in Outcome:
             typer.echo(f"  {outcome}: {outcomes[outcome]}")
+        typer.echo(f"Besides, {self.tally.left} clients left without reading their answers")
         cut = completed + outcomes[Outcome.STREAM_ERROR]
         typer.echo(f"Cut chat and text streams that were completed: {completed} of {cut}")
 

@@ -1,11 +1,14 @@
 """The soak's mix of requests, and what can come of each."""
 
+import asyncio
 import json
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
 import httpx
+
+from llamasup.channel import request_head
 
 
 class Outcome(StrEnum):
@@ -76,6 +79,16 @@ async def ask(http: httpx.AsyncClient, question: Question) -> tuple[Outcome, str
     if len({event.get("id") for event in events}) > 1:
         return Outcome.WRONG, "several ids"
     return Outcome.WHOLE, "".join(map(_text, events))
+
+
+async def ask_and_leave(url: httpx.URL, question: Question, seconds: float) -> None:
+    body = json.dumps(question.body).encode()
+    _, writer = await asyncio.open_connection(url.host, url.port)
+    try:
+        writer.write(request_head("POST", question.path.encode(), len(body)) + body)
+        await asyncio.sleep(seconds)
+    finally:
+        writer.transport.abort()
 
 
 def _text(value: Any, key: str = "") -> str:

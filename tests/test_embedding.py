@@ -107,7 +107,7 @@ async def test_cancelling_during_the_checks_reaps_them(options, wrapped):
     assert scope.cancelled_caught
 
 
-async def test_an_ordinary_exit_lets_a_slow_reader_finish(tiny):
+async def test_an_ordinary_exit_lets_a_slow_reader_finish(options):
     async def read(client):
         async with client.stream_chat(MESSAGES, max_tokens=1000) as stream:
             begun.set()
@@ -115,7 +115,7 @@ async def test_an_ordinary_exit_lets_a_slow_reader_finish(tiny):
             return await stream.reply()
 
     begun = asyncio.Event()
-    async with llamasup.serve(tiny) as server:
+    async with llamasup.serve(options) as server:
         reader = asyncio.create_task(read(server.client))
         await begun.wait()
     assert (await reader).usage.completion_tokens == 1000

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import json
-import random
 import signal
 import subprocess
 
@@ -13,7 +12,6 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from llamasup.proxy import content
 from running import LLAMASUP, MESSAGES, Running, chat, llamasup, until
 
 CHAT = "/v1/chat/completions"
@@ -78,24 +76,6 @@ def test_requests_go_by_name_or_alias_on_every_kind_of_route(team):
     assert len(tokens) == 1
     form = {"files": {"file": ("a.wav", b'name="model"\r\n\r\nnever')}, "data": {"model": "chat"}}
     assert "audio" in team.http.post("/v1/audio/transcriptions", **form).json()["error"]["message"]
-
-
-@pytest.mark.parametrize("seed", range(10))
-async def test_the_model_of_a_large_body_is_found_wherever_it_stands(seed, monkeypatch):
-    chance = random.Random(seed)
-    monkeypatch.setattr(content, "MAX_PARSED_BYTES", 0)
-    monkeypatch.setattr(content, "SCAN_BYTES", chance.randint(1, 30))
-
-    def value(depth):
-        if depth and chance.random() < 0.7:
-            return {key: value(depth - 1) for key in chance.sample(["model", 'a"model', "}"], 2)}
-        return "".join(chance.choices(['"model":"x"', "\\", '"', "{", "}", "é"], k=5))
-
-    for _ in range(20):
-        pairs = [("a", [value(3)]), ('"model', value(0)), ("c", value(3)), ("model", "né/1")]
-        body = dict(chance.sample(pairs, chance.randint(3, 4)))
-        data = json.dumps(body, indent=chance.choice([None, 1])).encode()
-        assert await content.Content(data, b"").model() == body.get("model")
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ class ModelPlan:
     policy: Policy
     replicas: tuple[Plan, ...]
 
-    @property
+    @functools.cached_property
     def kind(self) -> Kind:
         return kind_of(self.replicas[0].options)
 

@@ -15,7 +15,7 @@ from llamasup.events import State
 from llamasup.proxy import routes
 from llamasup.proxy.admin import Admin
 from llamasup.proxy.body import Budget, read_body
-from llamasup.proxy.content import Content
+from llamasup.proxy.content import content_of
 from llamasup.proxy.delivery import Delivery
 from llamasup.proxy.exchange import Exchange
 from llamasup.proxy.guard import Guard
@@ -24,7 +24,7 @@ from llamasup.proxy.relay import Request, relay
 from llamasup.proxy.reply import Refusal, Reply
 from llamasup.proxy.routing import model_for, named
 from llamasup.proxy.websocket import relay_websocket
-from llamasup.supervisor.affinity import Hint
+from llamasup.supervisor.affinity import NO_HINT
 from llamasup.supervisor.fleet import Fleet
 from llamasup.supervisor.gate import SHUTTING_DOWN, Lease, Unavailable
 from llamasup.supervisor.model import Model
@@ -66,7 +66,7 @@ class ProxyApp:
         request = Request(method, path, scope["query_string"], scope["headers"])
         reply = Reply(scope, send, path, self._guard.cors_headers(method, headers))
         try:
-            if not f"{full_path}/".startswith(f"{prefix}/"):
+            if prefix and not f"{full_path}/".startswith(f"{prefix}/"):
                 raise Refusal(404, f"Every route is under {prefix}/ (--api-prefix).")
             self._guard.admit(method, path, headers)
             if scope["type"] == "websocket":
@@ -98,16 +98,16 @@ class ProxyApp:
         self, request: Request, headers: dict[bytes, bytes], receive: Receive, reply: Reply
     ) -> None:
         declared = int(headers.get(b"content-length", 0))
-        is_here = bool(reply.shortcuts and reply.shortcuts.has_whole_body())
         name, status, body, arrived, exchange = "", 0, b"", 0.0, None
         try:
             with self._fleet.admit():
-                await self._starts.acquire()
-                asyncio.get_running_loop().call_soon(self._starts.release)
-                body = await read_body(receive, declared, self._budget, is_here=is_here)
+                if self._fleet.admitted > STARTS_AT_ONCE:
+                    await self._starts.acquire()
+                    asyncio.get_running_loop().call_soon(self._starts.release)
+                body = await read_body(receive, declared, self._budget, reply.shortcuts)
                 arrived = time.monotonic()
-                content = Content(body, headers.get(b"content-type", b""))
-                model = await model_for(request, content, self._fleet)
+                content = await content_of(body, headers.get(b"content-type", b""))
+                model = model_for(request, content, self._fleet)
                 name = model.plan.name
                 if request.is_a_look and _a_request_would_load(model):
                     return await reply.json([])
@@ -162,7 +162,7 @@ async def _departure(receive: Receive) -> None:
 
 @contextlib.asynccontextmanager
 async def _worker_of(model: Model) -> AsyncIterator[Worker]:
-    replica, lease = await model.enter(Hint()), Lease()
+    replica, lease = await model.enter(NO_HINT), Lease()
     try:
         yield await replica.gate.borrow(lease)
     finally:

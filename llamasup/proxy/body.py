@@ -7,6 +7,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive
 
 from llamasup.proxy.reply import Refusal
+from llamasup.proxy.shortcuts import Shortcuts
 
 MAX_BODY_BYTES = 100 << 20  # llama-server's own limit
 MAX_TOTAL_BYTES = 1 << 30
@@ -29,30 +30,44 @@ class Budget:
         self._held -= size
 
 
-async def read_body(receive: Receive, declared: int, budget: Budget, *, is_here: bool) -> bytes:
+async def read_body(
+    receive: Receive, declared: int, budget: Budget, shortcuts: Shortcuts | None = None
+) -> bytes:
     """Whole, so that it can be sent again, and a client's leaving is seen while it waits.
 
     Its length is taken from the budget, and is the caller's to give back.
     """
+    _check_size(declared)
+    if shortcuts and (body := shortcuts.take_whole_body()) is not None:
+        _take(len(body), budget)
+        return body
     pieces: list[bytes] = []
     size, more = 0, True
     deadline = time.monotonic() + UPLOAD_SECONDS
     try:
-        while more and max(size, declared) <= MAX_BODY_BYTES:
-            message = await (receive() if is_here else _in_time(receive, deadline))
+        while more:
+            message = await _in_time(receive, deadline)
             if message["type"] == "http.disconnect":
                 raise ClientDisconnect
             piece, more = message.get("body", b""), message.get("more_body", False)
-            if not budget.take(len(piece)):
-                raise Refusal(503, "Too many large requests are open. Try again soon.")
+            _check_size(size + len(piece))
+            _take(len(piece), budget)
             pieces.append(piece)
             size += len(piece)
-        if max(size, declared) > MAX_BODY_BYTES:
-            raise Refusal(413, f"The request is over {MAX_BODY_BYTES >> 20} MiB. Send less.")
     except BaseException:
         budget.give_back(size)
         raise
     return b"".join(pieces)
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise Refusal(413, f"The request is over {MAX_BODY_BYTES >> 20} MiB. Send less.")
+
+
+def _take(size: int, budget: Budget) -> None:
+    if not budget.take(size):
+        raise Refusal(503, "Too many large requests are open. Try again soon.")
 
 
 async def _in_time(receive: Receive, deadline: float) -> Message:

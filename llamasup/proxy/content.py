@@ -1,49 +1,49 @@
 """What we need to know of a request's body, found without holding up the other requests."""
 
 import asyncio
+import codecs
 import contextlib
-import functools
-import json
 import re
 from typing import Any
 
-# Parsing more than this at once would take tens of milliseconds.
-MAX_PARSED_BYTES = 16 << 20
-MAX_PARSED_VALUES = 100_000
+from pydantic_core import from_json
+
+PARSED_BYTES = 1 << 20  # more at once could take tens of milliseconds
 SCAN_BYTES = 256 << 10
-_MODEL_KEY = re.compile(rb'"model"\s{0,64}:\s{0,64}("[^"]{0,1024}")')
+_DECIDING_FIELD = re.compile(
+    rb'"(model|stream|seed)"\s{0,64}:\s{0,64}("[^"]{0,1024}"|[-+.\w]{1,64}(?=[\s,}]))'
+)
 _MODEL_PART = re.compile(rb'(?im)^content-disposition:.*[; ]name="?model"?(;|\r?$)')
 
 
 class Content:
-    def __init__(self, data: bytes, content_type: bytes) -> None:
+    def __init__(self, data: bytes, fields: dict[str, Any] | None, is_abridged: bool) -> None:
         self.data = data
-        self._type = content_type
+        self.fields = fields
+        """Its JSON object, or a form's model. If it is neither, the worker says what is wrong."""
+        self.is_abridged = is_abridged
+        """Then `fields` has only the body's beginning, and its model, stream and seed."""
 
-    @functools.cached_property
-    def fields(self) -> dict[str, Any] | None:
-        """Its JSON object; empty if it is too large to parse, and None if it is none."""
-        if len(self.data) > MAX_PARSED_BYTES or self.data.count(b",") > MAX_PARSED_VALUES:
-            return {}
-        try:
-            fields = json.loads(self.data.decode("utf-8-sig"))
-        except (ValueError, RecursionError):
-            return None  # the worker says what is wrong with it
-        return fields if isinstance(fields, dict) else None
+    def get(self, name: str) -> Any:
+        return self.fields.get(name) if self.fields else None
 
-    @property
-    def may_stream(self) -> bool:
-        if b'"stream"' not in self.data or self.fields is None:
-            return False
-        return not self.fields or self.fields.get("stream") is True
 
-    async def model(self) -> object:
-        """The model that it names, if any."""
-        if self._type.lower().startswith(b"multipart/"):
-            return await _model_of_form(self.data, self._type)
-        if len(self.data) > SCAN_BYTES or self.fields == {}:
-            return await _model_of_large_json(self.data)
-        return self.fields.get("model") if self.fields else None
+async def content_of(data: bytes, content_type: bytes) -> Content:
+    if content_type[:10].lower() == b"multipart/":
+        return Content(data, {"model": await _model_of_form(data, content_type)}, True)
+    is_abridged = len(data) > PARSED_BYTES
+    try:
+        beginning = data[:PARSED_BYTES].removeprefix(codecs.BOM_UTF8)
+        fields = from_json(beginning, allow_partial="trailing-strings" if is_abridged else False)
+    except ValueError as error:
+        # llama-server takes deeper nesting than this parser does.
+        fields, is_abridged = {} if "recursion" in str(error) else None, True
+    if not isinstance(fields, dict):
+        return Content(data, None, False)
+    if is_abridged:
+        deciding = await _deciding_fields(data)
+        fields = None if deciding is None else fields | deciding
+    return Content(data, fields, is_abridged)
 
 
 async def _model_of_form(data: bytes, content_type: bytes) -> str | None:
@@ -61,22 +61,22 @@ async def _model_of_form(data: bytes, content_type: bytes) -> str | None:
     return None
 
 
-async def _model_of_large_json(data: bytes) -> object:
-    """Follows the nesting a piece at a time, with no loop over single values."""
-    depth, in_string, start = 0, False, 0
+async def _deciding_fields(data: bytes) -> dict[str, Any] | None:
+    """Follows the nesting a piece at a time, with no loop over single values. None if it is cut."""
+    found, depth, in_string, start = {}, 0, False, 0
     while start < len(data):
-        key = _MODEL_KEY.search(data, start + 1, start + SCAN_BYTES + 2048)
-        end = key.start() if key else start + SCAN_BYTES
+        field = _DECIDING_FIELD.search(data, start + 1, start + SCAN_BYTES + 2048)
+        end = field.start() if field else start + SCAN_BYTES
         piece = data[start:end]
         if (len(piece) - len(piece.rstrip(b"\\"))) % 2:  # never stop inside an escape
-            piece, key = data[start : end + 1], None
+            piece, field = data[start : end + 1], None
         parts = piece.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')
         structure = b"".join(parts[in_string::2])
         depth += structure.count(b"{") - structure.count(b"}")
         in_string ^= len(parts) % 2 == 0
-        if key and depth == 1 and not in_string:
+        if field and depth == 1 and not in_string:
             with contextlib.suppress(ValueError):
-                return json.loads(key[1])
+                found[field[1].decode()] = from_json(field[2])
         start += len(piece)
         await asyncio.sleep(0)
-    return None
+    return None if depth or in_string else found

@@ -6,9 +6,10 @@ has no answer yet can be asked again, and a stream is never left in the middle o
 
 from collections.abc import Callable
 
-from llamasup.channel import Cut
+from llamasup.channel import Channel, Cut
 from llamasup.proxy import routes
 from llamasup.proxy.body import Budget
+from llamasup.proxy.bypass import BOUNDARY, Bypass
 from llamasup.proxy.reply import Headers, Reply, is_event_stream
 
 MAX_HELD_BYTES = 8 << 20  # a larger body or event is passed on in parts
@@ -21,11 +22,8 @@ class WholeEvents:
     def __init__(self) -> None:
         self._rest = bytearray()
 
-    def are_whole(self, data: bytes) -> bool:
-        return not self._rest and data.endswith(b"\n\n")
-
     def take(self, data: bytes, *, last: bool) -> bytes:
-        if self.are_whole(data):
+        if not self._rest and data.endswith(b"\n\n"):
             return data
         searched = max(len(self._rest) - 1, 0)
         self._rest += data
@@ -78,12 +76,11 @@ class Delivery:
         self._held: list[bytes] | None = None
         self._latest = b""
 
-    async def start(self, status: int, headers: Headers) -> None:
+    def start(self, status: int, headers: Headers) -> None:
         self.status, self._headers = status, headers
-        named = dict(headers)
         if is_event_stream(headers):
             self._events = WholeEvents()
-        elif int(named.get(b"content-length", MAX_HELD_BYTES + 1)) <= MAX_HELD_BYTES:
+        elif int(dict(headers).get(b"content-length", MAX_HELD_BYTES + 1)) <= MAX_HELD_BYTES:
             self._held = []
 
     async def write(self, data: bytes, *, last: bool) -> None:
@@ -97,7 +94,7 @@ class Delivery:
         cut = last and self._must_end_well and self.status == 200 and not self._ends_well()
         if data or (last and not cut):
             if not self._reply.started:
-                await self._reply.start(self.status, self._headers)
+                self._reply.start(self.status, self._headers)
             if self._transcript and self._events:
                 self._transcript.add(data)
             await self._reply.write(data, last=last and not cut)
@@ -106,15 +103,16 @@ class Delivery:
         if cut:
             raise Cut
 
-    def write_at_once(self, data: bytes) -> bool:
-        """The way of nearly every token: whole events, for a client that keeps up."""
-        is_plain = self._events and not self._on_events and self._events.are_whole(data)
-        if not (is_plain and self._reply.write_events_at_once(data)):
-            return False
-        self._latest = data
+    def offer_a_bypass(self, channel: Channel) -> None:
+        is_plain = self._must_end_well and self._events and not self._on_events
+        line = is_plain and self._reply.shortcuts and self._reply.shortcuts.line_for_chunks()
+        if line and channel.has_read_up_to(BOUNDARY):
+            Bypass(channel, line, self._note)
+
+    def _note(self, events: bytes) -> None:
+        self._latest = events
         if self._transcript:
-            self._transcript.add(data)
-        return True
+            self._transcript.add(events)
 
     def _ends_well(self) -> bool:
         return is_ending(self._latest) if self._events else bool(self._latest)

@@ -1,9 +1,8 @@
 """One request, from its first attempt to its whole answer or an error that says why."""
 
 import asyncio
-import secrets
+import random
 import time
-from typing import Any
 
 from llamasup.channel import Cut, NotSent
 from llamasup.checks.plan import Plan
@@ -16,7 +15,7 @@ from llamasup.proxy.relay import Request, relay
 from llamasup.proxy.replay import RANDOM_SEEDS, Completion, with_seed
 from llamasup.proxy.reply import Refusal, Reply
 from llamasup.proxy.routing import hint_for
-from llamasup.supervisor.affinity import Hint
+from llamasup.supervisor.affinity import NO_HINT
 from llamasup.supervisor.gate import Lease, Unavailable
 from llamasup.supervisor.model import Model
 from llamasup.supervisor.replica import Replica
@@ -25,6 +24,7 @@ from llamasup.supervisor.worker import Worker
 PING_SECONDS = 2
 TRIAL_EVENTS = 64  # past the cut; the dead worker may have been a little ahead of us
 COMPLETED = "A stream that a crash had cut was completed"
+_SEEDS = random.Random()  # our own, as a host program may have seeded the shared one
 _STOPPED = "llamasup was stopped before the answer was finished."
 _CLOSED = "llama-server closed the connection before it finished the answer."
 
@@ -45,16 +45,23 @@ class Exchange:
         self._new_events = 0
         self.sent_at = 0.0  # when a worker was first lent to it, on the monotonic clock
         self._generates = request.method == "POST" and request.route in routes.GENERATING
+        self._streams = self._generates and content.get("stream") is True
         # The worker goes on with such a stream when its client has left.
-        self.is_resumable = self._generates and bool(request.conversation) and content.may_stream
+        self.is_resumable = self._streams and bool(request.conversation)
+        # Not one that a client may look up at the worker, or that could block the other slots.
+        is_special = self.is_resumable or content.get("id_slot") not in (None, -1)
+        self._waits_its_turn = self._generates and not is_special
 
     async def run(self) -> None:
         has_replicas = len(self._model.plan.replicas) > 1
-        hint = hint_for(self._request, self._content) if has_replicas else Hint()
+        hint = hint_for(self._request, self._content) if has_replicas else NO_HINT
         while True:
             replica = await self._model.enter(hint)
             try:
-                return await self._ask(replica)
+                if not self._waits_its_turn:
+                    return await self._ask(replica)
+                async with replica.backlog:
+                    return await self._ask(replica)
             except Unavailable:
                 has_others = any(not other.failure for other in self._model.replicas)
                 if self.sent_at or not (replica.failure and has_others):
@@ -65,7 +72,8 @@ class Exchange:
     async def _ask(self, replica: Replica) -> None:
         pings = None
         try:
-            self._prepare_for_a_replay(replica.plan)
+            if self._streams:
+                self._prepare_for_a_replay(replica.plan)
             while not await self._attempt(replica):
                 if self._reply.started and not pings:
                     pings = asyncio.create_task(self._keep_alive())
@@ -82,15 +90,15 @@ class Exchange:
 
     def _prepare_for_a_replay(self, plan: Plan) -> None:
         # A new worker's buffer would not match the offsets that a client resumes from.
-        wanted = plan.settings.replay and self._generates and not self.is_resumable
-        if not (wanted and self._request.route in routes.COMPLETABLE and self._content.may_stream):
+        is_completable = self._request.route in routes.COMPLETABLE and not self.is_resumable
+        if not (is_completable and plan.settings.replay):
             return
-        if fields := self._content.fields:
-            self._transcript = Transcript(self._budget)
-            seed = plan.options.seed if fields.get("seed") is None else fields["seed"]
-            # One seed would give equal prompts equal answers.
-            if seed in RANDOM_SEEDS and not _has_several_prompts(fields):
-                self._body = with_seed(self._content.data, secrets.randbelow(2**31))
+        self._transcript = Transcript(self._budget)
+        seed = self._content.get("seed")
+        is_random = (plan.options.seed if seed is None else seed) in RANDOM_SEEDS
+        # One seed would give equal prompts equal answers.
+        if is_random and not _may_have_several_prompts(self._content):
+            self._body = with_seed(self._content.data, _SEEDS.getrandbits(31))
 
     async def _attempt(self, replica: Replica) -> bool:
         """Whether the client has its whole answer. Raises if it never will."""
@@ -154,6 +162,7 @@ class Exchange:
             await self._reply.ping()
 
 
-def _has_several_prompts(fields: dict[str, Any]) -> bool:
-    prompt = fields.get("prompt")
-    return isinstance(prompt, list) and sum(not isinstance(part, int) for part in prompt) > 1
+def _may_have_several_prompts(content: Content) -> bool:
+    if not isinstance(prompt := content.get("prompt"), list):
+        return False
+    return content.is_abridged or sum(not isinstance(part, int) for part in prompt) > 1

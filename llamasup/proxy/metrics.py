@@ -19,6 +19,7 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 SCRAPE_SECONDS = 2
 _BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _SAMPLE = re.compile(r"([\w:]+)(?:\{(.*)\})? (.*)")
+_DEFERRED = re.compile(r"(?<=\nllamacpp:requests_deferred )\d+(?=\n)")
 
 
 class Metrics:
@@ -106,7 +107,9 @@ async def _scrape(replica: Replica) -> str:
     )
     if replica.worker and replica.gate.is_serving and not may_wake:
         with contextlib.suppress(OSError):
-            return (await replica.worker.link.ask("/metrics", SCRAPE_SECONDS)).decode()
+            text = (await replica.worker.link.ask("/metrics", SCRAPE_SECONDS)).decode()
+            # Autoscalers go by the length of its queue, and the rest of that is with us.
+            return _DEFERRED.sub(lambda count: str(int(count[0]) + replica.backlog.waiting), text)
     return ""
 
 

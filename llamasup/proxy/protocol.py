@@ -8,7 +8,7 @@ import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from llamasup.proxy.reply import error_body
-from llamasup.proxy.shortcuts import SHORTCUTS, Shortcuts
+from llamasup.proxy.shortcuts import SHORTCUTS, ClientLine, Shortcuts
 
 MAX_HEAD_BYTES = 64 << 10
 HEAD_SECONDS = 60
@@ -22,16 +22,17 @@ class HttpProtocol(HttpToolsProtocol):
         self.url = b""
         self.access_log = False  # or a host on uvicorn would get our requests in its own
         self._head_bytes: int | None = 0  # None once the head is read
-        self._departure: asyncio.Future[None] = self.loop.create_future()
         self._timers: dict[str, asyncio.TimerHandle] = {}
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self._line = ClientLine(transport)
         self._expect_head()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._cancel("head", "unread")
-        self._departure.set_result(None)
+        self._line.is_clear = False
+        self._line.departure.set_result(None)
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -57,7 +58,7 @@ class HttpProtocol(HttpToolsProtocol):
             super().on_headers_complete()
             if self.cycle and self.cycle.scope is self.scope:
                 cast(dict[str, Any], self.scope)["extensions"] = {
-                    SHORTCUTS: Shortcuts(self.cycle, self._departure)
+                    SHORTCUTS: Shortcuts(self.cycle, self._line)
                 }
 
     def on_message_complete(self) -> None:
@@ -67,11 +68,13 @@ class HttpProtocol(HttpToolsProtocol):
 
     def pause_writing(self) -> None:
         super().pause_writing()
+        self._line.is_clear = False
         # Such a client holds a slot, and would not read an error either.
         self._timers["unread"] = self.loop.call_later(UNREAD_SECONDS, self.transport.abort)
 
     def resume_writing(self) -> None:
         self._cancel("unread")
+        self._line.is_clear = not self.transport.is_closing()
         super().resume_writing()
 
     def send_400_response(self, msg: str) -> None:

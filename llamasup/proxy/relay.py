@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Protocol
 from urllib.parse import parse_qsl
 
-from llamasup.channel import LOCALHOST, NotSent, request_head
+from llamasup.channel import LOCALHOST, Channel, NotSent, request_head
 from llamasup.proxy.reply import Headers, Refusal
 from llamasup.supervisor.worker import Worker
 
@@ -47,10 +47,10 @@ class Request:
 
 
 class Sink(Protocol):
-    async def start(self, status: int, headers: Headers) -> None: ...
+    def start(self, status: int, headers: Headers) -> None: ...
     async def write(self, data: bytes, *, last: bool) -> None: ...
-    def write_at_once(self, data: bytes) -> bool:
-        """As `write` for a middle piece, if that needs no waiting. Whether it took the piece."""
+    def offer_a_bypass(self, channel: Channel) -> None:
+        """Between two writes. It may have further pieces go to the client around itself."""
 
 
 def forwarded(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
@@ -78,16 +78,15 @@ async def relay(request: Request, body: Sequence[bytes], worker: Worker, sink: S
         raise Refusal(503, f"llamasup cannot open a connection: {error.strerror}.") from None
     try:
         await channel.head()
-        await sink.start(
-            channel.status, [one for one in channel.headers if _is_for_clients(one[0])]
-        )
+        sink.start(channel.status, _for_the_client(channel.headers))
         if request.method == "HEAD":  # its length is that of a body that never comes
             return await sink.write(b"", last=True)
-        channel.shortcut = sink.write_at_once
-        last = False
-        while not last:
+        while True:
             data = await channel.read()
-            await sink.write(data, last=(last := channel.is_complete))
+            if channel.is_complete:
+                return await sink.write(data, last=True)
+            await sink.write(data, last=False)
+            sink.offer_a_bypass(channel)
     finally:
         # The server reads no other request's body, and would take it for the next request.
         if request.method == "POST" or (request.method == "GET" and not size):
@@ -96,5 +95,7 @@ async def relay(request: Request, body: Sequence[bytes], worker: Worker, sink: S
             channel.close()
 
 
-def _is_for_clients(header: bytes) -> bool:
-    return header not in _HOP_BY_HOP and not header.startswith(b"access-control-")
+def _for_the_client(headers: Headers) -> Headers:
+    return [
+        one for one in headers if one[0] not in _HOP_BY_HOP and one[0][:15] != b"access-control-"
+    ]

@@ -10,7 +10,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from llamasup.channel import Cut
+from llamasup.channel import Channel, Cut
 from llamasup.proxy.delivery import Transcript, WholeEvents, is_ending
 from llamasup.proxy.reply import Headers, Refusal, Reply, is_event_stream
 
@@ -49,7 +49,7 @@ class Completion:
             if not _is_progress(event):
                 self._expected[_choice(event)].append(_substance(event))
 
-    async def start(self, status: int, headers: Headers) -> None:
+    def start(self, status: int, headers: Headers) -> None:
         self.status = status
         if status != 200 or not is_event_stream(headers):
             raise _failed(f"its replay was answered with status {status}")
@@ -68,8 +68,8 @@ class Completion:
             raise Cut
         self._on_events(fresh)
 
-    def write_at_once(self, data: bytes) -> bool:
-        return False
+    def offer_a_bypass(self, channel: Channel) -> None:
+        """Never: each event is rewritten."""
 
     def _unsent(self, payload: bytes) -> bytes:
         """The event as the client should get it; nothing if it has it."""

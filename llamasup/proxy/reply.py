@@ -62,45 +62,46 @@ class Reply:
         self._kind = "http" if scope["type"] == "http" else "websocket.http"
         self.status = 0
         self.started_at = 0.0  # on the monotonic clock
-        self._is_event_stream = False
+        self._headers: Headers = []
+        self._has_written = False
         self._between_events = True
 
     @property
     def started(self) -> bool:
         return self.status != 0
 
-    async def start(self, status: int, headers: Sequence[tuple[bytes, bytes]]) -> None:
-        """A `write` must follow at once."""
-        if self.shortcuts:
-            self.shortcuts.join_head_and_body()
+    @property
+    def is_between_events(self) -> bool:
+        return self._between_events and is_event_stream(self._headers)
+
+    def start(self, status: int, headers: Sequence[tuple[bytes, bytes]]) -> None:
+        """The head goes out with the first `write`."""
         self.status, self.started_at = status, time.monotonic()
-        self._is_event_stream = is_event_stream(headers)
-        all_headers = [*headers, *self._extra_headers]
-        await self._send(
-            {"type": f"{self._kind}.response.start", "status": status, "headers": all_headers}
-        )
+        self._headers = [*headers, *self._extra_headers]
 
     async def write(self, data: bytes, *, last: bool = False) -> None:
         """Returns when the client can take more, which is what slows the worker down."""
         self._between_events = data.endswith(b"\n\n") and not last
+        if not self._has_written:
+            self._has_written = True
+            if self.shortcuts and self.shortcuts.begin(self.status, self._headers, data, last=last):
+                return
+            head = {"status": self.status, "headers": self._headers}
+            await self._send({"type": f"{self._kind}.response.start", **head})
         await self._send(
             {"type": f"{self._kind}.response.body", "body": data, "more_body": not last}
         )
 
-    def write_events_at_once(self, events: bytes) -> bool:
-        """Around ASGI, where the HTTP server is our own. False if `write` has to do it."""
-        return bool(self.shortcuts and self._between_events and self.shortcuts.write_chunk(events))
-
     async def ping(self) -> None:
         """A comment, which keeps a stream's connection open and which clients ignore."""
-        if self._is_event_stream and self._between_events:
+        if self.is_between_events:
             await self.write(b":\n\n")
 
     async def whole(
         self, status: int, body: bytes, headers: Headers | None = None, kind: str = JSON
     ) -> None:
         framing = [(b"content-type", kind.encode()), (b"content-length", b"%d" % len(body))]
-        await self.start(status, framing + (headers or []))
+        self.start(status, framing + (headers or []))
         await self.write(body, last=True)
 
     async def json(self, value: object) -> None:
@@ -111,7 +112,7 @@ class Reply:
         body = error_body(self._path, refusal.status, str(refusal))
         if not self.started:
             await self.whole(refusal.status, body, refusal.headers)
-        elif self._is_event_stream and self._between_events:
+        elif self.is_between_events:
             name = b"event: error\n" if _is_anthropic(self._path) else b""
             await self.write(b"%sdata: %s\n\n" % (name, body), last=True)
         # Otherwise the response stays unfinished, and the HTTP server breaks the transfer.

@@ -26,16 +26,13 @@ _KINDS = {
 }
 
 
-async def model_for(request: Request, content: Content, fleet: Fleet) -> Model:
+def model_for(request: Request, content: Content, fleet: Fleet) -> Model:
     """Raises a Refusal before anything is loaded for a request that cannot be answered."""
     if fleet.plan.is_single:
         return fleet.only
-    plans = (model.plan.replicas[0] for model in fleet.models.values())
-    if not routes.is_on_the_pin(request.route) and all(
-        plan.binary.manifest and not plan.options.path for plan in plans
-    ):
+    if not routes.is_on_the_pin(request.route) and _has_only_the_pins_routes(fleet):
         raise Refusal(404, f"There is no route {request.path[:200]}. Check its spelling.")
-    name = request.parameter("model") or (await content.model() if content.data else None)
+    name = request.parameter("model") or content.get("model")
     if not name and len(fleet.models) > 1 and content.data[:1] == b"{" and content.fields is None:
         raise Refusal(400, "The request's body is not valid JSON. Check its quoting.")
     model = named(fleet, name)
@@ -50,6 +47,11 @@ async def model_for(request: Request, content: Content, fleet: Fleet) -> Model:
             f"Use {route}{advice}.",
         )
     return model
+
+
+def _has_only_the_pins_routes(fleet: Fleet) -> bool:
+    plans = (model.plan.replicas[0] for model in fleet.models.values())
+    return all(plan.binary.manifest and not plan.options.path for plan in plans)
 
 
 def named(fleet: Fleet, name: object) -> Model:

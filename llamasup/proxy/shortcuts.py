@@ -2,7 +2,7 @@
 
 import asyncio
 import weakref
-from typing import Any
+from collections.abc import Sequence
 
 from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
@@ -10,49 +10,60 @@ from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 SHORTCUTS = "llamasup.shortcuts"
 
 
+class ClientLine:
+    """A client's connection, which its protocol keeps up to date."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self.write = transport.write
+        self.is_clear = True  # the client is there, and keeps up
+        self.departure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+
 class Shortcuts:
-    def __init__(self, cycle: RequestResponseCycle, departure: asyncio.Future[None]) -> None:
+    def __init__(self, cycle: RequestResponseCycle, line: ClientLine) -> None:
         self._cycle = weakref.proxy(cycle)  # which holds us, through its scope
-        self._departure = departure
+        self._line = line
 
     def departure(self) -> asyncio.Future[None]:
         """Done when the client has left. Waiting for that in `receive` would take a task."""
         self._cycle.flow.resume_reading()
-        return self._departure
+        return self._line.departure
 
-    def has_whole_body(self) -> bool:
-        """Then `receive` will not wait, and needs no timer."""
-        return not self._cycle.more_body
-
-    def join_head_and_body(self) -> None:
-        """Send the next two writes as one, so that the client wakes once."""
-        if self._cycle.scope["method"] != "HEAD":
-            self._cycle.transport = _Joining(self._cycle)
-
-    def write_chunk(self, data: bytes) -> bool:
-        """As `send` for a middle chunk, with no task woken. False if it would have to wait."""
+    def take_whole_body(self) -> bytes | None:
+        """None if some of it is still to come."""
         cycle = self._cycle
-        if not cycle.chunked_encoding or cycle.flow.write_paused or cycle.transport.is_closing():
+        if cycle.more_body or cycle.disconnected:
+            return None
+        body, cycle.body = bytes(cycle.body), bytearray()
+        return body
+
+    def begin(
+        self, status: int, headers: Sequence[tuple[bytes, bytes]], data: bytes, *, last: bool
+    ) -> bool:
+        """A head with its whole body or its first chunk, in one write, so the client wakes once.
+
+        False for what `send` has to do. That checks the headers too, and those of a preflight
+        are made of the user's words.
+        """
+        cycle, length = self._cycle, dict(headers).get(b"content-length")
+        is_plain = cycle.keep_alive and cycle.scope["method"] in ("GET", "POST") and status == 200
+        if not (is_plain and self._line.is_clear and data and last == (length is not None)):
             return False
-        cycle.transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        lines = b"\r\n".join([b"HTTP/1.1 200 OK", *map(b": ".join, headers)])
+        cycle.response_started = True
+        if last:
+            self._line.write(b"%b\r\n\r\n%b" % (lines, data))
+            cycle.response_complete = True
+            cycle.on_response()
+        else:
+            chunk = b"%x\r\n%b\r\n" % (len(data), data)
+            self._line.write(b"%b\r\ntransfer-encoding: chunked\r\n\r\n%b" % (lines, chunk))
+            cycle.chunked_encoding = True
         return True
 
-
-class _Joining:
-    def __init__(self, cycle: RequestResponseCycle) -> None:
-        self._cycle = cycle
-        self._transport: asyncio.Transport = cycle.transport
-        self._head: bytes | None = None
-
-    def write(self, data: bytes) -> None:
-        if self._head is None:
-            self._head = data
-        else:
-            self._cycle.transport = self._transport
-            self._transport.write(self._head + data)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._transport, name)
+    def line_for_chunks(self) -> ClientLine | None:
+        """Once the response has begun in chunks, more of them may be written there."""
+        return self._line if self._cycle.chunked_encoding else None
 
 
 def shortcuts_of(scope: Scope) -> Shortcuts | None:

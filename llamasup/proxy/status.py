@@ -25,7 +25,8 @@ def status(fleet: Fleet) -> dict[str, Any]:
 
 
 def model_status(model: Model) -> dict[str, Any]:
-    policy, held_back = model.plan.policy, sum(one.gate.waiting for one in model.replicas)
+    policy = model.plan.policy
+    held_back = sum(one.backlog.waiting + one.gate.waiting for one in model.replicas)
     memory = model.holds or model.needs
     workers = [_worker(replica) for replica in model.replicas if replica.worker]
     return {

@@ -17,7 +17,7 @@ from llamasup.checks.access import Access
 from llamasup.proxy import routes
 from llamasup.proxy.app import raw_path
 from llamasup.proxy.body import Budget, read_body
-from llamasup.proxy.content import Content
+from llamasup.proxy.content import content_of
 from llamasup.proxy.guard import Guard
 from llamasup.proxy.listing import entry_for, listed
 from llamasup.proxy.relay import Request, forwarded
@@ -51,10 +51,10 @@ class Ingress:
             self._guard.admit(request.method, request.path, headers)
             if not await self._answer_ourselves(request, reply):
                 declared = int(headers.get(b"content-length", 0))
-                body = await read_body(receive, declared, self._budget, is_here=False)
+                body = await read_body(receive, declared, self._budget)
                 try:
-                    content = Content(body, headers.get(b"content-type", b""))
-                    name = self._named(request.parameter("model") or await content.model())
+                    content = await content_of(body, headers.get(b"content-type", b""))
+                    name = self._named(request.parameter("model") or content.get("model"))
                     await self._pass_on(name, request, body, reply)
                 finally:
                     self._budget.give_back(len(body))
@@ -111,7 +111,7 @@ class Ingress:
             unless_done.callback(batches.cancel)
             async for batch in batches:
                 if batch and batch[0]["type"] == "http.response.start":
-                    await reply.start(batch[0]["status"], batch.pop(0)["headers"])
+                    reply.start(batch[0]["status"], batch.pop(0)["headers"])
                 if batch:
                     data = b"".join(message["body"] for message in batch)
                     await reply.write(data, last=not batch[-1]["more_body"])

@@ -16,6 +16,9 @@ class Hint:
     binding: bool = False  # only the replica that knows a mark can answer
 
 
+NO_HINT = Hint()
+
+
 class Affinity:
     """For one set of replicas."""
 

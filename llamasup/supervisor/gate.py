@@ -68,6 +68,9 @@ class Gate:
 
     async def borrow(self, lease: Lease) -> Worker:
         """Whatever comes of this, `release` must follow."""
+        is_held_up = self._waiting or self._absence or self._must_wait(lease)
+        if self._worker and self.is_serving and not is_held_up:
+            return self._lend(self._worker, lease)
         lease.turn = asyncio.get_running_loop().create_future()
         bisect.insort(self._waiting, lease, key=lambda one: one.order)
         self._dispatch()
@@ -114,13 +117,17 @@ class Gate:
             elif worker is None or worker.has_ended or self._must_wait(lease):
                 return
             else:
-                lease.worker = worker
-                if lease.suspect:
-                    self._suspect, self._on_trial = lease, True
-                self._users[worker] = self._users.get(worker, 0) + 1
-                self.uses += lease.uses_a_slot
+                self._lend(worker, lease)
                 lease.turn.set_result(None)
             del self._waiting[0]
+
+    def _lend(self, worker: Worker, lease: Lease) -> Worker:
+        lease.worker = worker
+        if lease.suspect:
+            self._suspect, self._on_trial = lease, True
+        self._users[worker] = self._users.get(worker, 0) + 1
+        self.uses += lease.uses_a_slot
+        return worker
 
     def _must_wait(self, lease: Lease) -> bool:
         return self._on_trial or (lease.suspect and self._suspect is not None)

@@ -68,7 +68,8 @@ async def watch_for_a_hang(worker: Worker, is_used: Callable[[], bool]) -> None:
     """Kill the worker once it has hung."""
     timeout = hang_timeout(worker.plan)
     interval = min(timeout / 5, LONGEST_INTERVAL) or LONGEST_INTERVAL
-    patience = Patience(timeout, trust_cpu=not _beats_throughout(worker.plan))
+    trust_cpu = not _beats_throughout(worker.plan)
+    patience = Patience(timeout, trust_cpu=trust_cpu)
     last, cpu = time.monotonic(), worker.cpu_seconds()
     while True:
         await asyncio.sleep(interval)
@@ -79,7 +80,7 @@ async def watch_for_a_hang(worker: Worker, is_used: Callable[[], bool]) -> None:
         if not timeout:
             continue
         sign = await _probe(worker, is_used(), interval)
-        now, cpu_now = time.monotonic(), worker.cpu_seconds()
+        now, cpu_now = time.monotonic(), worker.cpu_seconds() if trust_cpu else cpu
         elapsed = min(now - last, 2 * interval)
         computing = cpu_now - cpu > WORKING_SHARE * elapsed
         last, cpu = now, cpu_now

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import cast
@@ -42,6 +43,7 @@ class WorkerLog(asyncio.Protocol):
         self._on_output = on_output
         self._partial = b""
         self._in_a_quote = False
+        self._last_read = 0.0
         self._pipe: asyncio.ReadTransport | None = None
         self._rest: asyncio.TimerHandle | None = None
 
@@ -61,7 +63,9 @@ class WorkerLog(asyncio.Protocol):
         for line in lines:
             self._record(line[:LINE_BYTES])
         # A request makes ten lines. Waking for each would cost more than relaying the request.
-        if self._pipe and len(data) < BUSY_BYTES:
+        earlier, self._last_read = self._last_read, time.monotonic()
+        is_a_run = self._last_read - earlier < 2 * REST_SECONDS
+        if self._pipe and is_a_run and len(data) < BUSY_BYTES:
             self._pipe.pause_reading()
             self._rest = asyncio.get_running_loop().call_later(REST_SECONDS, self.read_on)
 

@@ -27,7 +27,7 @@ from llamasup.events import (
     WorkerDied,
     WorkerLine,
 )
-from llamasup.supervisor.affinity import Hint
+from llamasup.supervisor.affinity import NO_HINT, Hint
 from llamasup.supervisor.crew import Crew
 from llamasup.supervisor.gate import SHUTTING_DOWN, Unavailable
 from llamasup.supervisor.line import Line
@@ -157,7 +157,7 @@ class Model:
         if self.plan.policy.pinned:
             self._kept_since = self._kept_since or time.monotonic()
         try:
-            self.leave(await self.enter(Hint()))
+            self.leave(await self.enter(NO_HINT))
         except Unavailable as error:
             raise self.failure or ServerError(str(error)) from None
 

@@ -13,6 +13,7 @@ from llamasup.events import Level, Listener, Notice, WorkerDied, WorkerReady
 from llamasup.folders import cache_folder
 from llamasup.options.settings import HOST
 from llamasup.supervisor import remote
+from llamasup.supervisor.backlog import Backlog
 from llamasup.supervisor.diagnosis import WorkerError
 from llamasup.supervisor.gate import SHUTTING_DOWN, Gate
 from llamasup.supervisor.liveness import watch_for_a_hang
@@ -41,6 +42,7 @@ class Replica:
     ) -> None:
         self.plan = plan
         self.needs = needs  # an estimate, until a worker has reported
+        self.backlog = Backlog()
         self.gate = Gate()
         self.restarts = Restarts()
         self.users = 0  # the requests that were sent here, running or waiting at the gate
@@ -84,6 +86,7 @@ class Replica:
             raise
         if worker.loaded and worker.loaded.memory:
             self.needs = reported_needs(self.plan, worker.loaded.memory)
+        self.backlog.make_room_for(worker.slots)
         self.gate.route_to(worker)
         self._tasks.start(self._attend(worker))
         seconds = worker.lifetime
