@@ -17,6 +17,7 @@ from llamasup import machine
 from llamasup.binary import toolchain
 from llamasup.binary.backend import Backend
 from llamasup.binary.build import BuildRequest, build, default_build, make_default
+from llamasup.binary.cmake import WorkFolder
 from llamasup.binary.pin import Mirror
 from llamasup.binary.source import prepare_source
 from llamasup.errors import BuildError, InputError
@@ -252,3 +253,29 @@ def test_jobs_are_bounded_by_cores_and_memory(tmp_path, monkeypatch):
         (tmp_path / "cpu.max").write_text("max 100000\n")
         (tmp_path / "memory.max").write_text("1500\n")
         assert toolchain.job_count(1000) == 1
+
+
+@pytest.mark.parametrize("names", [("one", "other"), ("same", "same")])
+def test_small_files_are_compiled_together_unless_their_names_clash(tmp_path, events, names):
+    source = tmp_path / "source"
+    source.mkdir()
+    (source / "CMakeLists.txt").write_text(
+        """
+        cmake_minimum_required(VERSION 3.14)
+        project(llama.cpp CXX)
+        add_library(llama-server-impl server.cpp server-http.cpp)
+        add_executable(llama-server main.cpp)
+        target_link_libraries(llama-server llama-server-impl)
+        set_target_properties(llama-server PROPERTIES RUNTIME_OUTPUT_DIRECTORY bin)
+        """
+    )
+    for file, name, number in zip(("server", "server-http"), names, (1, 2), strict=True):
+        code = f"static int {name} = {number}; int f{number}() {{ return {name}; }}"
+        (source / f"{file}.cpp").write_text(code)
+    (source / "main.cpp").write_text("int f1(), f2(); int main() { return 10 * f1() + f2(); }")
+    work = WorkFolder(tmp_path / "work", source, toolchain.find_toolchain(print), events.append)
+    work.configure({}, users=(), tuned=True)
+    assert subprocess.run([work.compile(1)]).returncode == 12
+    clash = names[0] == names[1]
+    assert any(work.folder.rglob("unity_merged_*.o")) != clash
+    assert any("compiled alone" in getattr(event, "text", "") for event in events) == clash

@@ -96,7 +96,8 @@ def _compile(
     work = WorkFolder(binary.parent.with_suffix(".work"), source, tools, listener)
     if request.force:
         shutil.rmtree(work.folder, ignore_errors=True)
-    work.configure((toolkit.variables() if toolkit else {}) | variables, users=request.cmake)
+    with_toolkit = (toolkit.variables() if toolkit else {}) | variables
+    work.configure(with_toolkit, users=request.cmake, tuned=True)
     built = work.compile(jobs, [RPC_SERVER_NAME])
     if toolkit and toolkit.driver_stub:
         for folder in (built.parent, binary.parent):

@@ -6,10 +6,13 @@ import shutil
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
+from llamasup.binary.pin import VENDOR_BUILD
 from llamasup.binary.toolchain import Toolchain
 from llamasup.errors import BuildError, InputError
-from llamasup.events import Listener, Notice, Progress
+from llamasup.events import Level, Listener, Notice, Progress
 from llamasup.tools import ToolError, run_tool
+
+TUNING = VENDOR_BUILD / "tuning.cmake"
 
 
 class WorkFolder:
@@ -19,7 +22,9 @@ class WorkFolder:
         self._tools = tools
         self._listener = listener
 
-    def configure(self, variables: dict[str, str], users: Collection[str]) -> None:
+    def configure(
+        self, variables: dict[str, str], users: Collection[str], *, tuned: bool = False
+    ) -> None:
         """Configure, once. `users` names the variables that must not go unused."""
         configured = self.folder / "configured"
         if configured.exists():
@@ -27,6 +32,9 @@ class WorkFolder:
             return
         shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir()
+        if tuned:  # a copy, as another installation of ours may be the one to resume
+            script = shutil.copy(TUNING, self.folder)
+            variables = variables | {"CMAKE_PROJECT_llama.cpp_INCLUDE": str(script)}
         lines: list[str] = []
         command: list[str | Path] = [self._tools.cmake, "-S", self._source, "-B", self.folder]
         command += ["-GNinja", f"-DCMAKE_MAKE_PROGRAM={self._tools.ninja}"]
@@ -40,15 +48,29 @@ class WorkFolder:
 
     def compile(self, jobs: int, extras: Sequence[str] = ()) -> Path:
         """The `extras` are made too, beside the server, if this configuration has them."""
+        failed: list[str] = []
 
         def report(line: str) -> None:
+            if line.startswith("FAILED: "):
+                failed.append(line)
             if step := re.match(r"\[(\d+)/(\d+)\]", line):
                 self._listener(Progress("Compiling", int(step[1]) / int(step[2])))
 
         command: list[str | Path] = [self._tools.ninja, "-C", self.folder, f"-j{jobs}"]
         plan = (self.folder / "build.ninja").read_text(errors="replace")
         targets = [name for name in extras if f"\nbuild {name}:" in plan]
-        self._run("Compiling", [*command, "llama-server", *targets], report)
+        command += ["llama-server", *targets]
+        try:
+            self._run("Compiling", command, report)
+        except BuildError:
+            # Names may clash on another system or commit, and a large unit takes more memory.
+            if not any("unity_merged_" in line for line in failed):
+                raise
+            text = "Some files did not compile together, so each is compiled alone"
+            self._listener(Notice(text, Level.WARNING))
+            apart: list[str | Path] = [self._tools.cmake, "-DLLAMASUP_MERGE=OFF", self.folder]
+            self._run("Configuring", apart, report)
+            self._run("Compiling", command, report)
         return self.folder / "bin" / "llama-server"
 
     def cache(self) -> dict[str, str]:
