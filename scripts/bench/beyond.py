@@ -58,7 +58,7 @@ def _ray_beside_serve(bench: Bench) -> Table:
 
 def _measure(front: Front, requests: int, tokens: int) -> dict[str, float]:
     return {
-        "A request, ms": hop.requests(front, requests)[0] * 1e3,
+        "A request, ms": hop.requests(front, requests) * 1e3,
         "Tokens a second, 1 stream": hop.streams(front, 1, tokens)[0],
     }
 

@@ -97,7 +97,7 @@ def memory(bench: Bench) -> Table:
     return {name: asyncio.run(measure(model)) for name, model in models.items()}
 
 
-def _converse(ports: list[int], seed: int) -> dict[str, float]:
+def _converse(ports: list[wire.Port], seed: int) -> dict[str, float]:
     """Conversations with one system prompt take their turns in a random order."""
     chance, turns = random.Random(seed), itertools.cycle(ports)
     system = {"role": "system", "content": "Be brief. " * 10}

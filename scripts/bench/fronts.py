@@ -43,7 +43,7 @@ http {{
 
 @dataclass(frozen=True)
 class Front:
-    port: int
+    port: wire.Port
     pid: int
 
     def cpu_seconds(self) -> float:
@@ -53,6 +53,13 @@ class Front:
     def worker(self) -> psutil.Process:
         children = psutil.Process(self.pid).children()
         return next(child for child in children if "--host" in child.cmdline())
+
+    def behind(self) -> "Front":
+        """Its worker, to be asked directly."""
+        argv = (worker := self.worker()).cmdline()
+        if "--port" in argv:
+            return Front(int(argv[argv.index("--port") + 1]), worker.pid)
+        return Front(Path(argv[argv.index("--host") + 1]), worker.pid)
 
 
 @dataclass(frozen=True)
@@ -165,10 +172,10 @@ def one_token(model: str = "a") -> bytes:
     return wire.request("/v1/completions", body)
 
 
-def stream(tokens: int) -> bytes:
+def stream(tokens: int, **more: object) -> bytes:
     messages = [{"role": "user", "content": "Write a long story."}]
     body = {"model": "a", "messages": messages, "max_tokens": tokens, "temperature": 0}
-    return wire.request("/v1/chat/completions", body | {"stream": True, "ignore_eos": True})
+    return wire.request("/v1/chat/completions", body | {"stream": True, "ignore_eos": True} | more)
 
 
 def free_port() -> int:

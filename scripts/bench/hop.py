@@ -8,24 +8,41 @@ from bench import wire
 from bench.fronts import SLOTS, Bench, Front, one_token, stream
 from bench.tables import Table, against, interleaved
 
-REQUESTS = 200
-LATENCY, SPEED = "A request, ms", f"Tokens a second, {SLOTS} streams"
+# The host's speed changes within a second, so turns are short, and there are more of them.
+REQUESTS, REQUEST_ROUNDS = 50, 8
+PAIRED_TOKENS, PAIRED_ROUNDS = 32, 4
+SPEED = f"Tokens a second, {SLOTS} streams"
 
 
 def tiny_model(bench: Bench) -> Table:
     """The tiny model, which exposes the hop"""
 
-    def measure(front: Front) -> dict[str, float]:
-        seconds, cpu = requests(front, REQUESTS)
+    def ask(front: Front) -> dict[str, float]:
+        cpu = front.cpu_seconds()
+        seconds = wire.ask_each(front.port, [one_token()] * REQUESTS)
         return {
-            LATENCY: seconds * 1e3,
-            "Front's CPU a request, µs": cpu * 1e6,
-            "Front's CPU a token, 1 stream, µs": streams(front, 1, 1500)[1] * 1e6,
-            SPEED: streams(front, SLOTS, 1000)[0],
+            "median": statistics.median(seconds) * 1e3,
+            "mean": statistics.fmean(seconds[1:]) * 1e3,  # the first opens the connection
+            "cpu": (front.cpu_seconds() - cpu) / REQUESTS * 1e6,
         }
 
+    def generate(front: Front) -> dict[str, float]:
+        return {"cpu": streams(front, 1, 1500)[1] * 1e6, "speed": streams(front, SLOTS, 1000)[0]}
+
     with bench.side_by_side(bench.tiny) as fronts:
-        return _compared(interleaved(fronts, bench.rounds, measure))
+        asked = interleaved(fronts, bench.rounds * REQUEST_ROUNDS, ask)
+        made = interleaved(fronts, bench.rounds, generate)
+    added = against(asked["median"], "direct", operator.sub)
+    return {
+        "A request, ms": asked["median"],
+        "Added to it, ms": added,
+        "The same, of the router's": against(added, "router", operator.truediv),
+        "Added to the mean, ms": against(asked["mean"], "direct", operator.sub),
+        "Front's CPU a request, µs": _of_the_fronts(asked["cpu"]),
+        "Front's CPU a token, 1 stream, µs": _of_the_fronts(made["cpu"]),
+        SPEED: made["speed"],
+        "The same, % of direct": against(made["speed"], "direct", _percent),
+    }
 
 
 def real_model(bench: Bench) -> Table:
@@ -33,20 +50,26 @@ def real_model(bench: Bench) -> Table:
 
     def measure(front: Front) -> dict[str, float]:
         speed, cpu = streams(front, SLOTS, 64)
-        return {
-            LATENCY: requests(front, 10)[0] * 1e3,
-            "Front's CPU a token, µs": cpu * 1e6,
-            SPEED: speed,
-        }
+        alone = streams(front, 1, 64)[1]
+        latency = requests(front, 10)
+        return {"latency": latency * 1e3, "cpu": cpu * 1e6, "alone": alone * 1e6, "speed": speed}
 
     with bench.side_by_side(bench.real) as fronts:
-        return _compared(interleaved(fronts, bench.rounds, measure))
+        table = interleaved(fronts, bench.rounds, measure)
+        workers = {"nginx": fronts["direct"]} if "nginx" in fronts else {}
+        workers |= {name: fronts[name].behind() for name in ("router", "llamasup")}
+        shares = {name: _shares(bench, fronts[name], worker) for name, worker in workers.items()}
+    return {
+        "A request, ms": table["latency"],
+        "Front's CPU a token, 1 stream, µs": _of_the_fronts(table["alone"]),
+        f"Front's CPU a token, {SLOTS} streams, µs": _of_the_fronts(table["cpu"]),
+        SPEED: table["speed"],
+        "The same, % of its own worker's": {name: shares.get(name, []) for name in fronts},
+    }
 
 
-def requests(front: Front, count: int) -> tuple[float, float]:
-    cpu = front.cpu_seconds()
-    seconds = statistics.median(wire.ask_each(front.port, [one_token()] * count))
-    return seconds, (front.cpu_seconds() - cpu) / count
+def requests(front: Front, count: int) -> float:
+    return statistics.median(wire.ask_each(front.port, [one_token()] * count))
 
 
 def streams(front: Front, count: int, tokens: int) -> tuple[float, float]:
@@ -58,11 +81,19 @@ def streams(front: Front, count: int, tokens: int) -> tuple[float, float]:
     return made / seconds, cpu / made
 
 
-def _compared(table: Table) -> Table:
-    compared: Table = {}
-    for row, columns in table.items():
-        compared[row] = columns | ({"direct": []} if row.startswith("Front's") else {})
-        if row == LATENCY:
-            compared["Added to it, ms"] = against(columns, "direct", operator.sub)
-    compared["The same, % of direct"] = against(table[SPEED], "direct", lambda a, b: 100 * a / b)
-    return compared
+def _shares(bench: Bench, front: Front, worker: Front) -> list[float]:
+    """Two processes differ by more than a front costs, so it is set against the one behind it."""
+    speeds = interleaved(
+        {"front": front, "worker": worker},
+        bench.rounds * PAIRED_ROUNDS,
+        lambda one: {"speed": streams(one, SLOTS, PAIRED_TOKENS)[0]},
+    )
+    return against(speeds["speed"], "worker", _percent)["front"]
+
+
+def _of_the_fronts(columns: dict[str, list[float]]) -> dict[str, list[float]]:
+    return columns | {"direct": []}
+
+
+def _percent(value: float, base: float) -> float:
+    return 100 * value / base

@@ -2,13 +2,14 @@
 
 import contextlib
 import multiprocessing
+import operator
 import time
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 
 from bench import wire
 from bench.fronts import Bench, Front, one_token, stream
-from bench.tables import Table, interleaved
+from bench.tables import Table, against, interleaved
 
 HEALTH_SECONDS = 0.002  # between two looks
 
@@ -20,11 +21,13 @@ def scale(bench: Bench) -> Table:
         times, front = subject
         streams = [stream(20)] * 50 * times
         padded = {"model": "a", "content": "a", "padding": 'Some "text"\n' * 66_667 * times}
+        chat = stream(1, padding=padded["padding"])
         values = {"content": "a", "padding": [1] * 333_333 * times, "model": "a"}
         loads: dict[str, Callable[[], object]] = {
             "50 or 500 open streams": lambda: wire.ask_together(front.port, streams),
             "A body of 1 or 10 MB of text": _asking(front, wire.request("/tokenize", padded), 1),
             "The same, of numbers": _asking(front, wire.request("/tokenize", values), 1),
+            "The text in a streamed chat": _asking(front, chat, 1),
             "200 requests among 5 or 50 models": _asking(front, one_token(), 200),
         }
         row = {}
@@ -44,7 +47,11 @@ def scale(bench: Bench) -> Table:
             front = stack.enter_context(bench.serve(dict.fromkeys(names, bench.tiny)))
             wire.until_answered(front.port, one_token())
             subjects[f"{times} times"] = times, front
-        return interleaved(subjects, bench.rounds, measure)
+        table = interleaved(subjects, bench.rounds, measure)
+    for row, columns in table.items():
+        growth = against(columns, "1 times", operator.truediv)["10 times"]
+        columns["growth"] = growth if "CPU" in row else []
+    return table
 
 
 def _asking(front: Front, request: bytes, count: int) -> Callable[[], object]:
@@ -52,7 +59,7 @@ def _asking(front: Front, request: bytes, count: int) -> Callable[[], object]:
 
 
 @contextlib.contextmanager
-def _watching_health(port: int) -> Iterator[list[float]]:
+def _watching_health(port: wire.Port) -> Iterator[list[float]]:
     """From a process of its own, so that it does not wait for ours."""
     ours, theirs = multiprocessing.Pipe()
     watcher = multiprocessing.get_context("fork").Process(target=_watch, args=(port, theirs))
@@ -68,7 +75,7 @@ def _watching_health(port: int) -> Iterator[list[float]]:
         watcher.join()
 
 
-def _watch(port: int, pipe: Connection) -> None:
+def _watch(port: wire.Port, pipe: Connection) -> None:
     connection, health = wire.Connection(port), wire.request("/health")
     slowest = connection.ask(health)
     pipe.send(None)

@@ -6,10 +6,12 @@ import selectors
 import socket
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 import httptools
 
 PATIENCE_SECONDS = 300
+Port = int | Path  # on loopback, or a Unix socket
 
 
 def request(path: str, body: object = None) -> bytes:
@@ -24,7 +26,7 @@ def request(path: str, body: object = None) -> bytes:
 class Connection:
     """Kept alive for as long as the server allows."""
 
-    def __init__(self, port: int) -> None:
+    def __init__(self, port: Port) -> None:
         self.body = bytearray()
         self.socket: socket.socket | None = None
         self._port = port
@@ -34,8 +36,7 @@ class Connection:
     def send(self, data: bytes) -> socket.socket:
         if self.socket is None or not self._is_kept:
             self.close()
-            self.socket = socket.create_connection(("127.0.0.1", self._port), PATIENCE_SECONDS)
-            self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self.socket = _connect(self._port)
             self._parser = httptools.HttpResponseParser(self)
         self.body.clear()
         self._is_whole = False
@@ -71,12 +72,23 @@ class Connection:
         self._is_whole, self._is_kept = True, self._parser.should_keep_alive()
 
 
-def ask_each(port: int, requests: Sequence[bytes]) -> list[float]:
+def _connect(port: Port) -> socket.socket:
+    if isinstance(port, Path):
+        connection = socket.socket(socket.AF_UNIX)
+        connection.connect(str(port))
+    else:
+        connection = socket.create_connection(("127.0.0.1", port))
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    connection.settimeout(PATIENCE_SECONDS)
+    return connection
+
+
+def ask_each(port: Port, requests: Sequence[bytes]) -> list[float]:
     with contextlib.closing(Connection(port)) as connection:
         return [connection.ask(one) for one in requests]
 
 
-def ask_together(port: int, requests: Sequence[bytes]) -> list[bytes]:
+def ask_together(port: Port, requests: Sequence[bytes]) -> list[bytes]:
     connections = [Connection(port) for _ in requests]
     with selectors.DefaultSelector() as selector, contextlib.ExitStack() as stack:
         for connection, one in zip(connections, requests, strict=True):
@@ -91,7 +103,7 @@ def ask_together(port: int, requests: Sequence[bytes]) -> list[bytes]:
     return [bytes(connection.body) for connection in connections]
 
 
-def until_answered(port: int, data: bytes) -> None:
+def until_answered(port: Port, data: bytes) -> None:
     deadline = time.monotonic() + PATIENCE_SECONDS
     while True:
         try:
