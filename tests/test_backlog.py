@@ -69,3 +69,10 @@ async def test_a_crash_loses_none_of_them(crowded):
     worker.kill()
     answers = await asyncio.gather(*requests)
     assert [answer.text.count('"content":" ') for answer in answers] == [20] * 7
+
+
+async def test_clients_that_do_not_read_keep_nobody_from_an_idle_worker(crowded):
+    http, _ = crowded
+    request = chat(2000, stream=True, logprobs=True, top_logprobs=100)  # far beyond all buffers
+    async with http.stream("POST", CHAT, json=request), http.stream("POST", CHAT, json=request):
+        assert (await http.post(CHAT, json=chat(1))).status_code == 200

@@ -9,9 +9,9 @@ import pytest
 from llamasup.proxy import content
 from llamasup.proxy.content import content_of
 from llamasup.proxy.exchange import COMPLETED
-from running import until
+from running import chat, until
 
-DECIDING = {"model": "né/1", "stream": True, "seed": -1}
+DECIDING = {"model": "né/1", "stream": True, "seed": -1, "id_slot": 2}
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -51,10 +51,26 @@ async def test_the_model_is_read_as_the_server_reads_it(data):
     assert (await content_of(data, b"")).get("model") == "a"
 
 
+LARGE = {"padding": [1] * 500_000, "temperature": 20, "top_k": 0, "min_p": 0, "top_p": 1}
+
+
 def test_a_stream_with_a_large_body_is_completed(launch, tiny):
     running = launch(tiny)
-    request = {"prompt": "a", "padding": [1] * 500_000, "n_predict": 3000, "temperature": 20}
-    with running.http.stream("POST", "/completion", json=request | {"stream": True}) as response:
+    request = chat(3000, stream=True, ignore_eos=True) | LARGE
+    with running.http.stream("POST", "/v1/chat/completions", json=request) as response:
+        lines = response.iter_lines()
+        for _ in range(40):
+            next(lines)
         running.kill_worker()
-        assert response.read().count(b'"content":" ') == 3000
+        assert [line for line in lines if line][-1] == "data: [DONE]"
     assert until(lambda: COMPLETED in running.stderr)
+
+
+def test_equal_prompts_at_the_end_of_a_large_body_get_different_answers(served):
+    request = LARGE | {"prompt": ["a", "a"], "n_predict": 30, "ignore_eos": True, "stream": True}
+    tokens = [[], []]
+    for line in served.http.post("/completion", json=request).iter_lines():
+        if line.startswith("data: {"):
+            event = json.loads(line[6:])
+            tokens[event["index"]] += event["tokens"]
+    assert tokens[0] != tokens[1]

@@ -63,7 +63,7 @@ async def relayed(pieces):
 @pytest.mark.parametrize("seed", range(30))
 async def test_a_client_has_whole_events_and_the_replay_knows_just_those(seed, monkeypatch):
     chance = random.Random(seed)
-    monkeypatch.setattr(bypass, "READS_A_REPORT", chance.randint(1, 8))
+    monkeypatch.setattr(bypass, "READS_PER_REPORT", chance.randint(1, 8))
     events = [b'data: {"n":"%d\\r\\n"}\n\n' % n for n in range(40)] + [b"data: [DONE]\n\n"]
     pieces, ends = [HEAD], {}  # the events that are whole after so many pieces
     for count, event in enumerate(events, 1):

@@ -34,7 +34,7 @@ class WorkFolder:
         self.folder.mkdir()
         if tuned:  # a copy, as another installation of ours may be the one to resume
             script = shutil.copy(TUNING, self.folder)
-            variables = variables | {"CMAKE_PROJECT_llama.cpp_INCLUDE": str(script)}
+            variables = {"CMAKE_PROJECT_llama.cpp_INCLUDE": str(script)} | variables
         lines: list[str] = []
         command: list[str | Path] = [self._tools.cmake, "-S", self._source, "-B", self.folder]
         command += ["-GNinja", f"-DCMAKE_MAKE_PROGRAM={self._tools.ninja}"]

@@ -14,7 +14,7 @@ from llamasup.proxy.shortcuts import ClientLine
 
 # An event's end and then its chunk's. No generated event holds a CR: its JSON would escape it.
 BOUNDARY = b"\n\n\r\n"
-READS_A_REPORT = 32
+READS_PER_REPORT = 32
 GATHER_SECONDS = 0.001  # tokens that come about this fast are taken several at a time
 
 
@@ -41,8 +41,9 @@ class Bypass(asyncio.Protocol):
             return
         self._client.write(data)
         self._unreported.append(data)
-        if len(self._unreported) == READS_A_REPORT:
+        if len(self._unreported) == READS_PER_REPORT:
             self._report()
+            self._judge_the_pace()
         if self._gathers:
             self._channel.rest(GATHER_SECONDS)
 
@@ -55,6 +56,8 @@ class Bypass(asyncio.Protocol):
             sizes_and_events = b"".join(self._unreported).split(b"\r\n")
             self._unreported.clear()
             self._on_passed(b"".join(sizes_and_events[1::2]))
+
+    def _judge_the_pace(self) -> None:
         now = time.monotonic()
-        self._gathers = now - self._last_report < 2 * GATHER_SECONDS * READS_A_REPORT
+        self._gathers = now - self._last_report < 2 * GATHER_SECONDS * READS_PER_REPORT
         self._last_report = now

@@ -11,7 +11,7 @@ from pydantic_core import from_json
 PARSED_BYTES = 1 << 20  # more at once could take tens of milliseconds
 SCAN_BYTES = 256 << 10
 _DECIDING_FIELD = re.compile(
-    rb'"(model|stream|seed)"\s{0,64}:\s{0,64}("[^"]{0,1024}"|[-+.\w]{1,64}(?=[\s,}]))'
+    rb'"(model|stream|seed|id_slot)"\s{0,64}:\s{0,64}("[^"]{0,1024}"|[-+.\w]{1,64}(?=[\s,}]))'
 )
 _MODEL_PART = re.compile(rb'(?im)^content-disposition:.*[; ]name="?model"?(;|\r?$)')
 
@@ -22,7 +22,7 @@ class Content:
         self.fields = fields
         """Its JSON object, or a form's model. If it is neither, the worker says what is wrong."""
         self.is_abridged = is_abridged
-        """Then `fields` has only the body's beginning, and its model, stream and seed."""
+        """Then `fields` has only the body's beginning, and those that `_DECIDING_FIELD` names."""
 
     def get(self, name: str) -> Any:
         return self.fields.get(name) if self.fields else None
@@ -30,7 +30,7 @@ class Content:
 
 async def content_of(data: bytes, content_type: bytes) -> Content:
     if content_type[:10].lower() == b"multipart/":
-        return Content(data, {"model": await _model_of_form(data, content_type)}, True)
+        return Content(data, {"model": await _model_of_form(data, content_type)}, False)
     is_abridged = len(data) > PARSED_BYTES
     try:
         beginning = data[:PARSED_BYTES].removeprefix(codecs.BOM_UTF8)

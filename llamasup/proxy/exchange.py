@@ -1,6 +1,7 @@
 """One request, from its first attempt to its whole answer or an error that says why."""
 
 import asyncio
+import functools
 import random
 import time
 
@@ -48,9 +49,8 @@ class Exchange:
         self._streams = self._generates and content.get("stream") is True
         # The worker goes on with such a stream when its client has left.
         self.is_resumable = self._streams and bool(request.conversation)
-        # Not one that a client may look up at the worker, or that could block the other slots.
-        is_special = self.is_resumable or content.get("id_slot") not in (None, -1)
-        self._waits_its_turn = self._generates and not is_special
+        # A client may look the first up at the worker; the second would block the other slots.
+        self._goes_straight_on = self.is_resumable or content.get("id_slot") not in (None, -1)
 
     async def run(self) -> None:
         has_replicas = len(self._model.plan.replicas) > 1
@@ -58,15 +58,15 @@ class Exchange:
         while True:
             replica = await self._model.enter(hint)
             try:
-                if not self._waits_its_turn:
-                    return await self._ask(replica)
-                async with replica.backlog:
-                    return await self._ask(replica)
+                if self._generates and not self._goes_straight_on:
+                    await replica.backlog.enter(self._lease)
+                return await self._ask(replica)
             except Unavailable:
                 has_others = any(not other.failure for other in self._model.replicas)
                 if self.sent_at or not (replica.failure and has_others):
                     raise
             finally:
+                replica.backlog.leave(self._lease)
                 self._model.leave(replica, only_looked=self._request.is_a_look)
 
     async def _ask(self, replica: Replica) -> None:
@@ -97,17 +97,19 @@ class Exchange:
         seed = self._content.get("seed")
         is_random = (plan.options.seed if seed is None else seed) in RANDOM_SEEDS
         # One seed would give equal prompts equal answers.
-        if is_random and not _may_have_several_prompts(self._content):
+        if is_random and not _may_have_several_prompts(self._request, self._content):
             self._body = with_seed(self._content.data, _SEEDS.getrandbits(31))
 
     async def _attempt(self, replica: Replica) -> bool:
         """Whether the client has its whole answer. Raises if it never will."""
         sink = self._sink(replica)
+        # Not at the last byte, or slow readers would keep others from a worker that is idle.
+        on_head = functools.partial(replica.backlog.leave, self._lease)
         try:
             worker = await replica.gate.borrow(self._lease)
             self.sent_at = self.sent_at or time.monotonic()
             try:
-                await relay(self._request, self._body, worker, sink)
+                await relay(self._request, self._body, worker, sink, on_head)
             except NotSent:
                 return False
             except Cut:
@@ -162,7 +164,8 @@ class Exchange:
             await self._reply.ping()
 
 
-def _may_have_several_prompts(content: Content) -> bool:
-    if not isinstance(prompt := content.get("prompt"), list):
-        return False
-    return content.is_abridged or sum(not isinstance(part, int) for part in prompt) > 1
+def _may_have_several_prompts(request: Request, content: Content) -> bool:
+    prompt = content.get("prompt")
+    if content.is_abridged:
+        return request.route != routes.CHAT and not isinstance(prompt, str)
+    return isinstance(prompt, list) and sum(not isinstance(part, int) for part in prompt) > 1

@@ -107,7 +107,9 @@ class HttpProtocol(HttpToolsProtocol):
                 f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
             )
             self.transport.write(head.encode() + body)
-        self.transport.close()
+            self.transport.close()
+        else:  # a close would wait for TLS to shut down, while the answer went on being written
+            self.transport.abort()
 
 
 class _Parser(httptools.HttpRequestParser):

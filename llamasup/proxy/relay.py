@@ -1,6 +1,6 @@
 """One attempt at a request: passing it to a worker, and its answer on as the bytes arrive."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 from urllib.parse import parse_qsl
 
@@ -62,7 +62,13 @@ def forwarded(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
     ]
 
 
-async def relay(request: Request, body: Sequence[bytes], worker: Worker, sink: Sink) -> None:
+async def relay(
+    request: Request,
+    body: Sequence[bytes],
+    worker: Worker,
+    sink: Sink,
+    on_head: Callable[[], None] = lambda: None,
+) -> None:
     """Raises NotSent or Cut. Leaving, in whatever way, ends the worker's work on the request."""
     size = sum(map(len, body))
     head = request_head(
@@ -78,6 +84,7 @@ async def relay(request: Request, body: Sequence[bytes], worker: Worker, sink: S
         raise Refusal(503, f"llamasup cannot open a connection: {error.strerror}.") from None
     try:
         await channel.head()
+        on_head()
         sink.start(channel.status, _for_the_client(channel.headers))
         if request.method == "HEAD":  # its length is that of a body that never comes
             return await sink.write(b"", last=True)

@@ -7,28 +7,35 @@ to those in it, so a client cannot tell that it waited here instead.
 
 import asyncio
 
+from llamasup.supervisor.gate import Lease
+
 QUEUED_AT_THE_WORKER = 32  # so that a slot that falls free never waits for us
 
 
 class Backlog:
-    """A request that generates is inside this for as long as it is with the replica."""
+    """Has a place for each generating request that the worker has not begun to answer."""
 
     def __init__(self) -> None:
         self.waiting = 0
-        self._places = asyncio.Semaphore(QUEUED_AT_THE_WORKER)
+        self._free = asyncio.Semaphore(QUEUED_AT_THE_WORKER)
+        self._holders: set[Lease] = set()
         self._slots = 0
 
     def make_room_for(self, slots: int) -> None:
         while self._slots < slots:
             self._slots += 1
-            self._places.release()
+            self._free.release()
 
-    async def __aenter__(self) -> None:
+    async def enter(self, lease: Lease) -> None:
         self.waiting += 1
         try:
-            await self._places.acquire()
+            await self._free.acquire()
         finally:
             self.waiting -= 1
+        self._holders.add(lease)
 
-    async def __aexit__(self, *_: object) -> None:
-        self._places.release()
+    def leave(self, lease: Lease) -> None:
+        """If it has a place."""
+        if lease in self._holders:
+            self._holders.remove(lease)
+            self._free.release()

@@ -45,7 +45,7 @@ class Replica:
         self.backlog = Backlog()
         self.gate = Gate()
         self.restarts = Restarts()
-        self.users = 0  # the requests that were sent here, running or waiting at the gate
+        self.users = 0  # the requests that were sent here, running or waiting
         self.adapter_scales: bytes | None = None  # what a client last posted to /lora-adapters
         self.worker: Worker | None = None  # the latest
         self.failure: ServerError | None = None  # why we gave up on it

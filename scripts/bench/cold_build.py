@@ -5,6 +5,7 @@ import functools
 import os
 import re
 import resource
+import shutil
 import subprocess
 from collections.abc import Mapping
 from pathlib import Path
@@ -50,6 +51,8 @@ _ON_THE_TINY_MODEL = {
 
 def cold_build(bench: Bench) -> Table:
     """A cold build, and millions of instructions in its server"""
+    if not shutil.which("callgrind_control"):
+        raise SystemExit("This part counts instructions with valgrind. Install it.")
     names = ("upstream", "llamasup")
     prepare_source(load_pin(), log_event)
     # At the same time, so that the machine's moods reach both.

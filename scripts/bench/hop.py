@@ -11,6 +11,7 @@ from bench.tables import Table, against, interleaved
 # The host's speed changes within a second, so turns are short, and there are more of them.
 REQUESTS, REQUEST_ROUNDS = 50, 8
 PAIRED_TOKENS, PAIRED_ROUNDS = 32, 4
+LOG_SECONDS = 0.03  # by then, a front has read all that its worker logged
 SPEED = f"Tokens a second, {SLOTS} streams"
 
 
@@ -20,6 +21,7 @@ def tiny_model(bench: Bench) -> Table:
     def ask(front: Front) -> dict[str, float]:
         cpu = front.cpu_seconds()
         seconds = wire.ask_each(front.port, [one_token()] * REQUESTS)
+        time.sleep(LOG_SECONDS)
         return {
             "median": statistics.median(seconds) * 1e3,
             "mean": statistics.fmean(seconds[1:]) * 1e3,  # the first opens the connection
@@ -64,6 +66,7 @@ def real_model(bench: Bench) -> Table:
         "Front's CPU a token, 1 stream, µs": _of_the_fronts(table["alone"]),
         f"Front's CPU a token, {SLOTS} streams, µs": _of_the_fronts(table["cpu"]),
         SPEED: table["speed"],
+        "The same, % of direct": against(table["speed"], "direct", _percent),
         "The same, % of its own worker's": {name: shares.get(name, []) for name in fronts},
     }
 
