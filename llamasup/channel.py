@@ -25,8 +25,7 @@ class Cut(ConnectionError):
 def request_head(
     method: str, target: bytes, size: int, headers: Iterable[tuple[bytes, bytes]] = (LOCALHOST,)
 ) -> bytes:
-    lines = [b"%s %s HTTP/1.1" % (method.encode(), target)]
-    lines += [b"%s: %s" % header for header in headers]
+    lines = [b"%s %s HTTP/1.1" % (method.encode(), target), *map(b": ".join, headers)]
     if size or method not in ("GET", "HEAD"):
         lines.append(b"content-length: %d" % size)
     return b"\r\n".join([*lines, b"", b""])

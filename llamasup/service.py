@@ -33,15 +33,17 @@ class Service:
         self.url = ""
         self._planner = planner
         self._journal, self._metrics, self._budget = Journal(), Metrics(), Budget()
-        self._listeners = (listener, self._journal, self._metrics)
+        self._listener = listener
         self._reloading = asyncio.Lock()
         self.fleet = Fleet(plan, self.tell)
         self._admin = Admin(self.fleet, self._journal, self._metrics, self.reload)
         self.http = HttpServer(self.app(), plan.access.tls)
 
     def tell(self, event: Event) -> None:
-        for listener in self._listeners:
-            listener(event)
+        self._listener(event)
+        self._journal.record(event)
+        if isinstance(event, Notice):
+            self._metrics.record(event)
 
     def app(self, adjust: Callable[[Access], Access] = lambda access: access) -> ProxyApp:
         return ProxyApp(self.fleet, self._admin, self._metrics, self._budget, adjust)

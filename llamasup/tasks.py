@@ -47,8 +47,7 @@ async def unless(interruption: Awaitable[object], work: Awaitable[object]) -> No
     finally:
         is_working = False
         watcher.remove_done_callback(interrupt)
-        if watcher is not interruption:  # a future is its owner's
-            watcher.cancel()
+        watcher.cancel()
 
 
 async def all_of(*waits: Awaitable[object]) -> None:

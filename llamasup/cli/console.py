@@ -69,8 +69,9 @@ class Console:
                 ) from error
 
     def __call__(self, event: Event) -> None:
-        if isinstance(event, WorkerLine) and event.level <= self._style.workers:
-            self._log("llama-server", event.level, event.text, event.model)
+        if isinstance(event, WorkerLine):
+            if event.level <= self._style.workers:
+                self._log("llama-server", event.level, event.text, event.model)
         elif isinstance(event, Notice) and event.level <= self._style.ours:
             self._log("llamasup", event.level, event.text, event.model)
         elif isinstance(event, Progress) and self._style.ours >= Level.INFO:

@@ -18,7 +18,7 @@ from llamasup.checks.kinds import Kind
 from llamasup.cli.console import Console
 from llamasup.config.plan import FleetPlan
 from llamasup.errors import InputError, LlamasupError
-from llamasup.events import Event, Level, Listener, Notice
+from llamasup.events import Event, Level, Listener, Notice, WorkerLine
 from llamasup.service import Planner, Service, serving
 from llamasup.systemd.notify import Notifier, inherited_sockets, refuse_waiting_clients
 from llamasup.tasks import Background, first_of
@@ -49,7 +49,8 @@ def serve_until_stopped(planner: Planner, console: Console) -> None:
 
     def listener(event: Event) -> None:
         console(event)
-        notifier(event)
+        if not isinstance(event, WorkerLine):
+            notifier(event)
 
     try:
         plan = planner(listener)
@@ -99,7 +100,7 @@ async def _serve(
             if inherited:  # systemd keeps them open, and their clients waiting, for the next start
                 await service.http.hand_over()
             seconds = fleet.plan.settings.drain_timeout
-            if running := fleet.admitted:
+            if running := fleet.admitted.count:
                 waiting = f"Finishing {running} running request(s), for up to {seconds:g} s"
                 console(Notice(f"{waiting}; Ctrl-C again stops at once"))
             await first_of(fleet.drain(seconds), fleet.watch())

@@ -89,7 +89,7 @@ class ProxyApp:
         except ClientDisconnect:
             pass
         except asyncio.CancelledError:
-            # The HTTP server is done waiting for this client. It would answer a bare 500.
+            # Unless the client left, the HTTP server is done waiting. It would answer a bare 500.
             if not reply.started:
                 await reply.fail(Refusal(503, SHUTTING_DOWN))
             raise
@@ -101,7 +101,7 @@ class ProxyApp:
         name, status, body, arrived, exchange = "", 0, b"", 0.0, None
         try:
             with self._fleet.admit():
-                if self._fleet.admitted > STARTS_AT_ONCE:
+                if self._fleet.admitted.count > STARTS_AT_ONCE:
                     await self._starts.acquire()
                     asyncio.get_running_loop().call_soon(self._starts.release)
                 body = await read_body(receive, declared, self._budget, reply.shortcuts)
@@ -115,11 +115,11 @@ class ProxyApp:
                 exchange = Exchange(request, content, model, reply, self._budget)
                 if exchange.is_resumable:
                     await exchange.run()
+                elif reply.shortcuts:
+                    reply.shortcuts.cancel_at_departure()
+                    await exchange.run()
                 else:  # after the body, all that can arrive is the client's leaving
-                    departure = (
-                        reply.shortcuts.departure() if reply.shortcuts else _departure(receive)
-                    )
-                    await unless(departure, exchange.run())
+                    await unless(_departure(receive), exchange.run())
         except (Refusal, Unavailable) as error:
             status = error.status if isinstance(error, Refusal) else 503
             raise

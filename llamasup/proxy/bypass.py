@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 
 from llamasup.channel import Channel
-from llamasup.proxy.shortcuts import ClientLine
+from llamasup.proxy.shortcuts import Shortcuts
 
 # An event's end and then its chunk's. No generated event holds a CR: its JSON would escape it.
 BOUNDARY = b"\n\n\r\n"
@@ -22,7 +22,7 @@ class Bypass(asyncio.Protocol):
     """Make it when all that the channel has received is passed on, and ends at a `BOUNDARY`."""
 
     def __init__(
-        self, channel: Channel, client: ClientLine, on_passed: Callable[[bytes], None]
+        self, channel: Channel, client: Shortcuts, on_passed: Callable[[bytes], None]
     ) -> None:
         """`on_passed` has got all the events that went by before the channel reads any more."""
         self._channel = channel

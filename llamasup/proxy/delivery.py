@@ -105,9 +105,9 @@ class Delivery:
 
     def offer_a_bypass(self, channel: Channel) -> None:
         is_plain = self._must_end_well and self._events and not self._on_events
-        line = is_plain and self._reply.shortcuts and self._reply.shortcuts.line_for_chunks()
-        if line and channel.has_read_up_to(BOUNDARY):
-            Bypass(channel, line, self._note)
+        client = self._reply.shortcuts
+        if is_plain and client and client.takes_chunks and channel.has_read_up_to(BOUNDARY):
+            Bypass(channel, client, self._note)
 
     def _note(self, events: bytes) -> None:
         self._latest = events

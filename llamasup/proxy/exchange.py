@@ -1,7 +1,6 @@
 """One request, from its first attempt to its whole answer or an error that says why."""
 
 import asyncio
-import functools
 import random
 import time
 
@@ -103,13 +102,16 @@ class Exchange:
     async def _attempt(self, replica: Replica) -> bool:
         """Whether the client has its whole answer. Raises if it never will."""
         sink = self._sink(replica)
-        # Not at the last byte, or slow readers would keep others from a worker that is idle.
-        on_head = functools.partial(replica.backlog.leave, self._lease)
+
+        def on_begun() -> None:
+            # Not at the last byte, or slow readers would keep others from a worker that is idle.
+            replica.backlog.leave(self._lease)
+
         try:
             worker = await replica.gate.borrow(self._lease)
             self.sent_at = self.sent_at or time.monotonic()
             try:
-                await relay(self._request, self._body, worker, sink, on_head)
+                await relay(self._request, self._body, worker, sink, on_begun)
             except NotSent:
                 return False
             except Cut:

@@ -36,19 +36,19 @@ class Guard:
         if host and not self._knows_host(host):
             raise Refusal(403, f"The host {host!r} is not allowed. Add it to --allowed-hosts.")
         is_page = method in ("GET", "HEAD") and self._is_page(path)
-        if origin := _text(headers, b"origin"):
+        if b"origin" in headers and (origin := _text(headers, b"origin")):
             if not self._origin_is_allowed(origin, host):
                 raise Refusal(
                     403, f"The origin {origin!r} is not allowed. Add it to --cors-origins."
                 )
-        elif not is_page and self._is_foreign_link(headers):
+        elif b"sec-fetch-site" in headers and not is_page and self._is_foreign_link(headers):
             raise Refusal(403, "Another site made this request. See --cors-origins.")
         # Browsers send no key with a preflight, or when they load the page that asks for one.
         if self._keys and method != "OPTIONS" and not is_page and not self._has_key(headers):
             raise Refusal(401, "Invalid API Key. Send it as `Authorization: Bearer KEY`.")
 
     def cors_headers(self, method: str, headers: Mapping[bytes, bytes]) -> Headers:
-        origin = _text(headers, b"origin")
+        origin = b"origin" in headers and _text(headers, b"origin")
         if not origin or not self._origin_is_allowed(origin, _text(headers, b"host")):
             return []
         cors = [(b"access-control-allow-origin", headers[b"origin"]), (b"vary", b"Origin")]

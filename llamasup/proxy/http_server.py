@@ -28,8 +28,10 @@ class _Config(uvicorn.Config):
 class HttpServer:
     def __init__(self, app: ASGIApp, tls: tuple[Path, Path] | None) -> None:
         async def quiet_app(scope: Scope, receive: Receive, send: Send) -> None:
-            with contextlib.suppress(asyncio.CancelledError):  # by `close`; it would be logged
+            try:
                 await app(scope, receive, send)
+            except asyncio.CancelledError:  # by `close`, or by the client's leaving
+                return  # uvicorn would log it as a fault
 
         certificate, key = tls or (None, None)
         self._config = _Config(

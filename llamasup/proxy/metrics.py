@@ -11,7 +11,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from llamasup.checks.budget import in_bytes
-from llamasup.events import Event, State, WorkerDied, WorkerReady
+from llamasup.events import Notice, State, WorkerDied, WorkerReady
 from llamasup.supervisor.fleet import Fleet
 from llamasup.supervisor.replica import Replica
 
@@ -23,8 +23,6 @@ _DEFERRED = re.compile(r"(?<=\nllamacpp:requests_deferred )\d+(?=\n)")
 
 
 class Metrics:
-    """A `Listener`, which also counts requests."""
-
     def __init__(self) -> None:
         self._registry = CollectorRegistry()
         self._requests = self._counter("requests", "Requests that have ended", "route", "status")
@@ -34,7 +32,7 @@ class Metrics:
         self._loads = self._histogram("load", "From a worker's start to its readiness")
         self._series = functools.lru_cache(256)(self._find_series)  # `labels` is slow
 
-    def __call__(self, event: Event) -> None:
+    def record(self, event: Notice) -> None:
         if isinstance(event, WorkerDied):
             self._restarts.labels(event.model, event.cause).inc()
         elif isinstance(event, WorkerReady):

@@ -2,13 +2,14 @@
 
 import asyncio
 from http import HTTPStatus
-from typing import Any, cast
+from typing import Any
 
 import httptools
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn._types import ASGI3Application
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from llamasup.proxy.reply import error_body
-from llamasup.proxy.shortcuts import SHORTCUTS, ClientLine, Shortcuts
+from llamasup.proxy.shortcuts import SHORTCUTS, Shortcuts
 
 MAX_HEAD_BYTES = 64 << 10
 HEAD_SECONDS = 60
@@ -26,13 +27,12 @@ class HttpProtocol(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._line = ClientLine(transport)
+        self._shortcuts = self.app_state[SHORTCUTS] = Shortcuts(transport)
         self._expect_head()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._cancel("head", "unread")
-        self._line.is_clear = False
-        self._line.departure.set_result(None)
+        self._shortcuts.note_departure()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -53,13 +53,10 @@ class HttpProtocol(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._head_bytes = None
-        self._cancel("head")
+        if self._timers:
+            self._cancel("head")
         if not self.declines_upgrade():
             super().on_headers_complete()
-            if self.cycle and self.cycle.scope is self.scope:
-                cast(dict[str, Any], self.scope)["extensions"] = {
-                    SHORTCUTS: Shortcuts(self.cycle, self._line)
-                }
 
     def on_message_complete(self) -> None:
         self._head_bytes = 0
@@ -68,13 +65,13 @@ class HttpProtocol(HttpToolsProtocol):
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._line.is_clear = False
+        self._shortcuts.is_clear = False
         # Such a client holds a slot, and would not read an error either.
         self._timers["unread"] = self.loop.call_later(UNREAD_SECONDS, self.transport.abort)
 
     def resume_writing(self) -> None:
         self._cancel("unread")
-        self._line.is_clear = not self.transport.is_closing()
+        self._shortcuts.is_clear = not self.transport.is_closing()
         super().resume_writing()
 
     def send_400_response(self, msg: str) -> None:
@@ -86,6 +83,10 @@ class HttpProtocol(HttpToolsProtocol):
         if not self.parser.should_upgrade():
             return False
         return dict(self.headers).get(b"upgrade", b"websocket").lower() != b"websocket"
+
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: ASGI3Application) -> None:
+        self._shortcuts.cycle = cycle
+        super()._start_asgi_task(cycle, app)
 
     def _expect_head(self) -> None:
         if "head" not in self._timers:

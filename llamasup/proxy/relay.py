@@ -15,7 +15,14 @@ _HOP_BY_HOP = {
     *(b"te", b"trailer", b"transfer-encoding", b"upgrade"),
 }
 # We have acted on these. Keys in particular must not reach a process that may log them.
-_SPENT = {b"host", b"content-length", b"expect", b"authorization", b"x-api-key", b"origin"}
+_NOT_FORWARDED = _HOP_BY_HOP | {
+    b"host",
+    b"content-length",
+    b"expect",
+    b"authorization",
+    b"x-api-key",
+    b"origin",
+}
 
 
 class Request:
@@ -55,11 +62,7 @@ class Sink(Protocol):
 
 def forwarded(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
     """The client's headers that are meant for the worker."""
-    return [
-        (name, value)
-        for name, value in headers
-        if name not in _HOP_BY_HOP and name not in _SPENT and not name.startswith(b"sec-")
-    ]
+    return [one for one in headers if one[0] not in _NOT_FORWARDED and one[0][:4] != b"sec-"]
 
 
 async def relay(
@@ -67,9 +70,12 @@ async def relay(
     body: Sequence[bytes],
     worker: Worker,
     sink: Sink,
-    on_head: Callable[[], None] = lambda: None,
+    on_begun: Callable[[], None] = lambda: None,
 ) -> None:
-    """Raises NotSent or Cut. Leaving, in whatever way, ends the worker's work on the request."""
+    """Raises NotSent or Cut. Leaving, in whatever way, ends the worker's work on the request.
+
+    `on_begun` is called when the head has come, unless the whole answer came with it.
+    """
     size = sum(map(len, body))
     head = request_head(
         request.method, request.target, size, [LOCALHOST, *forwarded(request.headers)]
@@ -84,7 +90,8 @@ async def relay(
         raise Refusal(503, f"llamasup cannot open a connection: {error.strerror}.") from None
     try:
         await channel.head()
-        on_head()
+        if not channel.is_complete:
+            on_begun()
         sink.start(channel.status, _for_the_client(channel.headers))
         if request.method == "HEAD":  # its length is that of a body that never comes
             return await sink.write(b"", last=True)

@@ -1,37 +1,48 @@
-"""An ASGI extension of our own HTTP server. Mounted elsewhere, the app does without it."""
+"""What our own HTTP server offers beside ASGI. Mounted elsewhere, the app does without it."""
 
 import asyncio
-import weakref
 from collections.abc import Sequence
+from typing import Any
 
+from starlette.requests import ClientDisconnect
 from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 
-SHORTCUTS = "llamasup.shortcuts"
+SHORTCUTS = "llamasup.shortcuts"  # in a scope's state
 
 
-class ClientLine:
-    """A client's connection, which its protocol keeps up to date."""
+class Shortcuts:
+    """To one client's connection, whose protocol keeps them up to date."""
+
+    cycle: RequestResponseCycle  # of the request that is being answered
 
     def __init__(self, transport: asyncio.Transport) -> None:
         self.write = transport.write
         self.is_clear = True  # the client is there, and keeps up
-        self.departure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._is_gone = False
+        self._task: asyncio.Task[Any] | None = None
 
+    @property
+    def takes_chunks(self) -> bool:
+        """The response has begun in chunks, so more of them may go to `write`."""
+        return bool(self.cycle.chunked_encoding)
 
-class Shortcuts:
-    def __init__(self, cycle: RequestResponseCycle, line: ClientLine) -> None:
-        self._cycle = weakref.proxy(cycle)  # which holds us, through its scope
-        self._line = line
+    def note_departure(self) -> None:
+        self.is_clear, self._is_gone = False, True
+        if self._task:
+            self.cycle.disconnected = True  # uvicorn tells only the last of pipelined requests
+            self._task.cancel()
 
-    def departure(self) -> asyncio.Future[None]:
-        """Done when the client has left. Waiting for that in `receive` would take a task."""
-        self._cycle.flow.resume_reading()
-        return self._line.departure
+    def cancel_at_departure(self) -> None:
+        """Cancel this task when the client leaves. Waiting in `receive` would take another."""
+        if self._is_gone:
+            raise ClientDisconnect
+        self._task = asyncio.current_task()
+        self.cycle.flow.resume_reading()
 
     def take_whole_body(self) -> bytes | None:
         """None if some of it is still to come."""
-        cycle = self._cycle
+        cycle = self.cycle
         if cycle.more_body or cycle.disconnected:
             return None
         body, cycle.body = bytes(cycle.body), bytearray()
@@ -45,26 +56,22 @@ class Shortcuts:
         False for what `send` has to do. That checks the headers too, and those of a preflight
         are made of the user's words.
         """
-        cycle, length = self._cycle, dict(headers).get(b"content-length")
+        cycle, length = self.cycle, dict(headers).get(b"content-length")
         is_plain = cycle.keep_alive and cycle.scope["method"] in ("GET", "POST") and status == 200
-        if not (is_plain and self._line.is_clear and data and last == (length is not None)):
+        if not (is_plain and self.is_clear and data and last == (length is not None)):
             return False
         lines = b"\r\n".join([b"HTTP/1.1 200 OK", *map(b": ".join, headers)])
         cycle.response_started = True
         if last:
-            self._line.write(b"%b\r\n\r\n%b" % (lines, data))
+            self.write(b"%b\r\n\r\n%b" % (lines, data))
             cycle.response_complete = True
             cycle.on_response()
         else:
             chunk = b"%x\r\n%b\r\n" % (len(data), data)
-            self._line.write(b"%b\r\ntransfer-encoding: chunked\r\n\r\n%b" % (lines, chunk))
+            self.write(b"%b\r\ntransfer-encoding: chunked\r\n\r\n%b" % (lines, chunk))
             cycle.chunked_encoding = True
         return True
 
-    def line_for_chunks(self) -> ClientLine | None:
-        """Once the response has begun in chunks, more of them may be written there."""
-        return self._line if self._cycle.chunked_encoding else None
-
 
 def shortcuts_of(scope: Scope) -> Shortcuts | None:
-    return (scope.get("extensions") or {}).get(SHORTCUTS)
+    return scope.get("state", {}).get(SHORTCUTS) if scope["type"] == "http" else None

@@ -39,17 +39,37 @@ class Changes:
         return "; ".join(parts) or "nothing had changed"
 
 
+class Admitted:
+    """The requests that are running or waiting."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._none_left = asyncio.Event()
+
+    def __enter__(self) -> None:
+        self.count += 1
+
+    def __exit__(self, *_: object) -> None:
+        self.count -= 1
+        if not self.count:
+            self._none_left.set()
+
+    async def until_none(self) -> None:
+        self._none_left.clear()
+        if self.count:
+            await self._none_left.wait()
+
+
 class Fleet:
     def __init__(self, plan: FleetPlan, listener: Listener) -> None:
         self.plan = plan
         self.models: dict[str, Model] = {}
-        self.admitted = 0
+        self.admitted = Admitted()
         self.has_started = False
         self.is_closed = False
         self._listener = listener
         self._by_name: dict[str, Model] = {}  # aliases too
         self._everyone: list[Model] = []  # with removed models that still have requests
-        self._none_admitted = asyncio.Event()
         self._ended = asyncio.Event()
         self._failure: ServerError | None = None
         self._tasks = Background(lambda error: listener(Notice(repr(error), Level.ERROR)))
@@ -72,19 +92,13 @@ class Fleet:
             return self.only
         return self._by_name.get(name or "")
 
-    @contextlib.contextmanager
-    def admit(self) -> Iterator[None]:
+    def admit(self) -> Admitted:
+        """Enter this at once: the request counts for as long as it is inside."""
         if self.is_closed:
             raise Unavailable(SHUTTING_DOWN)
-        if self.admitted >= MAX_REQUESTS:
+        if self.admitted.count >= MAX_REQUESTS:
             raise Unavailable(f"{MAX_REQUESTS} requests are running or waiting. Try again soon.")
-        self.admitted += 1
-        try:
-            yield
-        finally:
-            self.admitted -= 1
-            if not self.admitted:
-                self._none_admitted.set()
+        return self.admitted
 
     async def start(self) -> None:
         """A first start is not retried: whoever asked for it is still there to be told."""
@@ -123,10 +137,9 @@ class Fleet:
     async def drain(self, seconds: float) -> None:
         """Admit no more requests, and give the open ones this long to finish."""
         self.is_closed = True
-        self._none_admitted.clear()
-        if self.admitted:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._none_admitted.wait(), seconds)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self.admitted.until_none()
         crews = [model.crew for model in self._everyone if model.crew and model.is_loaded]
         await all_of(*(crew.save_prompts() for crew in crews))
 

@@ -9,23 +9,23 @@ from llamasup.events import Event, Level, Notice, WorkerLine
 
 KEPT_NOTICES = 500
 KEPT_WORKER_LINES = 2000  # apart, since a few busy seconds would push every notice out
+_QUOTES_PROMPTS = Level.DEBUG
 
 Entry = tuple[int, float, Notice | WorkerLine]  # its number, and when it came
 
 
 class Journal:
-    """A `Listener`."""
-
     def __init__(self) -> None:
         self._numbers = itertools.count(1)
         self._notices: deque[Entry] = deque(maxlen=KEPT_NOTICES)
         self._worker_lines: deque[Entry] = deque(maxlen=KEPT_WORKER_LINES)
 
-    def __call__(self, event: Event) -> None:
-        # A worker's debugging lines quote prompts.
-        if isinstance(event, Notice | WorkerLine) and event.level < Level.DEBUG:
-            kept = self._notices if isinstance(event, Notice) else self._worker_lines
-            kept.append((next(self._numbers), time.time(), event))
+    def record(self, event: Event) -> None:
+        if isinstance(event, WorkerLine):
+            if event.level < _QUOTES_PROMPTS:
+                self._worker_lines.append((next(self._numbers), time.time(), event))
+        elif isinstance(event, Notice) and event.level < Level.DEBUG:
+            self._notices.append((next(self._numbers), time.time(), event))
 
     def entries(self, after: int, model: str | None) -> list[Entry]:
         return [

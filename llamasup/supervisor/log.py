@@ -22,9 +22,9 @@ _QUOTING = re.compile(
     r"|task id = \d+, error: Failed to parse input|grammar sampler for grammar:"
     r"|error parsing grammar:"
 )
-_PREFIX = re.compile(r"\d+\.\d\d\.\d{3}\.\d{3} ([DIWE]) ")
+_LINE = re.compile(r"^(?:\d+\.\d\d\.\d{3}\.\d{3} ([DIWE]) )?(.*)", re.MULTILINE)
 _COLOUR = re.compile(r"\033\[[\d;]*m")
-_LEVELS = {"D": Level.DEBUG, "I": Level.INFO, "W": Level.WARNING, "E": Level.ERROR}
+_LEVELS = {"D": Level.DEBUG, "": Level.INFO, "W": Level.WARNING, "E": Level.ERROR}
 # Untrue of the list options that we repeat: their values add up.
 _FALSE_ALARM = "specified multiple times, use comma-separated values"
 # It warns of these whenever a prompt was cached whole.
@@ -60,8 +60,8 @@ class WorkerLog(asyncio.Protocol):
         self._on_output()
         *lines, partial = (self._partial + data).split(b"\n")
         self._partial = partial[:LINE_BYTES]
-        for line in lines:
-            self._record(line[:LINE_BYTES])
+        if lines:
+            self._read(b"\n".join([line[:LINE_BYTES] for line in lines]))
         # A request makes ten lines. Waking for each would cost more than relaying the request.
         earlier, self._last_read = self._last_read, time.monotonic()
         is_a_run = self._last_read - earlier < 2 * REST_SECONDS
@@ -70,27 +70,33 @@ class WorkerLog(asyncio.Protocol):
             self._rest = asyncio.get_running_loop().call_later(REST_SECONDS, self.read_on)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._record(self._partial)
+        self._read(self._partial)
         self.ended.set()
 
-    def _record(self, raw: bytes) -> None:
-        text = raw.decode(errors="replace").rstrip()
-        if "\033" in text:
-            text = _COLOUR.sub("", text).rstrip()
-        if not text or _FALSE_ALARM in text:
-            return
+    def _read(self, raw: bytes) -> None:
+        """Whole lines. They are cleaned together, which costs less than one by one."""
+        lines = raw.decode(errors="replace")
+        if "\033" in lines:
+            lines = _COLOUR.sub("", lines)
         for secret in self._secrets:
-            text = text.replace(secret, "***")
-        level = Level.INFO
-        if prefix := _PREFIX.match(text):
-            text, level = text[prefix.end() :], _LEVELS[prefix[1]]
-        elif self._in_a_quote and not ABORT.search(text):
-            return
-        self.missed_a_peer |= "Failed to connect to " in text
+            lines = lines.replace(secret, "***")
+        self.missed_a_peer |= "Failed to connect to " in lines
+        for letter, text in _LINE.findall(lines):
+            if not (text := text.rstrip()) or _FALSE_ALARM in text:
+                continue
+            if letter == "I":
+                line, self._in_a_quote = WorkerLine(text, Level.INFO), False
+            elif letter or not self._in_a_quote or ABORT.search(text):
+                line = self._without_quotes(text, _LEVELS[letter], has_prefix=bool(letter))
+            else:
+                continue
+            self.tail.append(line)
+            self._listener(line)
+
+    def _without_quotes(self, text: str, level: Level, *, has_prefix: bool) -> WorkerLine:
         if level is Level.WARNING and _ROUTINE.search(text):
             level = Level.INFO
-        quote = None if self._verbose or (prefix and level >= Level.INFO) else _QUOTING.search(text)
+        may_quote = not (self._verbose or (has_prefix and level >= Level.INFO))
+        quote = _QUOTING.search(text) if may_quote else None
         self._in_a_quote = quote is not None
-        line = WorkerLine(f"{text[: quote.end()]} (left out)" if quote else text, level)
-        self.tail.append(line)
-        self._listener(line)
+        return WorkerLine(f"{text[: quote.end()]} (left out)" if quote else text, level)

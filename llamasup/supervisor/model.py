@@ -253,8 +253,9 @@ class Model:
         self._settle()
 
     def report(self, event: Event) -> None:
-        if isinstance(event, WorkerLine):  # ten for each request, and `replace` is slow
-            self._listener(WorkerLine(event.text, event.level, model=self.plan.name))
+        if isinstance(event, WorkerLine):  # ten for each request, so each is named in place
+            vars(event)["model"] = self.plan.name
+            self._listener(event)
             return
         if isinstance(event, Progress):
             self.progress = event.fraction
