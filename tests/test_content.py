@@ -30,12 +30,13 @@ async def test_the_fields_of_a_large_body_are_found_wherever_they_stand(seed, mo
         body = dict(chance.sample(pairs, chance.randint(3, 6)))
         style = {"indent": chance.choice([None, 1]), "ensure_ascii": chance.random() < 0.5}
         data = json.dumps(body, **style).encode()
-        monkeypatch.setattr(content, "PARSED_BYTES", chance.randrange(1, len(data) - 1))
+        monkeypatch.setattr(content, "PARSED_BYTES", chance.randrange(1, len(data) - 12))
+        monkeypatch.setattr(content, "FIELD_BYTES", 40)
         found = await content_of(data, b"")
         assert found.is_abridged
         assert list(map(found.get, DECIDING)) == list(map(body.get, DECIDING))
         # It would get a seed in place of its last character.
-        assert (await content_of(data[:-1], b"")).fields is None
+        assert (await content_of(data.rstrip(b"}\n "), b"")).fields is None
 
 
 @pytest.mark.parametrize(

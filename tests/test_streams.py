@@ -1,6 +1,7 @@
 """Tokens go around the proxy's tasks, and none of its guarantees is lost on that way."""
 
 import asyncio
+import gc
 import json
 import random
 import socket
@@ -11,16 +12,18 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
+from llamasup import Options, serve
 from llamasup.channel import Cut
 from llamasup.proxy import bypass
 from llamasup.proxy.body import Budget
 from llamasup.proxy.delivery import Delivery, Transcript
-from llamasup.proxy.exchange import COMPLETED
+from llamasup.proxy.exchange import COMPLETED, Exchange
 from llamasup.proxy.http_server import HttpServer
 from llamasup.proxy.relay import Request, relay
 from llamasup.proxy.reply import Refusal, Reply
+from llamasup.proxy.shortcuts import Shortcuts
 from llamasup.supervisor.link import Link
-from running import chat, until
+from running import MESSAGES, chat, eventually, until
 
 CHAT = "/v1/chat/completions"
 HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
@@ -123,3 +126,18 @@ def test_pipelined_answers_keep_their_order_and_their_framing(served):
     assert second.count(b'"content":" ') == 100
     assert second.endswith(b"data: [DONE]\n\n\r\n0\r\n\r\n")
     assert third.endswith(b'\r\n\r\n{"content":"b"}')
+
+
+async def test_requests_leave_no_cycles_for_the_collector_to_stall_on(tiny):
+    async with serve(Options(model=tiny, threads=1)) as server:
+        gc.collect()
+        gc.disable()
+        try:
+            for _ in range(20):
+                async with server.client.stream_chat(MESSAGES, max_tokens=3) as stream:
+                    await stream.reply()
+            await eventually(lambda: not server._service.http._state.connections)
+            left = [one for one in gc.get_objects() if type(one) in (Shortcuts, Reply, Exchange)]
+        finally:
+            gc.enable()
+    assert not left

@@ -10,8 +10,10 @@ from pydantic_core import from_json
 
 PARSED_BYTES = 1 << 20  # more at once could take tens of milliseconds
 SCAN_BYTES = 256 << 10
+FIELD_BYTES = 2048  # the most that one of the next can take
+_DECIDING = (b'"model"', b'"stream"', b'"seed"', b'"id_slot"')
 _DECIDING_FIELD = re.compile(
-    rb'"(model|stream|seed|id_slot)"\s{0,64}:\s{0,64}("[^"]{0,1024}"|[-+.\w]{1,64}(?=[\s,}]))'
+    rb'(%b)\s{0,64}:\s{0,64}("[^"]{0,1024}"|[-+.\w]{1,64}(?=[\s,}]))' % b"|".join(_DECIDING)
 )
 _MODEL_PART = re.compile(rb'(?im)^content-disposition:.*[; ]name="?model"?(;|\r?$)')
 
@@ -22,7 +24,7 @@ class Content:
         self.fields = fields
         """Its JSON object, or a form's model. If it is neither, the worker says what is wrong."""
         self.is_abridged = is_abridged
-        """Then `fields` has only the body's beginning, and those that `_DECIDING_FIELD` names."""
+        """Then `fields` has only the body's beginning, and the `_DECIDING` ones."""
 
     def get(self, name: str) -> Any:
         return self.fields.get(name) if self.fields else None
@@ -38,11 +40,15 @@ async def content_of(data: bytes, content_type: bytes) -> Content:
     except ValueError as error:
         # llama-server takes deeper nesting than this parser does.
         fields, is_abridged = {} if "recursion" in str(error) else None, True
-    if not isinstance(fields, dict):
+    # One that is cut off must not be mended by the seed that takes its last character's place.
+    is_cut = is_abridged and not data[-FIELD_BYTES:].rstrip().endswith(b"}")
+    if is_cut or not isinstance(fields, dict):
         return Content(data, None, False)
     if is_abridged:
-        deciding = await _deciding_fields(data)
-        fields = None if deciding is None else fields | deciding
+        known = list(fields)[:-1]  # the last may be cut
+        missing = [name for name in _DECIDING if from_json(name) not in known]
+        parsed = PARSED_BYTES - FIELD_BYTES if fields else 0
+        fields |= await _deciding_fields(data, await _last_mention(data, missing, parsed))
     return Content(data, fields, is_abridged)
 
 
@@ -61,11 +67,21 @@ async def _model_of_form(data: bytes, content_type: bytes) -> str | None:
     return None
 
 
-async def _deciding_fields(data: bytes) -> dict[str, Any] | None:
-    """Follows the nesting a piece at a time, with no loop over single values. None if it is cut."""
+async def _last_mention(data: bytes, names: list[bytes], after: int) -> int:
+    """About where one of these names last stands; 0 if none is after that place."""
+    for end in range(len(data), max(after, 0), -SCAN_BYTES):
+        start = max(end - SCAN_BYTES, after, 0)
+        if any(data.find(name, start, end + FIELD_BYTES) >= 0 for name in names):
+            return end
+        await asyncio.sleep(0)
+    return 0
+
+
+async def _deciding_fields(data: bytes, until: int) -> dict[str, Any]:
+    """Follows the nesting a piece at a time, with no loop over single values."""
     found, depth, in_string, start = {}, 0, False, 0
-    while start < len(data):
-        field = _DECIDING_FIELD.search(data, start + 1, start + SCAN_BYTES + 2048)
+    while start < until:
+        field = _DECIDING_FIELD.search(data, start + 1, start + SCAN_BYTES + FIELD_BYTES)
         end = field.start() if field else start + SCAN_BYTES
         piece = data[start:end]
         if (len(piece) - len(piece.rstrip(b"\\"))) % 2:  # never stop inside an escape
@@ -76,7 +92,7 @@ async def _deciding_fields(data: bytes) -> dict[str, Any] | None:
         in_string ^= len(parts) % 2 == 0
         if field and depth == 1 and not in_string:
             with contextlib.suppress(ValueError):
-                found[field[1].decode()] = from_json(field[2])
+                found[from_json(field[1])] = from_json(field[2])
         start += len(piece)
         await asyncio.sleep(0)
-    return None if depth or in_string else found
+    return found

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from starlette.types import Scope, Send
 
-from llamasup.proxy.shortcuts import shortcuts_of
+from llamasup.proxy.shortcuts import take_shortcuts
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -55,7 +55,7 @@ class Reply:
 
     def __init__(self, scope: Scope, send: Send, path: str, extra_headers: Headers) -> None:
         self._send = send
-        self.shortcuts = shortcuts_of(scope)
+        self.shortcuts = take_shortcuts(scope)
         self._path = path
         self._extra_headers = extra_headers
         # A WebSocket's handshake is refused with "websocket.http" messages.

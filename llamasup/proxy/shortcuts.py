@@ -73,5 +73,6 @@ class Shortcuts:
         return True
 
 
-def shortcuts_of(scope: Scope) -> Shortcuts | None:
-    return scope.get("state", {}).get(SHORTCUTS) if scope["type"] == "http" else None
+def take_shortcuts(scope: Scope) -> Shortcuts | None:
+    """Left in the scope, they would make a cycle, and collecting those stalls every request."""
+    return scope.get("state", {}).pop(SHORTCUTS, None) if scope["type"] == "http" else None

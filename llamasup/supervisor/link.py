@@ -15,7 +15,7 @@ from llamasup.channel import Channel, NotSent, request_head
 
 IDLE_SECONDS = 1  # llama-server closes a connection after five
 MAX_IDLE = 8
-RETRY_SECONDS = 0.002  # it grows to the next
+RETRY_SECONDS = 0.001  # it grows to the next
 LONGEST_RETRY_SECONDS = 0.05
 # macOS refuses a connection to a full backlog just as one to a closed socket.
 DEAF_SECONDS = 1 if sys.platform == "linux" else 30

@@ -44,14 +44,14 @@ class WorkerLog(asyncio.Protocol):
         self._partial = b""
         self._in_a_quote = False
         self._last_read = 0.0
+        self._may_rest = True
         self._pipe: asyncio.ReadTransport | None = None
         self._rest: asyncio.TimerHandle | None = None
 
-    def read_on(self) -> None:
-        if self._rest and self._pipe and not self._pipe.is_closing():
-            self._rest.cancel()
-            self._pipe.resume_reading()
-        self._rest = None
+    def read_to_the_end(self) -> None:
+        """With no more rests, since the next worker's start may be waiting for that."""
+        self._may_rest = False
+        self._read_on()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._pipe = cast(asyncio.ReadTransport, transport)
@@ -65,13 +65,19 @@ class WorkerLog(asyncio.Protocol):
         # A request makes ten lines. Waking for each would cost more than relaying the request.
         earlier, self._last_read = self._last_read, time.monotonic()
         is_a_run = self._last_read - earlier < 2 * REST_SECONDS
-        if self._pipe and is_a_run and len(data) < BUSY_BYTES:
+        if self._pipe and self._may_rest and is_a_run and len(data) < BUSY_BYTES:
             self._pipe.pause_reading()
-            self._rest = asyncio.get_running_loop().call_later(REST_SECONDS, self.read_on)
+            self._rest = asyncio.get_running_loop().call_later(REST_SECONDS, self._read_on)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._read(self._partial)
         self.ended.set()
+
+    def _read_on(self) -> None:
+        if self._rest and self._pipe and not self._pipe.is_closing():
+            self._rest.cancel()
+            self._pipe.resume_reading()
+        self._rest = None
 
     def _read(self, raw: bytes) -> None:
         """Whole lines. They are cleaned together, which costs less than one by one."""

@@ -211,7 +211,7 @@ class Worker:
 
     def _note_exit(self) -> None:
         self._exited.set()
-        self._log.read_on()
+        self._log.read_to_the_end()
         self._ended.set()
         self.link.refuse_more()  # answers that it finished may still be on their way
 

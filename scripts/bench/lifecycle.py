@@ -45,8 +45,8 @@ def swaps(bench: Bench) -> Table:
     def measure(front: Front) -> dict[str, float]:
         row = {}
         for name in ("tiny", "SmolLM2"):
-            seconds = wire.ask_each(front.port, [one_token(f"{name}{end}") for end in "121"])
-            row[name] = sum(seconds[1:]) / 2 * 1e3
+            seconds = wire.ask_each(front.port, [one_token(f"{name}{end}") for end in "12121"])
+            row[name] = sum(seconds[1:]) / 4 * 1e3
         return row
 
     files = {"tiny": bench.tiny, "SmolLM2": bench.real}

@@ -1,6 +1,7 @@
 """llamasup under ten times the load."""
 
 import contextlib
+import gc
 import multiprocessing
 import operator
 import time
@@ -76,6 +77,7 @@ def _watching_health(port: wire.Port) -> Iterator[list[float]]:
 
 
 def _watch(port: wire.Port, pipe: Connection) -> None:
+    gc.disable()  # a pause of our own would count as the server's
     connection, health = wire.Connection(port), wire.request("/health")
     slowest = connection.ask(health)
     pipe.send(None)
