@@ -35,7 +35,6 @@ if TYPE_CHECKING:
     from llamasup.client.parameters import ChatParameters, CompletionParameters, image
     from llamasup.client.replies import ChatReply, Completion, Message, ToolCall
     from llamasup.client.stream import Stream
-    from llamasup.config.config import Config
     from llamasup.options.generated import (
         CacheType,
         DraftSampling,
@@ -56,6 +55,7 @@ if TYPE_CHECKING:
     from llamasup.options.model import Options
     from llamasup.options.readers import LogitBias, ScaledFile
     from llamasup.server import Server, serve
+    from llamasup.spec.config.config import Config
 
 __all__ = [
     "BuildError",
@@ -116,7 +116,7 @@ __all__ = [
 # Where the rest is, with the lightest first.
 _PARTS = (
     *("client.replies", "client.parameters", "client.client"),
-    *("options.readers", "options.generated", "options.model", "config.config", "server"),
+    *("options.readers", "options.generated", "options.model", "spec.config.config", "server"),
 )
 
 if not TYPE_CHECKING:  # or a type checker would accept any name

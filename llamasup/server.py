@@ -13,13 +13,8 @@ from typing import Any, NoReturn
 from starlette.types import ASGIApp
 
 from llamasup.binary.locate import describe, obtain_server
-from llamasup.checks.access import Access
-from llamasup.checks.plan import make_plan
 from llamasup.client.client import Client
 from llamasup.client.replies import Changes
-from llamasup.config.config import Config, read_config
-from llamasup.config.plan import FleetPlan, fleet_of_one, plan_fleet
-from llamasup.config.tables import Values
 from llamasup.errors import InputError, ServerError
 from llamasup.events import Event, Level, Listener, Notice, log_event
 from llamasup.options.model import Options, flag_name
@@ -27,7 +22,12 @@ from llamasup.options.readers import HUB_PREFIX
 from llamasup.options.roles import PROXY
 from llamasup.options.settings import Settings, read_settings
 from llamasup.service import Planner, Service, serving
-from llamasup.tasks import all_of, in_thread
+from llamasup.spec.access import Access
+from llamasup.spec.config.config import Config, read_config
+from llamasup.spec.config.tables import Values
+from llamasup.spec.fleet import FleetSpec, fleet_of_one, plan_fleet
+from llamasup.spec.worker import make_spec
+from llamasup.system.tasks import all_of, in_thread
 
 LAST_ERRORS_SECONDS = 1  # for the client to read why its requests were cut
 
@@ -57,7 +57,7 @@ class Server:
         """
         options = options and _as_options(options)
         if isinstance(options, Options):
-            options = _with_the_proxy_as_it_is(options, self._service.fleet.plan.options)
+            options = _with_the_proxy_as_it_is(options, self._service.fleet.spec.options)
         planner = None if options is None else _planner(options, self._settings)
         changes = await self._service.reload(
             dry_run, planner, restart_all=isinstance(options, Options)
@@ -105,14 +105,14 @@ async def serve(
             "on_event is never awaited. Make it a plain function; it may start a task."
         )
     planner, listener = _planner(_as_options(options), settings), _listener(on_event)
-    plan = await in_thread(planner, listener)
-    async with contextlib.AsyncExitStack() as at_last, serving(plan, planner, listener) as service:
+    spec = await in_thread(planner, listener)
+    async with contextlib.AsyncExitStack() as at_last, serving(spec, planner, listener) as service:
         client = _client_of(service)
         at_last.push_async_callback(client.aclose, wait=LAST_ERRORS_SECONDS)
         reporting = asyncio.create_task(_report_giving_up(service))
         try:
             yield Server(service, settings, client)
-            seconds = service.fleet.plan.settings.drain_timeout
+            seconds = service.fleet.spec.settings.drain_timeout
             await all_of(service.fleet.drain(seconds), client.aclose(wait=seconds))
         finally:
             reporting.cancel()
@@ -127,15 +127,15 @@ def _as_options(source: Source) -> Source:
 
 
 def _planner(source: Source, settings: dict[str, Any]) -> Planner:
-    def plan(listener: Listener) -> FleetPlan:
+    def spec(listener: Listener) -> FleetSpec:
         if isinstance(source, Options):
             own = Settings(**settings)
             binary = describe(obtain_server(own.server, listener))
             return fleet_of_one(
-                make_plan(source.replace(port=source.port or 0), binary, own, listener)
+                make_spec(source.replace(port=source.port or 0), binary, own, listener)
             )
-        reading = read_config(where, Values(settings=settings), Values(options={"port": 0}))
-        return plan_fleet(reading, listener)
+        config = read_config(where, Values(settings=settings), Values(options={"port": 0}))
+        return plan_fleet(config, listener)
 
     if isinstance(source, Config):
         where = source.source
@@ -143,7 +143,7 @@ def _planner(source: Source, settings: dict[str, Any]) -> Planner:
         where = Path(os.path.expanduser(source)).absolute()
     elif not isinstance(source, Options):
         raise InputError(f"A {type(source).__name__} cannot be served. Give Options or a Config.")
-    return plan
+    return spec
 
 
 def _listener(on_event: Listener | None) -> Listener:
@@ -159,10 +159,10 @@ def _listener(on_event: Listener | None) -> Listener:
 
 
 def _client_of(service: Service) -> Client:
-    access = service.fleet.plan.access
+    access = service.fleet.spec.access
     return Client(
         service.url,
-        api_key=lambda: next(iter(service.fleet.plan.access.keys), None),
+        api_key=lambda: next(iter(service.fleet.spec.access.keys), None),
         socket=access.hosts[0] if access.hosts[0].endswith(".sock") else None,
         verify=False,  # the port is our own, and its certificate is for the names that others use
     )

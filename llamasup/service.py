@@ -6,8 +6,6 @@ import dataclasses
 import socket
 from collections.abc import AsyncIterator, Callable, Sequence
 
-from llamasup.checks.access import Access
-from llamasup.config.plan import FleetPlan
 from llamasup.errors import InputError, LlamasupError
 from llamasup.events import Event, Level, Listener, Notice
 from llamasup.options import roles
@@ -18,26 +16,28 @@ from llamasup.proxy.body import Budget
 from llamasup.proxy.http_server import HttpServer
 from llamasup.proxy.metrics import Metrics
 from llamasup.proxy.sockets import listening, listening_privately
+from llamasup.spec.access import Access
+from llamasup.spec.fleet import FleetSpec
 from llamasup.supervisor.fleet import Changes, Fleet
 from llamasup.supervisor.journal import Journal
-from llamasup.tasks import in_thread, to_the_end
+from llamasup.system.tasks import in_thread, to_the_end
 
-Planner = Callable[[Listener], FleetPlan]  # it blocks, and raises for every fault
+Planner = Callable[[Listener], FleetSpec]  # it blocks, and raises for every fault
 
 # They are in use from the start: as sockets, as a TLS context, or as the log.
 _FIXED = roles.LOG | {"host", "port", "reuse_port", "api_prefix", "ssl_key_file", "ssl_cert_file"}
 
 
 class Service:
-    def __init__(self, plan: FleetPlan, planner: Planner, listener: Listener) -> None:
+    def __init__(self, spec: FleetSpec, planner: Planner, listener: Listener) -> None:
         self.url = ""
         self._planner = planner
         self._journal, self._metrics, self._budget = Journal(), Metrics(), Budget()
         self._listener = listener
         self._reloading = asyncio.Lock()
-        self.fleet = Fleet(plan, self.tell)
+        self.fleet = Fleet(spec, self.tell)
         self._admin = Admin(self.fleet, self._journal, self._metrics, self.reload)
-        self.http = HttpServer(self.app(), plan.access.tls)
+        self.http = HttpServer(self.app(), spec.access.tls)
 
     def tell(self, event: Event) -> None:
         self._listener(event)
@@ -55,11 +55,11 @@ class Service:
         async with self._reloading:
             try:
                 planner = planner or self._planner
-                plan = await in_thread(planner, self.tell)
-                _refuse_changes_that_need_a_restart(self.fleet.plan, plan)
-                changes = self.fleet.changes(plan, restart_all=restart_all)
+                spec = await in_thread(planner, self.tell)
+                _refuse_changes_that_need_a_restart(self.fleet.spec, spec)
+                changes = self.fleet.changes(spec, restart_all=restart_all)
                 if not dry_run:
-                    await self.fleet.reload(plan, changes)
+                    await self.fleet.reload(spec, changes)
                     self._planner = planner
                     self.tell(Notice(f"Reloaded: {changes}"))
             except LlamasupError as error:
@@ -71,16 +71,16 @@ class Service:
 
 @contextlib.asynccontextmanager
 async def serving(
-    plan: FleetPlan, planner: Planner, listener: Listener, inherited: Sequence[socket.socket] = ()
+    spec: FleetSpec, planner: Planner, listener: Listener, inherited: Sequence[socket.socket] = ()
 ) -> AsyncIterator[Service]:
     """Ready on entry, and with every worker reaped on every way out."""
-    service = Service(plan, planner, listener)
+    service = Service(spec, planner, listener)
     stack = contextlib.AsyncExitStack()
     try:
-        sockets = inherited or stack.enter_context(listening(plan.access))
-        service.url = _url(plan.access, sockets[0])
+        sockets = inherited or stack.enter_context(listening(spec.access))
+        service.url = _url(spec.access, sockets[0])
         servers = {service.http: sockets}
-        if path := plan.settings.control_socket:
+        if path := spec.settings.control_socket:
             control = HttpServer(service.app(_for_its_owner), tls=None)
             servers[control] = [stack.enter_context(listening_privately(path))]
         for server in servers:
@@ -99,7 +99,7 @@ def _for_its_owner(access: Access) -> Access:
     return dataclasses.replace(access, keys=(), prefix="")
 
 
-def _refuse_changes_that_need_a_restart(old: FleetPlan, new: FleetPlan) -> None:
+def _refuse_changes_that_need_a_restart(old: FleetSpec, new: FleetSpec) -> None:
     names = sorted(
         name for name in _FIXED if getattr(old.options, name) != getattr(new.options, name)
     )

@@ -22,8 +22,8 @@ from llamasup.binary.toolchain import BYTES_PER_JOB, find_toolchain, job_count
 from llamasup.cli.common import reporting
 from llamasup.errors import BuildError, InputError
 from llamasup.events import Level, Listener, Notice
-from llamasup.folders import cache_folder, exclusive
-from llamasup.tools import ToolError
+from llamasup.system.folders import cache_folder, exclusive
+from llamasup.system.tools import ToolError
 
 # What `git bisect run` makes of an exit status.
 GOOD, BAD, SKIP = 0, 1, 125

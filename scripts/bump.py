@@ -24,7 +24,7 @@ from llamasup.cli.common import reporting
 from llamasup.errors import BuildError, InputError
 from llamasup.events import Level, Listener, Notice
 from llamasup.options.diff import diff
-from llamasup.tools import ToolError
+from llamasup.system.tools import ToolError
 from source_changes import compare
 from tiny_model import write_tiny_model
 

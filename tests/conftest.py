@@ -12,9 +12,9 @@ from llamasup.binary.build import BuildRequest, build
 from llamasup.binary.locate import describe
 from llamasup.binary.pin import load_pin
 from llamasup.binary.source import prepare_source
-from llamasup.checks.plan import plan_command
 from llamasup.cli.console import Console
 from llamasup.errors import InputError
+from llamasup.spec.worker import plan_command
 from other_servers import BUILDS, PIN, older_server
 from running import Running
 from tiny_model import write_tiny_model

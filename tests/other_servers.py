@@ -3,7 +3,7 @@
 import shutil
 import subprocess
 
-from llamasup.folders import cache_folder, exclusive
+from llamasup.system.folders import cache_folder, exclusive
 from prerequisites import require
 
 BUILDS = ("b5649", "b6191", "b6441", "b6999", "b7423", "b8224", "b9222")

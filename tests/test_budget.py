@@ -6,9 +6,9 @@ import random
 import pytest
 
 from llamasup.binary.probe import Device
-from llamasup.checks.budget import Budget, Resident, total
-from llamasup.checks.devices import Placement
-from llamasup.checks.needs import DEFAULT_CACHE_RAM, Memory, estimated_needs
+from llamasup.spec.budget import Budget, Resident, total
+from llamasup.spec.devices import Placement
+from llamasup.spec.needs import DEFAULT_CACHE_RAM, Memory, estimated_needs
 
 
 def resident(name, last_used, *, busy=False, draining=False, pinned=False, **holds):

@@ -13,7 +13,6 @@ from pathlib import Path
 
 import pytest
 
-from llamasup import machine
 from llamasup.binary import toolchain
 from llamasup.binary.backend import Backend
 from llamasup.binary.build import BuildRequest, build, default_build, make_default
@@ -22,6 +21,7 @@ from llamasup.binary.pin import Mirror
 from llamasup.binary.source import prepare_source
 from llamasup.errors import BuildError, InputError
 from llamasup.events import Progress
+from llamasup.system import machine
 from mini_upstream import git, make_upstream, write_patch
 from running import until
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 import llamasup
-from llamasup.config.command import plan_serve_command
-from llamasup.config.config import read_config
 from llamasup.options.readers import duration
+from llamasup.spec.config.command import plan_serve_command
+from llamasup.spec.config.config import read_config
 from running import llamasup as command
 from tiny_model import write_tiny_adapter, write_tiny_model, write_tiny_projector
 

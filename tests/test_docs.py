@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from llamasup.config.command import plan_serve_command
+from llamasup.spec.config.command import plan_serve_command
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -9,8 +9,9 @@ import psutil
 import pytest
 
 import llamasup
-from llamasup import State, machine
+from llamasup import State
 from llamasup.supervisor import model as models
+from llamasup.system import machine
 from running import MESSAGES, eventually, workers
 from tiny_model import write_tiny_adapter, write_tiny_model
 

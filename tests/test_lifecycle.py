@@ -178,7 +178,7 @@ def test_no_worker_outlives_a_sigkill(launch, tiny, frozen):
 def test_a_forked_host_does_not_keep_a_grandchild_alive():
     script = """
 import os, signal, sys
-from llamasup.process import GuardedProcess
+from llamasup.system.process import GuardedProcess
 process = GuardedProcess(["sh", "-c", "sleep 100 & echo $!; wait"], os.environ)
 print(process.output.readline().decode(), end="", flush=True)
 if os.fork() == 0:

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import pytest
 
-from llamasup.checks.plan import make_plan
 from llamasup.errors import InputError
 from llamasup.options.flags import long_name, parse_help
 from llamasup.options.model import Options
 from llamasup.options.roles import refusal as refused_for
 from llamasup.options.settings import Settings
 from llamasup.options.words import parse_words
+from llamasup.spec.worker import make_spec
 from running import chat, llamasup
 from tiny_model import TOOL_CALL, TOOL_CALL_ID, write_tiny_adapter, write_tiny_model
 
@@ -39,7 +39,7 @@ def parser_says(binary, *words):
 
 def planned(binary, *words):
     line = parse_words([str(word) for word in words], binary.flags)
-    return make_plan(line.options, binary, line.settings, print, line.faults).argv[3:]
+    return make_spec(line.options, binary, line.settings, print, line.faults).argv[3:]
 
 
 @pytest.fixture
@@ -186,10 +186,10 @@ def test_what_a_binary_cannot_express_is_refused(binaries, tiny, build, written,
 
 def test_a_dropped_option_works_through_extra(binaries, tiny):
     options = Options(model=tiny, extra={"mmap": False, "--defrag-thold": 0.1})
-    argv = make_plan(options, binaries("b7423"), Settings(), print).argv
+    argv = make_spec(options, binaries("b7423"), Settings(), print).argv
     assert argv[3:] == ("--no-mmap", "--defrag-thold", "0.1")
     with pytest.raises(InputError, match="--load-mode"):
-        make_plan(options, binaries("pin"), Settings(), print)
+        make_spec(options, binaries("pin"), Settings(), print)
 
 
 def test_each_difference_from_the_request_is_a_warning(binaries, launch, tiny):

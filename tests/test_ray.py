@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from llamasup.config.config import read_config
 from llamasup.errors import InputError
-from llamasup.ray.demands import demands_of
+from llamasup.integrations.ray.demands import demands_of
+from llamasup.spec.config.config import read_config
 from prerequisites import require
 from ray_cluster import without_a_network
 

@@ -7,8 +7,8 @@ import httpx
 import pytest
 
 import llamasup
-from llamasup import machine
 from llamasup.supervisor import model as models
+from llamasup.system import machine
 from running import chat, workers
 from tiny_model import write_tiny_model
 

@@ -19,7 +19,7 @@ from llamasup.binary.toolchain import BYTES_PER_JOB, find_toolchain, job_count
 from llamasup.binary.verify import differences, gather_evidence
 from llamasup.errors import BuildError, InputError
 from llamasup.events import Level, Listener, Notice
-from llamasup.folders import exclusive
+from llamasup.system.folders import exclusive
 
 BINARY_NAME = "llama-server"
 RPC_SERVER_NAME = "ggml-rpc-server"

@@ -10,7 +10,7 @@ from llamasup.binary.pin import VENDOR_BUILD
 from llamasup.binary.toolchain import Toolchain
 from llamasup.errors import BuildError, InputError
 from llamasup.events import Level, Listener, Notice, Progress
-from llamasup.tools import ToolError, run_tool
+from llamasup.system.tools import ToolError, run_tool
 
 TUNING = VENDOR_BUILD / "tuning.cmake"
 

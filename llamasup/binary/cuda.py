@@ -11,7 +11,7 @@ from pathlib import Path
 from llamasup.binary.backend import NVIDIA_SMI_SECONDS, has_nvidia_gpu
 from llamasup.binary.recipe import is_on
 from llamasup.errors import BuildError, InputError
-from llamasup.tools import ToolError, run_tool
+from llamasup.system.tools import ToolError, run_tool
 
 # By file, the part of the toolkit that has it.
 _HEADERS = {

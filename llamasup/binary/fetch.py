@@ -11,7 +11,7 @@ from llamasup.binary.git import NOT_SOURCE, git
 from llamasup.binary.pin import Mirror, Pin
 from llamasup.errors import BuildError, InputError
 from llamasup.events import Level, Listener, Notice
-from llamasup.tools import ToolError, helper_environment, pip
+from llamasup.system.tools import ToolError, helper_environment, pip
 
 STALL_SECONDS = 60
 # Where the tree lies in a checkout, in a release archive and in the mirror.

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from llamasup.binary.toolchain import program_version
-from llamasup.tools import run_tool
+from llamasup.system.tools import run_tool
 
 # Left behind by git, Python and the Finder; no part of any source.
 NOT_SOURCE = frozenset({".git", "__pycache__", ".DS_Store"})

@@ -6,7 +6,7 @@ import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 
-from llamasup.folders import cache_folder
+from llamasup.system.folders import cache_folder
 
 _PACKAGE = Path(__file__).parent.parent
 # A wheel carries vendor-build/ inside the package; a checkout has it alongside.

@@ -10,8 +10,8 @@ from llamasup.binary.git import git, tree_hash
 from llamasup.binary.pin import Pin
 from llamasup.errors import BuildError, InputError
 from llamasup.events import Level, Listener, Notice
-from llamasup.folders import exclusive
-from llamasup.tools import ToolError
+from llamasup.system.folders import exclusive
+from llamasup.system.tools import ToolError
 
 STAMP_FORMAT = 1
 

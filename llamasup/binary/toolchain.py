@@ -8,11 +8,11 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from llamasup import machine
 from llamasup.binary.backend import Backend
 from llamasup.errors import BuildError
 from llamasup.events import Listener
-from llamasup.tools import ToolError, helper_environment, run_tool
+from llamasup.system import machine
+from llamasup.system.tools import ToolError, helper_environment, run_tool
 
 OLDEST_CMAKE = (3, 18)  # what upstream's CUDA backend asks for
 BYTES_PER_JOB = {Backend.CPU: 2 << 30, Backend.METAL: 2 << 30, Backend.CUDA: 4 << 30}

@@ -14,7 +14,7 @@ from llamasup.cli.launch_command import CheckCommand, LaunchCommand, ServeComman
 from llamasup.events import Level, Notice
 
 if TYPE_CHECKING:
-    from llamasup.config.plan import FleetPlan
+    pass
 
 app = typer.Typer(
     help="Run llama.cpp's llama-server so that what you asked for is what runs.",
@@ -50,9 +50,9 @@ def _root(
 def run(context: typer.Context) -> None:
     """Serve one model."""
     with reporting(when_stopped=0) as console:
-        from llamasup.checks.plan import plan_command
         from llamasup.cli.foreground import serve_until_stopped
-        from llamasup.config.plan import fleet_of_one
+        from llamasup.spec.fleet import fleet_of_one
+        from llamasup.spec.worker import plan_command
 
         serve_until_stopped(lambda tell: fleet_of_one(plan_command(context.args, tell)), console)
 
@@ -63,7 +63,7 @@ def serve(context: typer.Context) -> None:
     signal.signal(signal.SIGHUP, lambda *_: None)  # it means a reload, and nothing is read yet
     with reporting(when_stopped=0) as console:
         from llamasup.cli.foreground import serve_until_stopped
-        from llamasup.config.command import plan_serve_command
+        from llamasup.spec.config.command import plan_serve_command
 
         console.names_models = True
         serve_until_stopped(lambda tell: plan_serve_command(context.args, tell), console)
@@ -73,33 +73,33 @@ def serve(context: typer.Context) -> None:
 def check(context: typer.Context) -> None:
     """Check what `run` or `serve` would, launch nothing, and print the command."""
     with reporting() as console:
-        from llamasup.checks.plan import plan_command
-        from llamasup.config.command import names_a_config, plan_serve_command
-        from llamasup.config.plan import fleet_of_one, memory_warnings
+        from llamasup.spec.config.command import names_a_config, plan_serve_command
+        from llamasup.spec.fleet import fleet_of_one, memory_warnings
+        from llamasup.spec.worker import plan_command
 
         console.names_models = names_a_config(context.args)
         if console.names_models:
-            plan = plan_serve_command(context.args, console)
+            spec = plan_serve_command(context.args, console)
         else:
-            plan = fleet_of_one(plan_command(context.args, console))
-        for warning in memory_warnings(plan, plan.capacity()):
+            spec = fleet_of_one(plan_command(context.args, console))
+        for warning in memory_warnings(spec, spec.capacity()):
             console(warning)
-        typer.echo(_commands(plan))
+        typer.echo(_commands(spec))
 
 
-def _commands(plan: "FleetPlan") -> str:
+def _commands(spec: "FleetSpec") -> str:
     described = {
         model.name: {"argv": model.replicas[0].argv, "env": [one.env for one in model.replicas]}
-        for model in plan.models
+        for model in spec.models
     }
-    if plan.is_single:
-        argv = plan.models[0].replicas[0].argv
-        return json.dumps({"argv": argv}) if plan.settings.json else shell_line({}, argv)
-    if plan.settings.json:
+    if spec.is_single:
+        argv = spec.models[0].replicas[0].argv
+        return json.dumps({"argv": argv}) if spec.settings.json else shell_line({}, argv)
+    if spec.settings.json:
         return json.dumps({"models": described})
     return "\n".join(
         line
-        for model in plan.models
+        for model in spec.models
         for line in (f"# {model.name}", *(shell_line(one.env, one.argv) for one in model.replicas))
     )
 
@@ -113,7 +113,7 @@ def import_config(
 ) -> None:
     """Write a llamasup.toml from another program's config."""
     with reporting() as console:
-        from llamasup.importing.convert import convert, write_new
+        from llamasup.integrations.importers.convert import convert, write_new
 
         text, left_out = convert(file)
         if str(output) == "-":

@@ -14,14 +14,14 @@ from collections.abc import Iterator
 
 import uvloop
 
-from llamasup.checks.kinds import Kind
 from llamasup.cli.console import Console
-from llamasup.config.plan import FleetPlan
 from llamasup.errors import InputError, LlamasupError
 from llamasup.events import Event, Level, Listener, Notice, WorkerLine
+from llamasup.integrations.systemd.notify import Notifier, inherited_sockets, refuse_waiting_clients
 from llamasup.service import Planner, Service, serving
-from llamasup.systemd.notify import Notifier, inherited_sockets, refuse_waiting_clients
-from llamasup.tasks import Background, first_of
+from llamasup.spec.fleet import FleetSpec
+from llamasup.spec.kinds import Kind
+from llamasup.system.tasks import Background, first_of
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 OPEN_FILES = 8192  # each request takes two, and macOS starts us with 256
@@ -53,12 +53,12 @@ def serve_until_stopped(planner: Planner, console: Console) -> None:
             notifier(event)
 
     try:
-        plan = planner(listener)
-        console.configure(plan.options)
+        spec = planner(listener)
+        console.configure(spec.options)
         logging.getLogger().addHandler(_ToConsole(console))
         _allow_open_files()
         with contextlib.suppress(asyncio.CancelledError):  # a stop during the load, or a second one
-            uvloop.run(_serve(plan, planner, listener, inherited, console, notifier))
+            uvloop.run(_serve(spec, planner, listener, inherited, console, notifier))
     except LlamasupError as error:
         notifier.failed(str(error))
         if isinstance(error, InputError):
@@ -74,7 +74,7 @@ def _allow_open_files() -> None:
 
 
 async def _serve(
-    plan: FleetPlan,
+    spec: FleetSpec,
     planner: Planner,
     listener: Listener,
     inherited: list[socket.socket],
@@ -84,10 +84,10 @@ async def _serve(
     chores = Background(lambda error: console(Notice(repr(error), Level.ERROR)))
     chores.start(notifier.feed_watchdog())
     hung_up = asyncio.Event()
-    if not plan.is_single:  # `run` ends with its terminal, as a foreground command does
+    if not spec.is_single:  # `run` ends with its terminal, as a foreground command does
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hung_up.set)
     with _signals_cancel_this_task() as task:
-        async with serving(plan, planner, listener, inherited) as service:
+        async with serving(spec, planner, listener, inherited) as service:
             fleet = service.fleet
             console.result(_announcement(service))
             notifier.ready(service.url)
@@ -99,7 +99,7 @@ async def _serve(
             notifier.stopping()
             if inherited:  # systemd keeps them open, and their clients waiting, for the next start
                 await service.http.hand_over()
-            seconds = fleet.plan.settings.drain_timeout
+            seconds = fleet.spec.settings.drain_timeout
             if running := fleet.admitted.count:
                 waiting = f"Finishing {running} running request(s), for up to {seconds:g} s"
                 console(Notice(f"{waiting}; Ctrl-C again stops at once"))
@@ -128,21 +128,21 @@ def _signals_cancel_this_task() -> Iterator[asyncio.Task[object]]:
 
 
 def _announcement(service: Service) -> str:
-    url, plan = service.url, service.fleet.plan
-    first = min(plan.models, key=lambda model: model.kind is not Kind.CHAT)
+    url, spec = service.url, service.fleet.spec
+    first = min(spec.models, key=lambda model: model.kind is not Kind.CHAT)
     route, body = _EXAMPLES[first.kind]
     facts: dict[str, object]
-    if plan.is_single:
+    if spec.is_single:
         facts = {"device": (device := service.fleet.only.workers[0].device)}
         lines = [f"Device: {device}"]
     else:
         facts, body = {"models": list(service.fleet.models)}, {"model": first.name, **body}
         lines = [f"Models: {', '.join(service.fleet.models)}", f"Status page: {url}/llamasup/"]
-    if plan.settings.json:
+    if spec.settings.json:
         return json.dumps({"url": url, **facts})
     command = ["curl", f"{url}/v1/{route}", "-d", json.dumps(body)]
-    if plan.access.hosts[0].endswith(".sock"):
-        command += ["--unix-socket", plan.access.hosts[0]]
+    if spec.access.hosts[0].endswith(".sock"):
+        command += ["--unix-socket", spec.access.hosts[0]]
     stand_in = "$LLAMA_API_KEY" if "LLAMA_API_KEY" in os.environ else "YOUR_KEY"
-    key = f' -H "Authorization: Bearer {stand_in}"' if plan.access.keys else ""
+    key = f' -H "Authorization: Bearer {stand_in}"' if spec.access.keys else ""
     return "\n".join([f"Serving at {url}", *lines, f"Try: {shlex.join(command)}{key}"])

@@ -85,7 +85,7 @@ def inspect(
 def doctor(server: ServerPath = None, as_json: AsJson = False) -> None:
     """Examine this machine and its llama-server."""
     with reporting():
-        from llamasup.checks.doctor import Severity, examine
+        from llamasup.spec.doctor import Severity, examine
 
         findings = examine(server)
     if as_json:

@@ -26,7 +26,7 @@ def rpc_worker(
 ) -> None:
     """Lend this machine's devices to a llamasup elsewhere, which names it in --rpc."""
     with reporting(when_stopped=0) as console:
-        from llamasup.rpc_worker import RpcRequest, keep_running
+        from llamasup.integrations.rpc_worker import RpcRequest, keep_running
 
         devices = [name.strip() for name in device.split(",") if name.strip()]
         request = RpcRequest(host, port, threads, devices, cache, allow_cpu, server)

@@ -40,7 +40,7 @@ def install(
     """Check the config, write the unit `llamasup`, and reload systemd."""
     with reporting() as console:
         from llamasup.events import Notice
-        from llamasup.systemd import install as units
+        from llamasup.integrations.systemd import install as units
 
         folder = units.unit_folder(user)
         made = units.make_units(
@@ -65,7 +65,7 @@ def print_units(
 ) -> None:
     """Check the config, and print what `install` would write."""
     with reporting() as console:
-        from llamasup.systemd.install import UnitRequest, make_units
+        from llamasup.integrations.systemd.install import UnitRequest, make_units
 
         made = make_units(UnitRequest(config, user, socket, key_file, run_as, host, port), console)
         typer.echo("\n".join(made.values()), nl=False)
@@ -78,7 +78,7 @@ def uninstall(
 ) -> None:
     """Stop the service, and remove its units. Configs, models and builds stay."""
     with reporting():
-        from llamasup.systemd import install as units
+        from llamasup.integrations.systemd import install as units
 
         removed = units.uninstall(units.unit_folder(user), for_user=user)
         typer.echo("\n".join(f"Removed {path}" for path in removed) or "It is not installed.")

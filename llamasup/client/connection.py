@@ -19,7 +19,7 @@ from llamasup.errors import (
     UnauthorizedError,
     UnavailableError,
 )
-from llamasup.machine import is_loopback
+from llamasup.system.machine import is_loopback
 
 DEFAULT_URL = "http://127.0.0.1:8080"
 # Nothing comes while a request waits for a slot, a load or a long prompt.

@@ -9,8 +9,8 @@ from llamasup.binary.pin import Pin, load_pin
 from llamasup.binary.source import prepare_source
 from llamasup.errors import DownloadError, InputError
 from llamasup.events import Listener, Notice, Progress
-from llamasup.folders import cache_folder, exclusive
-from llamasup.tools import ToolError, helper_environment, run_tool
+from llamasup.system.folders import cache_folder, exclusive
+from llamasup.system.tools import ToolError, helper_environment, run_tool
 
 _TYPES = ("f32", "f16", "bf16", "q8_0")
 _CPU_TORCH_INDEX = "https://download.pytorch.org/whl/cpu"

@@ -7,9 +7,9 @@ import httpx
 
 from llamasup.errors import DownloadError, InputError
 from llamasup.events import Listener, Progress
-from llamasup.folders import cache_folder, exclusive
 from llamasup.models.gguf import read_header
 from llamasup.models.shards import shard_names
+from llamasup.system.folders import cache_folder, exclusive
 
 STALL_SECONDS = 60
 

@@ -66,9 +66,9 @@ class Admin:
         return self._lead_to_page if reads and path == "/" and not self._has_chat_page() else None
 
     def _has_chat_page(self) -> bool:
-        plan = self._fleet.only.plan.replicas[0]
-        has_one = plan.options.path or (not plan.binary.manifest and plan.options.ui is not False)
-        return self._fleet.plan.is_single and bool(has_one)
+        spec = self._fleet.only.spec.replicas[0]
+        has_one = spec.options.path or (not spec.binary.manifest and spec.options.ui is not False)
+        return self._fleet.spec.is_single and bool(has_one)
 
     async def _health(self, _: Request, reply: Reply) -> None:
         if reason := self._fleet.why_unhealthy:
@@ -86,7 +86,7 @@ class Admin:
 
     async def _first_load(self) -> None:
         """`run`'s model goes by its worker's name, and clients poll for it to see it ready."""
-        if self._fleet.plan.is_single and not self._fleet.only.crew:
+        if self._fleet.spec.is_single and not self._fleet.only.crew:
             with self._fleet.admit():
                 model = self._fleet.only
                 await model.until(lambda: model.state not in (State.WAITING, State.LOADING))
@@ -109,7 +109,7 @@ class Admin:
 
     async def _logs(self, request: Request, reply: Reply) -> None:
         name = request.parameter("model")
-        model = named(self._fleet, name).plan.name if name else None
+        model = named(self._fleet, name).spec.name if name else None
         after = _parameter(request, "after", readers.whole(0, 2**63), 0)
         limit = _parameter(request, "limit", readers.whole(1), KEPT_WORKER_LINES)
         entries = self._journal.entries(after, model)[-limit:]

@@ -10,7 +10,6 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from llamasup.channel import Cut, NotSent
-from llamasup.checks.access import Access
 from llamasup.events import State
 from llamasup.proxy import routes
 from llamasup.proxy.admin import Admin
@@ -24,12 +23,13 @@ from llamasup.proxy.relay import Request, relay
 from llamasup.proxy.reply import Refusal, Reply
 from llamasup.proxy.routing import model_for, named
 from llamasup.proxy.websocket import relay_websocket
+from llamasup.spec.access import Access
 from llamasup.supervisor.affinity import NO_HINT
 from llamasup.supervisor.fleet import Fleet
 from llamasup.supervisor.gate import SHUTTING_DOWN, Lease, Unavailable
 from llamasup.supervisor.model import Model
 from llamasup.supervisor.worker import Worker
-from llamasup.tasks import unless
+from llamasup.system.tasks import unless
 
 STARTS_AT_ONCE = 8  # in one turn of the event loop, so that a burst holds up no stream or probe
 CLIENT_LEFT = 499  # in the metrics, as nginx has it
@@ -51,14 +51,14 @@ class ProxyApp:
         self._budget = budget
         self._adjust = adjust
         self._starts = asyncio.Semaphore(STARTS_AT_ONCE)
-        self._guarded = fleet.plan.access
+        self._guarded = fleet.spec.access
         self._guard = Guard(adjust(self._guarded))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return  # which tells the server that we have none
-        if self._guarded is not self._fleet.plan.access:  # a reload may change the keys
-            self._guarded = self._fleet.plan.access
+        if self._guarded is not self._fleet.spec.access:  # a reload may change the keys
+            self._guarded = self._fleet.spec.access
             self._guard = Guard(self._adjust(self._guarded))
         method, headers = scope.get("method", "GET"), dict(scope["headers"])
         full_path, prefix = raw_path(scope), self._guard.access.prefix
@@ -108,7 +108,7 @@ class ProxyApp:
                 arrived = time.monotonic()
                 content = await content_of(body, headers.get(b"content-type", b""))
                 model = model_for(request, content, self._fleet)
-                name = model.plan.name
+                name = model.spec.name
                 if request.is_a_look and _a_request_would_load(model):
                     return await reply.json([])
                 _guard_slot_files(request, model)
@@ -171,13 +171,13 @@ async def _worker_of(model: Model) -> AsyncIterator[Worker]:
 
 
 def _a_request_would_load(model: Model) -> bool:
-    is_leaving = model.state in (State.DRAINING, State.UNLOADING) and not model.plan.policy.pinned
+    is_leaving = model.state in (State.DRAINING, State.UNLOADING) and not model.spec.policy.pinned
     return is_leaving or model.state is State.UNLOADED
 
 
 def _guard_slot_files(request: Request, model: Model) -> None:
     """--keep-cache gives the worker a folder for slots, which is not for clients to fill."""
-    plan = model.plan.replicas[0]
-    ours = plan.settings.keep_cache and not plan.options.slot_save_path
+    spec = model.spec.replicas[0]
+    ours = spec.settings.keep_cache and not spec.options.slot_save_path
     if ours and request.method == "POST" and "slots" in unquote(request.route):
         raise Refusal(501, "This server does not support slot actions. Add --slot-save-path.")

@@ -5,7 +5,6 @@ import random
 import time
 
 from llamasup.channel import Cut, NotSent
-from llamasup.checks.plan import Plan
 from llamasup.events import Level, Notice
 from llamasup.proxy import routes
 from llamasup.proxy.body import Budget
@@ -15,6 +14,7 @@ from llamasup.proxy.relay import Request, relay
 from llamasup.proxy.replay import RANDOM_SEEDS, Completion, with_seed
 from llamasup.proxy.reply import Refusal, Reply
 from llamasup.proxy.routing import hint_for
+from llamasup.spec.worker import WorkerSpec
 from llamasup.supervisor.affinity import NO_HINT
 from llamasup.supervisor.gate import Lease, Unavailable
 from llamasup.supervisor.model import Model
@@ -52,7 +52,7 @@ class Exchange:
         self._goes_straight_on = self.is_resumable or content.get("id_slot") not in (None, -1)
 
     async def run(self) -> None:
-        has_replicas = len(self._model.plan.replicas) > 1
+        has_replicas = len(self._model.spec.replicas) > 1
         hint = hint_for(self._request, self._content) if has_replicas else NO_HINT
         while True:
             replica = await self._model.enter(hint)
@@ -72,7 +72,7 @@ class Exchange:
         pings = None
         try:
             if self._streams:
-                self._prepare_for_a_replay(replica.plan)
+                self._prepare_for_a_replay(replica.spec)
             while not await self._attempt(replica):
                 if self._reply.started and not pings:
                     pings = asyncio.create_task(self._keep_alive())
@@ -87,14 +87,14 @@ class Exchange:
             if self._transcript:
                 self._transcript.close()
 
-    def _prepare_for_a_replay(self, plan: Plan) -> None:
+    def _prepare_for_a_replay(self, spec: WorkerSpec) -> None:
         # A new worker's buffer would not match the offsets that a client resumes from.
         is_completable = self._request.route in routes.COMPLETABLE and not self.is_resumable
-        if not (is_completable and plan.settings.replay):
+        if not (is_completable and spec.settings.replay):
             return
         self._transcript = Transcript(self._budget)
         seed = self._content.get("seed")
-        is_random = (plan.options.seed if seed is None else seed) in RANDOM_SEEDS
+        is_random = (spec.options.seed if seed is None else seed) in RANDOM_SEEDS
         # One seed would give equal prompts equal answers.
         if is_random and not _may_have_several_prompts(self._request, self._content):
             self._body = with_seed(self._content.data, _SEEDS.getrandbits(31))

@@ -8,10 +8,10 @@ import re
 import socket
 from collections.abc import Mapping
 
-from llamasup.checks.access import Access, is_ip_literal
-from llamasup.machine import is_loopback
 from llamasup.proxy.reply import Headers, Refusal
 from llamasup.proxy.routes import HEALTH_PATHS, MODEL_PREFIXES, OWN_PREFIX, PAGE_PATHS
+from llamasup.spec.access import Access, is_ip_literal
+from llamasup.system.machine import is_loopback
 
 _ASSET = re.compile(r"[\w./-]*\.(html|js|css|svg|png|ico|woff2|webmanifest)", re.ASCII)
 _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+))(?::\d*)?", re.ASCII)

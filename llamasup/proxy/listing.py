@@ -19,10 +19,10 @@ def model_list(fleet: Fleet) -> dict[str, Any]:
 
 def model_entry(model: Model, fleet: Fleet) -> dict[str, Any]:
     """With all that its latest worker said of itself."""
-    ours = entry_for(model.plan.name, model.plan.policy.aliases)
+    ours = entry_for(model.spec.name, model.spec.policy.aliases)
     own = next(iter(_own(model, "data")), {})
-    entry = ours | own if fleet.plan.is_single else own | ours
-    return entry | {"kind": model.plan.kind, "state": model.state}
+    entry = ours | own if fleet.spec.is_single else own | ours
+    return entry | {"kind": model.spec.kind, "state": model.state}
 
 
 def listed(entries: list[dict[str, Any]]) -> dict[str, Any]:

@@ -10,8 +10,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, gen
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from llamasup.checks.budget import in_bytes
 from llamasup.events import Notice, State, WorkerDied, WorkerReady
+from llamasup.spec.budget import in_bytes
 from llamasup.supervisor.fleet import Fleet
 from llamasup.supervisor.replica import Replica
 
@@ -100,8 +100,8 @@ def _gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
 
 async def _scrape(replica: Replica) -> str:
     # Only the pin is known to answer without waking.
-    may_wake = (replica.plan.options.sleep_idle_seconds or 0) > 0 and not (
-        replica.plan.binary.manifest or replica.users
+    may_wake = (replica.spec.options.sleep_idle_seconds or 0) > 0 and not (
+        replica.spec.binary.manifest or replica.users
     )
     if replica.worker and replica.gate.is_serving and not may_wake:
         with contextlib.suppress(OSError):

@@ -4,11 +4,11 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from llamasup.checks.kinds import Kind
 from llamasup.proxy import routes
 from llamasup.proxy.content import Content
 from llamasup.proxy.relay import Request
 from llamasup.proxy.reply import Refusal
+from llamasup.spec.kinds import Kind
 from llamasup.supervisor.affinity import Hint
 from llamasup.supervisor.fleet import Fleet
 from llamasup.supervisor.model import Model
@@ -28,7 +28,7 @@ _KINDS = {
 
 def model_for(request: Request, content: Content, fleet: Fleet) -> Model:
     """Raises a Refusal before anything is loaded for a request that cannot be answered."""
-    if fleet.plan.is_single:
+    if fleet.spec.is_single:
         return fleet.only
     if not routes.is_on_the_pin(request.route) and _has_only_the_pins_routes(fleet):
         raise Refusal(404, f"There is no route {request.path[:200]}. Check its spelling.")
@@ -37,27 +37,27 @@ def model_for(request: Request, content: Content, fleet: Fleet) -> Model:
         raise Refusal(400, "The request's body is not valid JSON. Check its quoting.")
     model = named(fleet, name)
     wanted = _KINDS.get(request.route) if request.method == "POST" else None
-    if wanted and wanted is not model.plan.kind:
-        noun, route = _ROUTES[model.plan.kind]
-        others = [name for name, other in fleet.models.items() if other.plan.kind is wanted]
+    if wanted and wanted is not model.spec.kind:
+        noun, route = _ROUTES[model.spec.kind]
+        others = [name for name, other in fleet.models.items() if other.spec.kind is wanted]
         advice = f", or name one of: {', '.join(others)}" if others else ""
         raise Refusal(
             400,
-            f"{model.plan.name} is {noun}, and this route needs {_ROUTES[wanted][0]}. "
+            f"{model.spec.name} is {noun}, and this route needs {_ROUTES[wanted][0]}. "
             f"Use {route}{advice}.",
         )
     return model
 
 
 def _has_only_the_pins_routes(fleet: Fleet) -> bool:
-    plans = (model.plan.replicas[0] for model in fleet.models.values())
-    return all(plan.binary.manifest and not plan.options.path for plan in plans)
+    specs = (model.spec.replicas[0] for model in fleet.models.values())
+    return all(spec.binary.manifest and not spec.options.path for spec in specs)
 
 
 def named(fleet: Fleet, name: object) -> Model:
     if model := fleet.find(str(name) if name else None):
         return model
-    raise no_such_model(name, {key: one.plan.policy.aliases for key, one in fleet.models.items()})
+    raise no_such_model(name, {key: one.spec.policy.aliases for key, one in fleet.models.items()})
 
 
 def no_such_model(name: object, aliases: Mapping[str, Sequence[str]]) -> Refusal:

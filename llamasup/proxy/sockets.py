@@ -6,8 +6,8 @@ import socket
 from collections.abc import Iterator
 from pathlib import Path
 
-from llamasup.checks.access import Access
 from llamasup.errors import ServerError
+from llamasup.spec.access import Access
 
 BACKLOG = 2048
 _LOOPBACK = "127.0.0.1"

@@ -3,8 +3,8 @@
 import time
 from typing import Any
 
-from llamasup.checks.budget import MODELS, in_bytes
 from llamasup.events import Notice
+from llamasup.spec.budget import MODELS, in_bytes
 from llamasup.supervisor.fleet import Fleet
 from llamasup.supervisor.journal import Entry
 from llamasup.supervisor.model import Model
@@ -25,14 +25,14 @@ def status(fleet: Fleet) -> dict[str, Any]:
 
 
 def model_status(model: Model) -> dict[str, Any]:
-    policy = model.plan.policy
+    policy = model.spec.policy
     held_back = sum(one.backlog.waiting + one.gate.waiting for one in model.replicas)
     memory = model.holds or model.needs
     workers = [_worker(replica) for replica in model.replicas if replica.worker]
     return {
-        "name": model.plan.name,
+        "name": model.spec.name,
         "aliases": policy.aliases,
-        "kind": model.plan.kind,
+        "kind": model.spec.kind,
         "pinned": policy.pinned,
         "state": model.state,
         "progress": model.progress,
@@ -44,7 +44,7 @@ def model_status(model: Model) -> dict[str, Any]:
         ),
         "restarts": model.restarts,
         "last_error": model.last_error,
-        "command": workers[0]["command"] if workers else model.plan.replicas[0].argv,
+        "command": workers[0]["command"] if workers else model.spec.replicas[0].argv,
         "workers": workers,
     }
 
@@ -71,6 +71,6 @@ def _worker(replica: Replica) -> dict[str, Any]:
         "slots": worker.slots,
         "requests": replica.users,
         "cache_ram": replica.cache_ram,
-        "env": replica.plan.env,
+        "env": replica.spec.env,
         "command": worker.argv,
     }

@@ -10,7 +10,7 @@ from websockets.frames import CloseCode
 from llamasup.proxy.relay import forwarded
 from llamasup.proxy.reply import Refusal, Reply
 from llamasup.supervisor.worker import Worker
-from llamasup.tasks import first_of
+from llamasup.system.tasks import first_of
 
 MAX_MESSAGE_BYTES = 16 << 20
 CLOSE_SECONDS = 1

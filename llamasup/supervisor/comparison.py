@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from llamasup.checks.plan import Plan
 from llamasup.options.model import flag_name
+from llamasup.spec.worker import WorkerSpec
 from llamasup.supervisor.link import Link
 from llamasup.supervisor.readiness import Loaded
 
@@ -15,29 +15,29 @@ _WHEN_DROPPED: dict[str, tuple[str, object]] = {
 }
 
 
-def device_in_use(plan: Plan, loaded: Loaded) -> str:
-    known = {gpu.name: f"{gpu.name} ({gpu.description})" for gpu in plan.placement.gpus}
+def device_in_use(spec: WorkerSpec, loaded: Loaded) -> str:
+    known = {gpu.name: f"{gpu.name} ({gpu.description})" for gpu in spec.placement.gpus}
     if loaded.devices is None and known:
         return f"{', '.join(known.values())}, presumably: this llama-server does not report it"
     return ", ".join(known.get(name, name) for name in loaded.devices or ()) or "CPU"
 
 
-def differences(plan: Plan, loaded: Loaded) -> Iterator[str]:
-    options = plan.options
+def differences(spec: WorkerSpec, loaded: Loaded) -> Iterator[str]:
+    options = spec.options
     if loaded.slots and options.parallel not in (None, -1, loaded.slots):
         yield f"--parallel {options.parallel} was asked for, but there are {loaded.slots} slots."
     if loaded.context:
-        yield from _context(plan, loaded.context, loaded.slots or 1)
+        yield from _context(spec, loaded.context, loaded.slots or 1)
     if loaded.devices is not None:
         for name in options.device or ():
             if name not in (*loaded.devices, "none"):
                 yield f"--device {name} was asked for, but holds no part of the model."
 
 
-async def dropped_sampling(plan: Plan, link: Link) -> list[str]:
+async def dropped_sampling(spec: WorkerSpec, link: Link) -> list[str]:
     """Older binaries parse some sampling options and never apply them. One token shows which."""
-    asked = [name for name in _WHEN_DROPPED if getattr(plan.options, name)]
-    if plan.binary.manifest or not asked:
+    asked = [name for name in _WHEN_DROPPED if getattr(spec.options, name)]
+    if spec.binary.manifest or not asked:
         return []
     try:
         reply = await link.ask_json("/completion", None, {"prompt": "a", "n_predict": 1})
@@ -52,12 +52,12 @@ async def dropped_sampling(plan: Plan, link: Link) -> list[str]:
     ]
 
 
-def _context(plan: Plan, got: int, slots: int) -> Iterator[str]:
-    per_slot, total = plan.options.kv_unified_per_slot, plan.options.ctx_size
+def _context(spec: WorkerSpec, got: int, slots: int) -> Iterator[str]:
+    per_slot, total = spec.options.kv_unified_per_slot, spec.options.ctx_size
     asked = per_slot or total
     if not asked or got == asked:
         return
-    if got < asked and got == plan.header.count(".context_length") and not per_slot:
+    if got < asked and got == spec.header.count(".context_length") and not per_slot:
         return  # the checks have warned of this
     if got > asked:
         why = ", as the server rounds it up"

@@ -3,21 +3,21 @@
 import asyncio
 from collections.abc import Callable, Sequence
 
-from llamasup.checks.access import tools_in
-from llamasup.checks.budget import total
-from llamasup.checks.needs import Memory
-from llamasup.checks.plan import Plan
 from llamasup.errors import ServerError
 from llamasup.events import Level, Listener, Notice
+from llamasup.spec.access import tools_in
+from llamasup.spec.budget import total
+from llamasup.spec.needs import Memory
+from llamasup.spec.worker import WorkerSpec
 from llamasup.supervisor.affinity import Affinity
 from llamasup.supervisor.replica import Replica
-from llamasup.tasks import all_of
+from llamasup.system.tasks import all_of
 
 
 class Crew:
     def __init__(
         self,
-        plans: Sequence[Plan],
+        specs: Sequence[WorkerSpec],
         needs: Sequence[Memory],
         cache_ram: int,
         listener: Listener,
@@ -27,8 +27,8 @@ class Crew:
         self._on_change = on_change
         self._lost: set[Replica] = set()
         self.replicas = [
-            Replica(plan, its_needs, cache_ram, listener, self._changed)
-            for plan, its_needs in zip(plans, needs, strict=True)
+            Replica(spec, its_needs, cache_ram, listener, self._changed)
+            for spec, its_needs in zip(specs, needs, strict=True)
         ]
         self.affinity = Affinity(self.replicas)
 
@@ -51,8 +51,8 @@ class Crew:
         return failures[0] if all(failures) else None
 
     def inherit_adapter_scales(self, earlier: "Crew") -> None:
-        old, new = earlier.replicas[0], self.replicas[0].plan.options
-        if (new.lora, new.lora_scaled) == (old.plan.options.lora, old.plan.options.lora_scaled):
+        old, new = earlier.replicas[0], self.replicas[0].spec.options
+        if (new.lora, new.lora_scaled) == (old.spec.options.lora, old.spec.options.lora_scaled):
             for replica in self.replicas:
                 replica.adapter_scales = old.adapter_scales
 
@@ -72,7 +72,7 @@ class Crew:
     def dismiss(self) -> None:
         """Kill the workers that have nothing to put away. Left to exit, one can take a second."""
         for replica in self.replicas:
-            options = replica.plan.options
+            options = replica.spec.options
             if replica.worker and not (tools_in(options) or options.lookup_cache_dynamic):
                 replica.worker.kill()
 

@@ -7,19 +7,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NoReturn
 
-from llamasup import machine
-from llamasup.checks.budget import MODELS
-from llamasup.checks.needs import Memory
-from llamasup.config.plan import FleetPlan, ModelPlan, memory_warnings
-from llamasup.config.policy import Policy
 from llamasup.errors import ServerError
 from llamasup.events import Cause, Level, Listener, Notice, State
 from llamasup.options.settings import HOST
+from llamasup.spec.budget import MODELS
+from llamasup.spec.config.policy import Policy
+from llamasup.spec.fleet import FleetSpec, ModelSpec, memory_warnings
+from llamasup.spec.needs import Memory
 from llamasup.supervisor.diagnosis import WorkerError
 from llamasup.supervisor.gate import SHUTTING_DOWN, Unavailable
 from llamasup.supervisor.model import Model
 from llamasup.supervisor.scheduler import Scheduler
-from llamasup.tasks import Background, all_of
+from llamasup.system import machine
+from llamasup.system.tasks import Background, all_of
 
 MAX_REQUESTS = 1000  # llama-server has a thread for each, and starves soon after this many
 
@@ -61,8 +61,8 @@ class Admitted:
 
 
 class Fleet:
-    def __init__(self, plan: FleetPlan, listener: Listener) -> None:
-        self.plan = plan
+    def __init__(self, spec: FleetSpec, listener: Listener) -> None:
+        self.spec = spec
         self.models: dict[str, Model] = {}
         self.admitted = Admitted()
         self.has_started = False
@@ -73,14 +73,14 @@ class Fleet:
         self._ended = asyncio.Event()
         self._failure: ServerError | None = None
         self._tasks = Background(lambda error: listener(Notice(repr(error), Level.ERROR)))
-        self.scheduler = Scheduler(self._everyone, plan)
-        self._take(plan)
+        self.scheduler = Scheduler(self._everyone, spec)
+        self._take(spec)
 
     @property
     def why_unhealthy(self) -> str | None:
         if self.is_closed:
             return SHUTTING_DOWN
-        serves = self.only.crew and self.only.crew.is_serving if self.plan.is_single else True
+        serves = self.only.crew and self.only.crew.is_serving if self.spec.is_single else True
         return None if self.has_started and serves else "Loading model"
 
     @property
@@ -88,7 +88,7 @@ class Fleet:
         return next(iter(self.models.values()))
 
     def find(self, name: str | None) -> Model | None:
-        if self.plan.is_single or (name is None and len(self.models) == 1):
+        if self.spec.is_single or (name is None and len(self.models) == 1):
             return self.only
         return self._by_name.get(name or "")
 
@@ -110,28 +110,28 @@ class Fleet:
         await self._ended.wait()
         raise self._failure or ServerError("The server was stopped.")
 
-    def changes(self, plan: FleetPlan, *, restart_all: bool = False) -> Changes:
-        new = self._keyed(plan)
+    def changes(self, spec: FleetSpec, *, restart_all: bool = False) -> Changes:
+        new = self._keyed(spec)
         changes = Changes(removed=[name for name in self.models if name not in new])
-        changes.settings = plan.settings_changed_from(self.plan)
-        for name, model_plan in new.items():
+        changes.settings = spec.settings_changed_from(self.spec)
+        for name, model_spec in new.items():
             model = self.models.get(name)
             if model is None:
                 changes.added.append(name)
             elif (
                 restart_all
-                or not model_plan.runs_the_same_as(model.plan)
+                or not model_spec.runs_the_same_as(model.spec)
                 or any(replica.failure for replica in model.replicas)
-                or (model_plan.policy.pinned and _cache(model) > max(plan.pinned_cache_limit(), 0))
+                or (model_spec.policy.pinned and _cache(model) > max(spec.pinned_cache_limit(), 0))
             ):
                 changes.restarted.append(name)
-            elif model_plan.policy != model.plan.policy:
+            elif model_spec.policy != model.spec.policy:
                 changes.updated.append(name)
         return changes
 
-    async def reload(self, plan: FleetPlan, changes: Changes) -> None:
+    async def reload(self, spec: FleetSpec, changes: Changes) -> None:
         """One at a time. A model whose new workers cannot start keeps its old ones."""
-        if self.is_closed or not await self._tasks.run(self._apply(plan, changes)):
+        if self.is_closed or not await self._tasks.run(self._apply(spec, changes)):
             raise ServerError(f"It was not reloaded. {SHUTTING_DOWN}")
 
     async def drain(self, seconds: float) -> None:
@@ -159,86 +159,86 @@ class Fleet:
             for worker in model.workers:
                 worker.kill()
 
-    def _keyed(self, plan: FleetPlan) -> dict[str, ModelPlan]:
+    def _keyed(self, spec: FleetSpec) -> dict[str, ModelSpec]:
         """`run`'s model stays the same one, whatever its new file is called."""
-        if plan.is_single and self.models:
-            return {name: dataclasses.replace(plan.models[0], name=name) for name in self.models}
-        return {model.name: model for model in plan.models}
+        if spec.is_single and self.models:
+            return {name: dataclasses.replace(spec.models[0], name=name) for name in self.models}
+        return {model.name: model for model in spec.models}
 
-    def _take(self, plan: FleetPlan) -> None:
+    def _take(self, spec: FleetSpec) -> None:
         """All of a plan that needs no waiting: its limits, its names and its new models."""
-        plans = self._keyed(plan)
-        self.plan = self.scheduler.plan = plan
+        specs = self._keyed(spec)
+        self.spec = self.scheduler.spec = spec
         # Each as it was first seen, before our own loads took from it.
-        self.scheduler.capacity = plan.capacity() | self.scheduler.capacity
-        for warning in memory_warnings(plan, self.scheduler.capacity):
+        self.scheduler.capacity = spec.capacity() | self.scheduler.capacity
+        for warning in memory_warnings(spec, self.scheduler.capacity):
             self._listener(warning)
         old, self.models = self.models, {}
-        for name, model_plan in plans.items():
-            self.models[name] = old.pop(name) if name in old else self._new_model(model_plan)
+        for name, model_spec in specs.items():
+            self.models[name] = old.pop(name) if name in old else self._new_model(model_spec)
         self._by_name = {
             alias: self.models[name]
-            for name, model_plan in plans.items()
-            for alias in (name, *model_plan.policy.aliases)
+            for name, model_spec in specs.items()
+            for alias in (name, *model_spec.policy.aliases)
         }
         for model in old.values():
             self._tasks.start(self._remove(model))
         self.scheduler.wake()
 
-    def _new_model(self, plan: ModelPlan) -> Model:
-        model = Model(plan, self._listener, self._notice, retries=not self.plan.is_single)
+    def _new_model(self, spec: ModelSpec) -> Model:
+        model = Model(spec, self._listener, self._notice, retries=not self.spec.is_single)
         self._everyone.append(model)
         return model
 
     def _notice(self, model: Model) -> None:
         self.scheduler.notice(model)
-        if model.failure and self.plan.is_single and not self._ended.is_set():
+        if model.failure and self.spec.is_single and not self._ended.is_set():
             self._failure = model.failure
             self._ended.set()
 
     async def _remove(self, model: Model) -> None:
-        model.adopt(dataclasses.replace(model.plan, policy=Policy()))
+        model.adopt(dataclasses.replace(model.spec, policy=Policy()))
         await model.until(lambda: not (model.line or model.running))
         await model.stop()
         self._everyone.remove(model)
         self.scheduler.wake()
 
     async def _preload(self, model: Model) -> None:
-        if model.plan.policy.preload or model.plan.policy.pinned:
+        if model.spec.policy.preload or model.spec.policy.pinned:
             try:
                 await model.load()
             except ServerError as error:
-                if self.plan.is_single:
+                if self.spec.is_single:
                     raise
-                raise ServerError(f"The model {model.plan.name} was not loaded. {error}") from error
+                raise ServerError(f"The model {model.spec.name} was not loaded. {error}") from error
 
-    async def _apply(self, plan: FleetPlan, changes: Changes) -> None:
-        plans = self._keyed(plan)
-        earlier = {name: model.plan.policy for name, model in self.models.items()}
-        self._take(plan)
+    async def _apply(self, spec: FleetSpec, changes: Changes) -> None:
+        specs = self._keyed(spec)
+        earlier = {name: model.spec.policy for name, model in self.models.items()}
+        self._take(spec)
         in_use = [name for name in changes.restarted if self.models[name].holds]
-        for name in plans.keys() - in_use:
-            self.models[name].adopt(plans[name])
+        for name in specs.keys() - in_use:
+            self.models[name].adopt(specs[name])
         failures: list[ServerError] = []
         self.scheduler.is_reloading = True
         try:
             # Those that shrink go first, as those that grow may need their room.
             in_use.sort(
-                key=lambda name: plans[name].needs.total() - self.models[name].holds.total()
+                key=lambda name: specs[name].needs.total() - self.models[name].holds.total()
             )
             for name in in_use:
                 with self._noting(failures, f"{name} keeps its old options."):
-                    await self._restart(self.models[name], plans[name])
+                    await self._restart(self.models[name], specs[name])
         finally:
             self.scheduler.is_reloading = False
             self.scheduler.wake()
         for name, model in self.models.items():
-            policy = model.plan.policy
+            policy = model.spec.policy
             if policy.pinned or name in changes.restarted or earlier.get(name) != policy:
                 with self._noting(failures, ""):
                     await self._preload(model)
         if failures:
-            raise failures[0] if plan.is_single else ServerError("\n".join(map(str, failures)))
+            raise failures[0] if spec.is_single else ServerError("\n".join(map(str, failures)))
 
     @contextlib.contextmanager
     def _noting(self, failures: list[ServerError], outcome: str) -> Iterator[None]:
@@ -246,27 +246,27 @@ class Fleet:
             yield
         except ServerError as error:
             failures.append(
-                error if self.plan.is_single else ServerError(f"{outcome} {error}".strip())
+                error if self.spec.is_single else ServerError(f"{outcome} {error}".strip())
             )
 
-    async def _restart(self, model: Model, plan: ModelPlan) -> None:
+    async def _restart(self, model: Model, spec: ModelSpec) -> None:
         await model.until(lambda: model.state is not State.LOADING)
         if not model.is_loaded:
-            model.adopt(plan)
+            model.adopt(spec)
             return
-        if (cache_ram := self._room_beside(model, plan)) is not None:
+        if (cache_ram := self._room_beside(model, spec)) is not None:
             try:
-                await model.replace(plan, cache_ram)
+                await model.replace(spec, cache_ram)
                 return
             except WorkerError as error:
                 if error.diagnosis.kind is not Cause.OUT_OF_MEMORY:
                     raise
         model.report(Notice("There is no memory for two workers, so requests wait for the swap"))
-        await model.swap(plan)
+        await model.swap(spec)
 
-    def _room_beside(self, model: Model, plan: ModelPlan) -> int | None:
+    def _room_beside(self, model: Model, spec: ModelSpec) -> int | None:
         """The new workers' cache size, if they fit beside the old ones."""
-        budget, needs = self.scheduler.budget, plan.needs
+        budget, needs = self.scheduler.budget, spec.needs
         afterwards = self.scheduler.held(without=model) + needs
         meanwhile = afterwards + model.holds - Memory({MODELS: 1})
         # Without a limit, the old workers' caches count for what they hold, not for what they may.
@@ -274,7 +274,7 @@ class Fleet:
         counted = Memory({**meanwhile, HOST: on_host})
         if budget.shortages(counted) or needs[HOST] > machine.available_memory():
             return None
-        return self.scheduler.cache_size(model, plan, counted)
+        return self.scheduler.cache_size(model, spec, counted)
 
 
 def _cache(model: Model) -> int:

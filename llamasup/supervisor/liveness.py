@@ -13,8 +13,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from llamasup.checks.plan import Plan
 from llamasup.events import Cause
+from llamasup.spec.worker import WorkerSpec
 from llamasup.supervisor import remote
 from llamasup.supervisor.worker import LOAD_STALL_SECONDS, Worker
 
@@ -56,25 +56,25 @@ class Patience:
         return self._silent >= self._timeout or self._stalled >= max(longest, self._timeout)
 
 
-def hang_timeout(plan: Plan) -> float:
+def hang_timeout(spec: WorkerSpec) -> float:
     """0 if hangs are not to be looked for."""
-    if plan.settings.hang_timeout is not None:
-        return plan.settings.hang_timeout
-    on_cpu = not (plan.placement.gpus or plan.options.rpc)
-    return FINE_SECONDS if on_cpu and _beats_throughout(plan) else COARSE_SECONDS
+    if spec.settings.hang_timeout is not None:
+        return spec.settings.hang_timeout
+    on_cpu = not (spec.placement.gpus or spec.options.rpc)
+    return FINE_SECONDS if on_cpu and _beats_throughout(spec) else COARSE_SECONDS
 
 
 async def watch_for_a_hang(worker: Worker, is_used: Callable[[], bool]) -> None:
     """Kill the worker once it has hung."""
-    timeout = hang_timeout(worker.plan)
+    timeout = hang_timeout(worker.spec)
     interval = min(timeout / 5, LONGEST_INTERVAL) or LONGEST_INTERVAL
-    trust_cpu = not _beats_throughout(worker.plan)
+    trust_cpu = not _beats_throughout(worker.spec)
     patience = Patience(timeout, trust_cpu=trust_cpu)
     last, cpu = time.monotonic(), worker.cpu_seconds()
     while True:
         await asyncio.sleep(interval)
         worker.note_out_of_memory_kills()
-        if (peers := worker.plan.options.rpc) and remote.has_lost_a_peer(worker.pid, peers):
+        if (peers := worker.spec.options.rpc) and remote.has_lost_a_peer(worker.pid, peers):
             worker.condemn("an RPC worker hung up", "See the logs of those that --rpc names.")
             return
         if not timeout:
@@ -97,7 +97,7 @@ async def watch_for_a_hang(worker: Worker, is_used: Callable[[], bool]) -> None:
 async def _probe(worker: Worker, is_used: bool, seconds: float) -> Sign:
     try:
         health = await worker.link.ask_json("/health", seconds)
-        if worker.plan.binary.has_heartbeat:
+        if worker.spec.binary.has_heartbeat:
             return Sign(health["heartbeat"], loading=health["waking"] or worker.is_saving)
         # An older server's /metrics may wake it, so it is asked only beside real requests.
         if not is_used:
@@ -114,5 +114,5 @@ async def _probe(worker: Worker, is_used: bool, seconds: float) -> Sign:
     )
 
 
-def _beats_throughout(plan: Plan) -> bool:
-    return plan.binary.has_heartbeat and not plan.options.mmproj
+def _beats_throughout(spec: WorkerSpec) -> bool:
+    return spec.binary.has_heartbeat and not spec.options.mmproj

@@ -7,8 +7,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import cast
 
-from llamasup.checks.plan import Plan
 from llamasup.events import Level, Listener, WorkerLine
+from llamasup.spec.worker import WorkerSpec
 
 TAIL_LINES = 200
 LINE_BYTES = 16 << 10  # the rest of a longer line is dropped
@@ -32,13 +32,13 @@ _ROUTINE = re.compile("need to evaluate at least 1 token|n_past was set to")
 
 
 class WorkerLog(asyncio.Protocol):
-    def __init__(self, plan: Plan, listener: Listener, on_output: Callable[[], None]) -> None:
+    def __init__(self, spec: WorkerSpec, listener: Listener, on_output: Callable[[], None]) -> None:
         self.tail: deque[WorkerLine] = deque(maxlen=TAIL_LINES)
         self.ended = asyncio.Event()
         self.missed_a_peer = False
-        self._secrets = plan.secrets
+        self._secrets = spec.secrets
         # Only such a log may hold what clients sent.
-        self._verbose = plan.options.verbose or (plan.options.verbosity or 0) >= Level.DEBUG
+        self._verbose = spec.options.verbose or (spec.options.verbosity or 0) >= Level.DEBUG
         self._listener = listener
         self._on_output = on_output
         self._partial = b""

@@ -12,9 +12,6 @@ import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from llamasup.checks.budget import MODELS, total
-from llamasup.checks.needs import Memory
-from llamasup.config.plan import ModelPlan
 from llamasup.errors import ServerError
 from llamasup.events import (
     Event,
@@ -27,13 +24,16 @@ from llamasup.events import (
     WorkerDied,
     WorkerLine,
 )
+from llamasup.spec.budget import MODELS, total
+from llamasup.spec.fleet import ModelSpec
+from llamasup.spec.needs import Memory
 from llamasup.supervisor.affinity import NO_HINT, Hint
 from llamasup.supervisor.crew import Crew
 from llamasup.supervisor.gate import SHUTTING_DOWN, Unavailable
 from llamasup.supervisor.line import Line
 from llamasup.supervisor.replica import Replica
 from llamasup.supervisor.worker import Worker
-from llamasup.tasks import Background
+from llamasup.system.tasks import Background
 
 DRAIN_SECONDS = 600  # how long requests are held for the running ones to finish
 RETIRING_SECONDS = 3600  # for the requests of a crew that has a successor
@@ -44,7 +44,7 @@ RETRY_SECONDS = 30  # so that a model that cannot load does not keep evicting th
 class _Trial:
     """A plan that takes the present one's place if it loads."""
 
-    plan: ModelPlan
+    spec: ModelSpec
     since: float = field(default_factory=time.monotonic)
     outcome: asyncio.Future[ServerError | None] = field(default_factory=asyncio.Future)
 
@@ -52,13 +52,13 @@ class _Trial:
 class Model:
     def __init__(
         self,
-        plan: ModelPlan,
+        spec: ModelSpec,
         listener: Listener,
         on_change: Callable[["Model"], None],
         *,
         retries: bool,
     ) -> None:
-        self.plan = plan
+        self.spec = spec
         self.state = State.UNLOADED
         self.crew: Crew | None = None  # the one that gets new requests, or last did
         self.line = Line()
@@ -73,10 +73,10 @@ class Model:
         self._retries = retries
         self._phase = State.UNLOADED  # or LOADING, READY, UNLOADING
         self._alive: list[Crew] = []  # all that hold memory, retiring and starting ones too
-        self._needs: Sequence[Memory] = plan.estimates
+        self._needs: Sequence[Memory] = spec.estimates
         self._unloaders: set[asyncio.Future[None]] = set()
         self._trial: _Trial | None = None
-        self._kept_since = time.monotonic() if plan.policy.pinned else None
+        self._kept_since = time.monotonic() if spec.policy.pinned else None
         self._gives_way = self._replacing = self._stopped = False
         self._timer: asyncio.TimerHandle | None = None  # for idle-unload, or the next try
         self._settled = asyncio.Event()
@@ -102,13 +102,13 @@ class Model:
         return None if self.failure else self._kept_since or self.line.since
 
     @property
-    def next_plan(self) -> ModelPlan:
-        return self._trial.plan if self._trial else self.plan
+    def next_plan(self) -> ModelSpec:
+        return self._trial.spec if self._trial else self.spec
 
     @property
     def needs(self) -> Memory:
         """For its next load."""
-        return self._trial.plan.needs if self._trial else total([*self._needs, Memory({MODELS: 1})])
+        return self._trial.spec.needs if self._trial else total([*self._needs, Memory({MODELS: 1})])
 
     @property
     def holds(self) -> Memory:
@@ -154,7 +154,7 @@ class Model:
     async def load(self) -> None:
         """Have it loaded now, however the last try ended; or raise the diagnosis."""
         self.failure = None
-        if self.plan.policy.pinned:
+        if self.spec.policy.pinned:
             self._kept_since = self._kept_since or time.monotonic()
         try:
             self.leave(await self.enter(NO_HINT))
@@ -170,18 +170,18 @@ class Model:
             self._kept_since = kept
             raise
 
-    def adopt(self, plan: ModelPlan) -> None:
+    def adopt(self, spec: ModelSpec) -> None:
         """Take a plan that needs no worker replaced: there is none, or it would be the same."""
-        if not plan.runs_the_same_as(self.plan):
-            self._needs = plan.estimates
+        if not spec.runs_the_same_as(self.spec):
+            self._needs = spec.estimates
         self.failure = None
-        self._take(plan)
+        self._take(spec)
         self._settle()
 
-    async def replace(self, plan: ModelPlan, cache_ram: int) -> None:
+    async def replace(self, spec: ModelSpec, cache_ram: int) -> None:
         """Start a new crew beside the old one, which then finishes its requests and stops."""
         assert self.crew is not None
-        old, new = self.crew, self._new_crew(plan, plan.estimates, cache_ram)
+        old, new = self.crew, self._new_crew(spec, spec.estimates, cache_ram)
         self._replacing = True
         try:
             await old.save_prompts()
@@ -190,16 +190,16 @@ class Model:
             await self._stop(new)
             raise
         else:
-            self._take(plan)
+            self._take(spec)
             self._serve_with(new)
             self._tasks.start(self._retire(old))
         finally:
             self._replacing = False
             self._settle()
 
-    async def swap(self, plan: ModelPlan) -> None:
+    async def swap(self, spec: ModelSpec) -> None:
         """Unload, and load this plan instead. If that fails, the old one stands."""
-        self._trial = trial = _Trial(plan)
+        self._trial = trial = _Trial(spec)
         try:
             await self._drain_and_unload()
             if error := await trial.outcome:
@@ -225,7 +225,7 @@ class Model:
         self._settle()
 
     def begin_load(self, cache_ram: int) -> None:
-        needs = self._trial.plan.estimates if self._trial else self._needs
+        needs = self._trial.spec.estimates if self._trial else self._needs
         crew = self._new_crew(self.next_plan, needs, cache_ram)
         self._phase, self.progress = State.LOADING, 0
         self._tasks.start(self._load(crew, self._trial))
@@ -249,19 +249,19 @@ class Model:
         else:
             self.last_error, self._kept_since = reason, None
             self.report(Notice(reason, Level.WARNING))
-            self.line.refuse(f"The model {self.plan.name} cannot be loaded. {reason}")
+            self.line.refuse(f"The model {self.spec.name} cannot be loaded. {reason}")
         self._settle()
 
     def report(self, event: Event) -> None:
         if isinstance(event, WorkerLine):  # ten for each request, so each is named in place
-            vars(event)["model"] = self.plan.name
+            vars(event)["model"] = self.spec.name
             self._listener(event)
             return
         if isinstance(event, Progress):
             self.progress = event.fraction
         elif isinstance(event, WorkerDied):
             self.restarts, self.last_error = self.restarts + 1, event.text
-        self._listener(dataclasses.replace(event, model=self.plan.name))
+        self._listener(dataclasses.replace(event, model=self.spec.name))
 
     @property
     def _is_open(self) -> bool:
@@ -301,9 +301,9 @@ class Model:
     def _set_timer(self) -> None:
         if self._timer:
             self._timer.cancel()
-        self._timer, policy = None, self.plan.policy
+        self._timer, policy = None, self.spec.policy
         if self.failure and self._retries:
-            self._after_last_use(RETRY_SECONDS, lambda: self.adopt(self.plan))
+            self._after_last_use(RETRY_SECONDS, lambda: self.adopt(self.spec))
         elif policy.idle_unload and self.is_loaded and not (policy.pinned or self.is_busy):
             why = f"after {policy.idle_unload:g} s without a request"
             self._after_last_use(policy.idle_unload, lambda: self.begin_unload(why))
@@ -320,8 +320,8 @@ class Model:
         self.running += 1
         return replica
 
-    def _new_crew(self, plan: ModelPlan, needs: Sequence[Memory], cache_ram: int) -> Crew:
-        crew = Crew(plan.replicas, needs, cache_ram, self.report, self._settle)
+    def _new_crew(self, spec: ModelSpec, needs: Sequence[Memory], cache_ram: int) -> Crew:
+        crew = Crew(spec.replicas, needs, cache_ram, self.report, self._settle)
         if self.crew:
             crew.inherit_adapter_scales(self.crew)
         self._alive.append(crew)
@@ -337,7 +337,7 @@ class Model:
             await self._stop(crew)
             self._phase = State.UNLOADED
         else:
-            self._take(trial.plan if trial else self.plan)
+            self._take(trial.spec if trial else self.spec)
             self._serve_with(crew)
         if trial and trial is self._trial:
             self._end_trial(failure)
@@ -350,10 +350,10 @@ class Model:
         self._phase, self._gives_way, self.failure = State.READY, False, None
         self.last_used = time.monotonic()
 
-    def _take(self, plan: ModelPlan) -> None:
-        if plan.policy.pinned != self.plan.policy.pinned:
-            self._kept_since = time.monotonic() if plan.policy.pinned else None
-        self.plan = plan
+    def _take(self, spec: ModelSpec) -> None:
+        if spec.policy.pinned != self.spec.policy.pinned:
+            self._kept_since = time.monotonic() if spec.policy.pinned else None
+        self.spec = spec
 
     def _end_trial(self, error: ServerError | None) -> None:
         trial, self._trial = self._trial, None

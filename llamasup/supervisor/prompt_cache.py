@@ -51,7 +51,7 @@ class PromptCache:
 
     async def save_when_idle(self) -> None:
         """Save after each spell of requests, and before the server would fall asleep."""
-        sleep = self._worker.plan.options.sleep_idle_seconds or -1
+        sleep = self._worker.spec.options.sleep_idle_seconds or -1
         quiet = min(IDLE_SECONDS, sleep / 3) if sleep > 0 else IDLE_SECONDS
         while True:
             await self._gate.until(lambda: self._is_idle() and self._gate.uses != self._uses)

@@ -12,11 +12,11 @@ import shutil
 from pathlib import Path
 
 from llamasup.binary.manifest import file_hash
-from llamasup.checks.plan import Plan, files_in_use
-from llamasup.folders import cache_folder
 from llamasup.models.gguf import file_version
 from llamasup.options import roles
 from llamasup.options.model import given
+from llamasup.spec.worker import WorkerSpec, files_in_use
+from llamasup.system.folders import cache_folder
 
 FORMAT = 1
 # Known not to shape the cache. Any other option does, until someone shows otherwise.
@@ -36,23 +36,23 @@ def _root() -> Path:
     return root
 
 
-def _key(plan: Plan) -> str:
+def _key(spec: WorkerSpec) -> str:
     options = {
         name: value
-        for name, value in given(plan.options).items()
+        for name, value in given(spec.options).items()
         if name not in _HARMLESS | roles.OURS
     }
-    if not plan.header.count(".rope.scaling.original_context_length"):
+    if not spec.header.count(".rope.scaling.original_context_length"):
         options.pop("ctx_size", None)  # only such models choose their RoPE factors by it
     variables = sorted(
-        pair for pair in plan.environment.items() if re.match("LLAMA_|GGML_", pair[0])
+        pair for pair in spec.environment.items() if re.match("LLAMA_|GGML_", pair[0])
     )
     identity = [
         FORMAT,
         options,
         variables,
-        [gpu.description for gpu in plan.placement.gpus],
-        [file_version(path) for path in files_in_use(plan.binary, plan.model, options)],
+        [gpu.description for gpu in spec.placement.gpus],
+        [file_version(path) for path in files_in_use(spec.binary, spec.model, options)],
     ]
     return hashlib.sha256(json.dumps(identity, default=str).encode()).hexdigest()[:32]
 
@@ -60,11 +60,11 @@ def _key(plan: Plan) -> str:
 class PromptStore:
     """The files that fit one plan. Those of all plans share the limit."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, spec: WorkerSpec) -> None:
         """Made before the worker starts, since a file may be replaced while it runs."""
         self.root = _root()
-        self._folder = self.root / f"v{FORMAT}-{_key(plan)}"
-        self._limit = plan.settings.keep_cache
+        self._folder = self.root / f"v{FORMAT}-{_key(spec)}"
+        self._limit = spec.settings.keep_cache
 
     def files(self, slot: int) -> list[Path]:
         return sorted(self._folder.glob(f"{slot}-*.bin"))

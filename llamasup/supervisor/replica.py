@@ -6,12 +6,11 @@ import time
 import traceback
 from collections.abc import Callable
 
-from llamasup.checks.needs import Memory, keeps_prompts, reported_needs
-from llamasup.checks.plan import Plan
 from llamasup.errors import ServerError
 from llamasup.events import Level, Listener, Notice, WorkerDied, WorkerReady
-from llamasup.folders import cache_folder
 from llamasup.options.settings import HOST
+from llamasup.spec.needs import Memory, keeps_prompts, reported_needs
+from llamasup.spec.worker import WorkerSpec
 from llamasup.supervisor import remote
 from llamasup.supervisor.backlog import Backlog
 from llamasup.supervisor.diagnosis import WorkerError
@@ -21,7 +20,8 @@ from llamasup.supervisor.prompt_cache import PromptCache
 from llamasup.supervisor.prompt_store import PromptStore
 from llamasup.supervisor.restarts import MAX_FAILURES, Restarts
 from llamasup.supervisor.worker import Worker
-from llamasup.tasks import Background, first_of
+from llamasup.system.folders import cache_folder
+from llamasup.system.tasks import Background, first_of
 
 SAVE_SECONDS = 20
 ADAPTER_SECONDS = 60
@@ -34,13 +34,13 @@ class Replica:
 
     def __init__(
         self,
-        plan: Plan,
+        spec: WorkerSpec,
         needs: Memory,
         cache_ram: int,
         listener: Listener,
         on_change: Callable[[], None],
     ) -> None:
-        self.plan = plan
+        self.spec = spec
         self.needs = needs  # an estimate, until a worker has reported
         self.backlog = Backlog()
         self.gate = Gate()
@@ -50,7 +50,7 @@ class Replica:
         self.worker: Worker | None = None  # the latest
         self.failure: ServerError | None = None  # why we gave up on it
         self.listener = listener
-        self.cache_ram = cache_ram if keeps_prompts(plan) else 0
+        self.cache_ram = cache_ram if keeps_prompts(spec) else 0
         self._on_change = on_change
         self._prompts: PromptCache | None = None
         self._tasks = Background(self._own_fault)
@@ -62,17 +62,17 @@ class Replica:
     async def start(self) -> None:
         """Have a worker that is ready, and knows what the last one was told; or raise."""
         # Before one that does not answer, llama-server would wait forever, and say nothing.
-        if found := await remote.trouble(self.plan.options.rpc or ()):
-            raise WorkerError("was not started", found, self.plan.argv, ())
+        if found := await remote.trouble(self.spec.options.rpc or ()):
+            raise WorkerError("was not started", found, self.spec.argv, ())
         store, self._prompts = None, None
-        if self.plan.settings.keep_cache:
+        if self.spec.settings.keep_cache:
             with contextlib.suppress(OSError):
-                store = PromptStore(self.plan)
-        worker = Worker(self.plan, self.listener, self.cache_ram, store.root if store else None)
+                store = PromptStore(self.spec)
+        worker = Worker(self.spec, self.listener, self.cache_ram, store.root if store else None)
         self.worker = worker
         if store and worker.slot_folder:
             self._prompts = PromptCache(worker, store, self.gate, self.listener)
-        elif self.plan.settings.keep_cache:
+        elif self.spec.settings.keep_cache:
             text = f"Prompt caches cannot be kept: no folder can be made in {cache_folder()}"
             self.listener(Notice(text, Level.WARNING))
         try:
@@ -85,7 +85,7 @@ class Replica:
             await worker.stop()
             raise
         if worker.loaded and worker.loaded.memory:
-            self.needs = reported_needs(self.plan, worker.loaded.memory)
+            self.needs = reported_needs(self.spec, worker.loaded.memory)
         self.backlog.make_room_for(worker.slots)
         self.gate.route_to(worker)
         self._tasks.start(self._attend(worker))
@@ -150,7 +150,7 @@ class Replica:
     async def _await_peers(self) -> None:
         self.listener(Notice("Waiting for the RPC workers to come back"))
         since = time.monotonic()
-        while found := await remote.trouble(self.plan.options.rpc or ()):
+        while found := await remote.trouble(self.spec.options.rpc or ()):
             if time.monotonic() - since >= HOLD_SECONDS:
                 self.gate.turn_away(f"The model is down, as {found.cause}. It returns with it.")
             await asyncio.sleep(PEER_POLL_SECONDS)

@@ -4,17 +4,17 @@ import asyncio
 import time
 from collections.abc import Collection
 
-from llamasup.checks.budget import MODELS, Budget, Resident, total
-from llamasup.checks.needs import Memory
-from llamasup.config.plan import FleetPlan, ModelPlan
 from llamasup.events import State
+from llamasup.spec.budget import MODELS, Budget, Resident, total
+from llamasup.spec.fleet import FleetSpec, ModelSpec
+from llamasup.spec.needs import Memory
 from llamasup.supervisor import model as models
 from llamasup.supervisor.model import Model
 
 
 class Scheduler:
-    def __init__(self, everyone: Collection[Model], plan: FleetPlan) -> None:
-        self.plan = plan
+    def __init__(self, everyone: Collection[Model], spec: FleetSpec) -> None:
+        self.spec = spec
         self.capacity: dict[str, int] = {}
         self.is_reloading = False  # some models still hold what an earlier plan gave them
         self._everyone = everyone
@@ -24,7 +24,7 @@ class Scheduler:
 
     @property
     def budget(self) -> Budget:
-        return Budget(self.plan.limits, self.capacity)
+        return Budget(self.spec.limits, self.capacity)
 
     def notice(self, model: Model) -> None:
         if not self._is_quiet or model.wanted_since is not None:
@@ -41,21 +41,21 @@ class Scheduler:
     def held(self, *, without: Model | None = None) -> Memory:
         return total(model.holds for model in self._everyone if model is not without)
 
-    def cache_size(self, model: Model, plan: ModelPlan, held: Memory) -> int:
+    def cache_size(self, model: Model, spec: ModelSpec, held: Memory) -> int:
         """For each of the plan's workers, with `held` taken, the plan's own needs included."""
         others = [
-            (other.needs, other.plan.caches)
+            (other.needs, other.spec.caches)
             for other in self._everyone
             if other is not model and not other.holds
         ]
-        size = self.budget.cache_size(held, plan.caches, others)
-        most = self.plan.pinned_cache_limit() / 2 if plan.policy.pinned else size
+        size = self.budget.cache_size(held, spec.caches, others)
+        most = self.spec.pinned_cache_limit() / 2 if spec.policy.pinned else size
         return int(max(min(size, most), 0))
 
     def _decide(self) -> None:
         self.close()
         self._soon = None
-        now, max_wait = time.monotonic(), self.plan.settings.max_wait
+        now, max_wait = time.monotonic(), self.spec.settings.max_wait
         wanted = sorted(
             (since, index, model)
             for index, model in enumerate(self._everyone)
@@ -80,9 +80,9 @@ class Scheduler:
     def _serve(self, model: Model, waited: float) -> Collection[Model] | None:
         """Load it, or make room. While room is being made, return those that must give way."""
         budget, residents, needs = self.budget, self._residents(), model.needs
-        overdue = waited - self.plan.settings.max_wait
+        overdue = waited - self.spec.settings.max_wait
         if refusal := budget.refusal(needs, total(one.holds for one in residents if one.pinned)):
-            may_pass = self.is_reloading and model.next_plan is model.plan
+            may_pass = self.is_reloading and model.next_plan is model.spec
             if not may_pass or overdue >= models.DRAIN_SECONDS:
                 model.turn_away(refusal)
             return None
@@ -90,7 +90,7 @@ class Scheduler:
         is_blocked = any(one.busy for one in victims.values())
         if not is_blocked:
             for victim in victims:
-                victim.begin_unload(f"to make room for {model.plan.name}")
+                victim.begin_unload(f"to make room for {model.spec.name}")
             held, staying = self.held(), total(one.holds for one in self._residents())
             if held == staying or not budget.shortages(held + needs):
                 model.begin_load(self.cache_size(model, model.next_plan, held + needs))
@@ -126,12 +126,12 @@ class Scheduler:
         """Without the workers that are on their way out."""
         return {
             Resident(
-                model.plan.name,
+                model.spec.name,
                 total([*(replica.holds for replica in model.replicas), Memory({MODELS: 1})]),
                 model.last_used,
                 busy=model.is_busy,
                 draining=model.state is State.DRAINING,
-                pinned=model.plan.policy.pinned,
+                pinned=model.spec.policy.pinned,
             ): model
             for model in self._everyone
             if model.is_loaded or model.state is State.LOADING

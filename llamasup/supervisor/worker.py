@@ -11,18 +11,18 @@ from pathlib import Path
 
 import psutil
 
-from llamasup import machine
-from llamasup.checks.needs import DEFAULT_CACHE_RAM, wants_a_cache_size
-from llamasup.checks.plan import Plan
 from llamasup.events import Cause, Level, Listener, Notice, Progress
-from llamasup.process import GuardedProcess
+from llamasup.spec.needs import DEFAULT_CACHE_RAM, wants_a_cache_size
+from llamasup.spec.worker import WorkerSpec
 from llamasup.supervisor import remote
 from llamasup.supervisor.comparison import device_in_use, differences, dropped_sampling
 from llamasup.supervisor.diagnosis import Diagnosis, WorkerError, describe_exit, diagnose
 from llamasup.supervisor.link import Link
 from llamasup.supervisor.log import WorkerLog
 from llamasup.supervisor.readiness import Loaded, wait_until_loaded
-from llamasup.tasks import first_of
+from llamasup.system import machine
+from llamasup.system.process import GuardedProcess
+from llamasup.system.tasks import first_of
 
 LOAD_STALL_SECONDS = 600  # with neither output nor progress
 STOP_SECONDS = 5  # from SIGTERM to SIGKILL
@@ -36,19 +36,19 @@ class Worker:
     """Start it once, and stop it whatever came of that."""
 
     def __init__(
-        self, plan: Plan, listener: Listener, cache_ram: int, cache_root: Path | None
+        self, spec: WorkerSpec, listener: Listener, cache_ram: int, cache_root: Path | None
     ) -> None:
         """`cache_ram` is in bytes, and counts unless the plan has its own.
 
         With a `cache_root`, it can save its slots to a folder on that disk.
         """
-        self.plan = plan
+        self.spec = spec
         self.device, self.slots = "", 0  # known once it has started
         self.loaded: Loaded | None = None
         self.is_saving = False
         self._listener = listener
         self._born = time.monotonic()
-        self._log = WorkerLog(plan, listener, self._note_progress)
+        self._log = WorkerLog(spec, listener, self._note_progress)
         self._exited = asyncio.Event()  # the process is gone
         self._ended = asyncio.Event()  # or is about to be: it is being stopped or killed
         self._stopped = False
@@ -56,14 +56,14 @@ class Worker:
         self._stall: asyncio.Timeout | None = None
         self._folders: list[Path] = []
         self.note_out_of_memory_kills()
-        self.slot_folder = plan.options.slot_save_path
+        self.slot_folder = spec.options.slot_save_path
         try:
             self._socket_file = self._private_folder(_socket_parent()) / "worker.sock"
             if cache_root and not self.slot_folder:
                 with contextlib.suppress(OSError):  # a full disk must not stop the start
                     self.slot_folder = self._private_folder(cache_root)
             self.argv = self._argv(cache_ram)
-            self._process = GuardedProcess(self.argv, plan.environment, self._folders)
+            self._process = GuardedProcess(self.argv, spec.environment, self._folders)
         except OSError as error:
             self._remove_folders()
             advice = "Check the binary, the free disk space and the process limit."
@@ -72,7 +72,7 @@ class Worker:
         self.link = Link(
             self._socket_file,
             lambda: self.condemn("it stopped listening", advice),
-            reuses=plan.binary.manifest is not None,
+            reuses=spec.binary.manifest is not None,
         )
         loop = asyncio.get_running_loop()
         # asyncio's own wait does not return while a grandchild holds the pipe.
@@ -117,9 +117,9 @@ class Worker:
         """Why it ended; None if we stopped it."""
         if self._stopped:
             return None
-        if self.plan.options.rpc:  # the cause is more likely there than in anything that it said
+        if self.spec.options.rpc:  # the cause is more likely there than in anything that it said
             await _happens(self._exited, REAP_SECONDS)
-            if found := await remote.trouble(self.plan.options.rpc):
+            if found := await remote.trouble(self.spec.options.rpc):
                 kind = self._verdict.kind if self._verdict else found.kind
                 return self._error(dataclasses.replace(found, kind=kind), what)
         if self._verdict:
@@ -180,16 +180,16 @@ class Worker:
     def _argv(self, cache_ram: int) -> list[str]:
         # CORS is the proxy's job, and older binaries show a log line's level only when asked.
         own = [["--cors-origins", "localhost"], ["--log-prefix"], ["--log-timestamps"]]
-        if not self.plan.options.metrics:
+        if not self.spec.options.metrics:
             own += [["--metrics"]]
-        if wants_a_cache_size(self.plan) and cache_ram < DEFAULT_CACHE_RAM:
+        if wants_a_cache_size(self.spec) and cache_ram < DEFAULT_CACHE_RAM:
             own += [["--cache-ram", str(cache_ram >> 20)]]
-            if not cache_ram >> 20 and self.plan.options.cache_idle_slots is None:
+            if not cache_ram >> 20 and self.spec.options.cache_idle_slots is None:
                 own += [["--no-cache-idle-slots"]]  # or it would warn that it has no cache for them
-        if self.slot_folder != self.plan.options.slot_save_path:
+        if self.slot_folder != self.spec.options.slot_save_path:
             own += [["--slot-save-path", str(self.slot_folder)]]
-        words = [word for use in own if use[0] in self.plan.binary.flags for word in use]
-        return [*self.plan.argv, "--host", str(self._socket_file), *words]
+        words = [word for use in own if use[0] in self.spec.binary.flags for word in use]
+        return [*self.spec.argv, "--host", str(self._socket_file), *words]
 
     def _private_folder(self, parent: Path) -> Path:
         """Only we may enter it, so nobody can reach the worker around the proxy."""
@@ -229,17 +229,17 @@ class Worker:
         if self._log.missed_a_peer:  # it would go on without that one, and report itself healthy
             self.condemn("it could not reach an RPC worker", "Check those that --rpc names.")
             return
-        if self.plan.placement.required and loaded.devices == ():
+        if self.spec.placement.required and loaded.devices == ():
             advice = "Check the devices' free memory, or add --allow-cpu."
             self.condemn("it loaded the model on the CPU alone", advice)
             return
-        self.device, self.slots = device_in_use(self.plan, loaded), loaded.slots or 1
-        dropped = await dropped_sampling(self.plan, self.link)
-        for difference in (*differences(self.plan, loaded), *dropped):
+        self.device, self.slots = device_in_use(self.spec, loaded), loaded.slots or 1
+        dropped = await dropped_sampling(self.spec, self.link)
+        for difference in (*differences(self.spec, loaded), *dropped):
             self._listener(Notice(difference, Level.WARNING))
 
     def _error(self, diagnosis: Diagnosis, what: str) -> WorkerError:
-        return WorkerError(what, diagnosis, self.plan.argv, self._log.tail)
+        return WorkerError(what, diagnosis, self.spec.argv, self._log.tail)
 
 
 async def _happens(event: asyncio.Event, seconds: float) -> bool:

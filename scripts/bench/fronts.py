@@ -16,7 +16,7 @@ import psutil
 import tomlkit
 
 from bench import wire
-from llamasup.process import GuardedProcess
+from llamasup.system.process import GuardedProcess
 
 SLOTS, CONTEXT = 4, 8192
 # One thread, so that the front and the client have the other core.

@@ -1,1 +1,0 @@
-"""Everything that is checked before a launch. The result is a `Plan`."""

@@ -1,1 +1,0 @@
-"""Several models and their policies: from a file, a folder or Python to a checked plan."""

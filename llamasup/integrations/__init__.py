@@ -1,0 +1,1 @@
+"""Working with other systems: systemd, Ray, RPC workers and other programs' configs."""

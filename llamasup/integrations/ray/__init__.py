@@ -1,0 +1,1 @@
+"""Serving a config on Ray Serve."""

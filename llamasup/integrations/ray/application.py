@@ -1,0 +1,71 @@
+"""From a config to deployments: one for each model, and one that routes to them."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ray import serve
+
+from llamasup.errors import InputError
+from llamasup.events import Level, Notice, log_event
+from llamasup.integrations.ray.demands import demands_of
+from llamasup.integrations.ray.ingress import Ingress
+from llamasup.integrations.ray.replica import ModelReplica
+from llamasup.spec.access import Access, check_access, tools_in
+from llamasup.spec.config.config import FILE_NAME, ParsedConfig, read_config
+from llamasup.supervisor.fleet import MAX_REQUESTS
+
+INGRESS = "llamasup"
+_HEAD_NODE = "node:__internal_head__"
+# What Ray does instead, with its own setting.
+_RAYS = {
+    **dict.fromkeys(("host", "port", "ssl_cert_file", "ssl_key_file"), "http_options"),
+    **dict.fromkeys(("memory", "max_loaded", "max_wait", "control_socket"), "node resources"),
+    "api_prefix": "route_prefix",
+}
+
+
+def app(arguments: Mapping[str, Any]) -> serve.Application:
+    """Ray calls this with the application's arguments. `config` names the file or the folder."""
+    if unknown := arguments.keys() - {"config"}:
+        raise InputError(f"{', '.join(unknown)} is not an argument. Give only config=PATH.")
+    config = read_config(Path(os.path.expanduser(arguments.get("config", FILE_NAME))).absolute())
+    config.raise_faults()
+    for name in _RAYS.keys() & config.keys.keys():
+        text = f"{name.replace('_', '-')} has no effect under Ray, which goes by its {_RAYS[name]}."
+        log_event(Notice(text, Level.WARNING))
+    access, models = _access(config), {}
+    for entry in config.entries:
+        demands = demands_of(entry)
+        deployment = serve.deployment(
+            name=demands.deployment,
+            graceful_shutdown_timeout_s=config.settings.drain_timeout,
+            **demands.options,
+        )(ModelReplica)
+        models[entry.name] = deployment.bind(config.document, entry.name, demands.allowance)
+    ingress = serve.deployment(
+        name=INGRESS,
+        max_ongoing_requests=MAX_REQUESTS,
+        graceful_shutdown_timeout_s=config.settings.drain_timeout,
+        # It has to outlive a model's node, to tell that node's clients what happened.
+        ray_actor_options={"num_cpus": 0, "resources": {_HEAD_NODE: 0.001}},
+    )(Ingress)
+    return ingress.bind(access, {one.name: one.policy.aliases for one in config.entries}, models)
+
+
+def _access(config: ParsedConfig) -> Access:
+    options = config.options.replace(ssl_cert_file=None, ssl_key_file=None, api_prefix=None)
+    access, faults = check_access(options, config.settings.allowed_hosts)
+    with_tools = [one for one in config.entries if tools_in(one.options)]
+    if not access.keys:  # we cannot know who can reach Ray's port
+        faults += (
+            f"[models.{one.name}] {tools_in(one.options)[0]} needs an api-key under Ray. Set one."
+            for one in with_tools
+            if not one.options.allow_unauthenticated_tools
+        )
+    if faults:
+        raise InputError(*faults)
+    is_local = access.local_origins and not with_tools
+    return dataclasses.replace(access, public_assets=False, local_origins=is_local)

@@ -1,0 +1,167 @@
+"""Making the units for a config, and putting them where systemd finds them."""
+
+import contextlib
+import grp
+import os
+import pwd
+import shutil
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from llamasup.binary.locate import Origin, find_server
+from llamasup.errors import InputError, ServerError
+from llamasup.events import Level, Listener, Notice
+from llamasup.integrations.systemd.reach import reach_of
+from llamasup.integrations.systemd.unit import MARK, NAME, Sandbox, service_unit, socket_unit
+from llamasup.options.model import Options, given, paths_in
+from llamasup.spec.config.config import ParsedConfig, read_config
+from llamasup.spec.config.tables import Values
+from llamasup.spec.fleet import FleetSpec, plan_fleet
+from llamasup.system.tools import ToolError, run_tool
+
+SYSTEM_FOLDER = Path("/etc/systemd/system")
+SERVICE, SOCKET = f"{NAME}.service", f"{NAME}.socket"
+_GPU_GROUPS = ("video", "render")
+_FOLDER_VARIABLES = ("LLAMASUP_HOME", "XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE")
+
+
+@dataclass(frozen=True)
+class UnitRequest:
+    config: Path
+    for_user: bool = False
+    with_socket: bool = False
+    key_file: Path | None = None
+    run_as: str | None = None
+    host: str | None = None
+    port: int | None = None
+
+
+def make_units(request: UnitRequest, listener: Listener) -> dict[str, str]:
+    """Each unit's text, by its name. The config is checked as `serve` would."""
+    if request.for_user and request.run_as:
+        raise InputError("--run-as is for the system's unit. Leave it or --user out.")
+    if "LLAMA_API_KEY" in os.environ and not request.key_file:
+        raise InputError(
+            "LLAMA_API_KEY would not reach the service, and a unit is no place for a secret. "
+            "Put the key in a file and pass --api-key-file, or unset the variable."
+        )
+    config = request.config.absolute()
+    keys = request.key_file.absolute() if request.key_file else None
+    address = given(Options(host=request.host, port=request.port))
+    credential = Values(options={"api_key_file": keys} if keys else {})
+    parsed = read_config(config, Values(options=address), otherwise=credential)
+    words = [word for name in address for word in (f"--{name}", str(getattr(request, name)))]
+    spec = plan_fleet(parsed, listener)
+    variables = {}
+    if (found := find_server(None)) and not (request.for_user and found[1] is Origin.BUILD):
+        variables["LLAMASUP_SERVER"] = str(found[0])
+    if request.for_user:
+        variables |= {name: os.environ[name] for name in _FOLDER_VARIABLES if name in os.environ}
+    service = service_unit(
+        sys.executable,
+        [str(config), *words],
+        variables,
+        spec.settings.drain_timeout,
+        keys=keys,
+        has_socket=request.with_socket,
+        sandbox=None if request.for_user else _sandbox(request, parsed, spec, listener),
+    )
+    return {SERVICE: service} | ({SOCKET: socket_unit(spec.access)} if request.with_socket else {})
+
+
+def install(units: dict[str, str], folder: Path, *, for_user: bool, now: bool) -> list[Path]:
+    ours = _installed(folder)
+    if SOCKET in ours and SOCKET not in units:
+        _systemctl(for_user, "disable", "--now", SOCKET)
+        (folder / SOCKET).unlink()
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, text in units.items():
+        staged = folder / f".{name}.partial"
+        staged.write_text(text)
+        staged.chmod(0o644)
+        staged.replace(folder / name)
+    _systemctl(for_user, "daemon-reload")
+    if now:
+        _systemctl(for_user, "enable", SERVICE)
+        _systemctl(for_user, "stop", *units)  # a running one has the old unit, and the port
+        _systemctl(for_user, "start", SERVICE)
+    return [folder / name for name in units]
+
+
+def uninstall(folder: Path, *, for_user: bool) -> list[Path]:
+    if names := _installed(folder):
+        _systemctl(for_user, "disable", "--now", *names)
+        for name in names:
+            (folder / name).unlink()
+        _systemctl(for_user, "daemon-reload")
+    return [folder / name for name in names]
+
+
+def _sandbox(
+    request: UnitRequest, parsed: ParsedConfig, spec: FleetSpec, listener: Listener
+) -> Sandbox:
+    user = _user(request)
+    named = {path for one in parsed.entries for path in paths_in((*given(one.options).values(),))}
+    used = {
+        path
+        for model in spec.models
+        for path in paths_in((*given(model.replicas[0].options).values(),))
+    }
+    apart = (used - named) | {request.key_file.absolute()} if request.key_file else used - named
+    reach = reach_of(request.config.absolute(), spec, apart)
+    for path in dict.fromkeys(reach.out_of_reach(user)):
+        who = user.pw_name if user else "The service's own user"
+        text = f"{who} has no access to {path}. Change its permissions, or see --run-as."
+        listener(Notice(text, Level.WARNING))
+    return Sandbox(
+        user.pw_name if user else None,
+        [group.gr_name for group in grp.getgrall() if group.gr_name in _GPU_GROUPS],
+        reach.shown,
+        reach.writable,
+        needs_a_low_port=0 < spec.access.port < 1024 and not request.with_socket,
+        nvidia_modprobe=shutil.which("nvidia-modprobe"),
+    )
+
+
+def _user(request: UnitRequest) -> pwd.struct_passwd | None:
+    """The one that is named, else the config's owner; never root."""
+    if request.run_as:
+        try:
+            user = pwd.getpwnam(request.run_as)
+        except KeyError:
+            raise InputError(f"--run-as {request.run_as} is no user here. Name one.") from None
+        if user.pw_uid == 0:
+            raise InputError("--run-as must name a user other than root.")
+        return user
+    with contextlib.suppress(KeyError):
+        return pwd.getpwuid(owner) if (owner := request.config.stat().st_uid) else None
+    return None
+
+
+def unit_folder(for_user: bool) -> Path:
+    if not shutil.which("systemctl"):
+        raise InputError("This machine has no systemd. `llamasup service print` shows the unit.")
+    if for_user:
+        return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "systemd/user")
+    if os.geteuid() != 0:
+        raise InputError("The system's unit needs root. Use sudo, or add --user.")
+    return SYSTEM_FOLDER
+
+
+def _installed(folder: Path) -> list[str]:
+    names = [name for name in (SOCKET, SERVICE) if (folder / name).exists()]
+    for name in names:
+        if not (folder / name).read_text(errors="replace").startswith(MARK):
+            raise InputError(f"{folder / name} was not written by llamasup. Move it away first.")
+    return names
+
+
+def _systemctl(for_user: bool, *words: str) -> None:
+    scope = ["--user"] if for_user else []
+    try:
+        run_tool(["systemctl", *scope, *words])
+    except ToolError as error:
+        log = " ".join(["journalctl", *scope, "-u", NAME])
+        advice = f"`{log}` says why." if words[0] == "start" else "Check that systemd is running."
+        raise ServerError(f"`systemctl {words[0]}` failed; {error}\n{advice}") from error

@@ -1,0 +1,171 @@
+"""The text of the units. No I/O."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from llamasup.errors import InputError
+from llamasup.spec.access import KEYS_CREDENTIAL, Access, is_ip_literal
+
+NAME = "llamasup"
+MARK = "# Written by `llamasup service install`"
+FORMAT = 1
+STOP_MARGIN_SECONDS = 60  # after the drain: saving prompt caches, and stopping the workers
+_CONTROL_SOCKET = f"%t/{NAME}/control.sock"
+_HEADER = f"{MARK}, format {FORMAT}. Make changes with `systemctl edit`."
+
+# Left out, as each can keep a GPU from working: PrivateDevices, ProtectClock (which restricts
+# devices too), MemoryDenyWriteExecute (compiled kernels) and ProcSubset (the driver's /proc files).
+_SANDBOX = """\
+ProtectSystem=strict
+ProtectHome=tmpfs
+PrivateTmp=yes
+PrivateMounts=yes
+NoNewPrivileges=yes
+ProtectControlGroups=yes
+ProtectHostname=yes
+ProtectKernelLogs=yes
+ProtectKernelModules=yes
+ProtectKernelTunables=yes
+ProtectProc=invisible
+LockPersonality=yes
+RemoveIPC=yes
+RestrictAddressFamilies=AF_UNIX AF_INET AF_INET6
+RestrictNamespaces=yes
+RestrictRealtime=yes
+RestrictSUIDSGID=yes
+SystemCallArchitectures=native
+SystemCallFilter=@system-service
+SystemCallErrorNumber=EPERM
+UMask=0077
+LimitMEMLOCK=infinity""".splitlines()
+
+
+@dataclass(frozen=True)
+class Sandbox:
+    """What a system unit has and a user's has not."""
+
+    user: str | None  # None for one that systemd makes up
+    groups: Sequence[str]
+    shown: Sequence[Path]
+    writable: Sequence[Path]
+    needs_a_low_port: bool
+    nvidia_modprobe: str | None
+
+
+def service_unit(
+    python: str,
+    words: Sequence[str],
+    variables: Mapping[str, str],
+    drain_seconds: float,
+    *,
+    keys: Path | None,
+    has_socket: bool,
+    sandbox: Sandbox | None,
+) -> str:
+    program = _command(python, "-P", "-m", "llamasup")
+    arguments = " ".join(map(_argument, words))
+    lines = [
+        _HEADER,
+        "[Unit]",
+        "Description=llamasup, a supervisor for llama-server",
+        *(["Wants=network-online.target", "After=network-online.target"] if sandbox else []),
+        *([f"Requires={NAME}.socket", f"After={NAME}.socket"] if has_socket else []),
+        "",
+        "[Service]",
+        "Type=notify",
+        f"ExecStart={program} serve {arguments} --control-socket {_CONTROL_SOCKET}",
+        f"ExecReload={program} reload --url {_CONTROL_SOCKET}",
+        *(f"Environment={_quoted(f'{name}={value}')}" for name, value in variables.items()),
+        *([f"LoadCredential={KEYS_CREDENTIAL}:{_literal(keys)}"] if keys else []),
+        f"SyslogIdentifier={NAME}",
+        f"RuntimeDirectory={NAME}",
+        "RuntimeDirectoryMode=0700",
+        "# Extended for as long as a load makes progress.",
+        "TimeoutStartSec=120",
+        f"TimeoutStopSec={math.ceil(drain_seconds) + STOP_MARGIN_SECONDS}",
+        "WatchdogSec=60",
+        "# Only llamasup gets the stop signal, so that it can drain its workers.",
+        "KillMode=mixed",
+        "# llamasup replaces a worker that the kernel kills.",
+        "OOMPolicy=continue",
+        "Restart=on-failure",
+        "RestartSec=5",
+        "# Wrong input, which no restart mends.",
+        "RestartPreventExitStatus=2",
+        *(_sandbox_lines(sandbox) if sandbox else []),
+        "",
+        "[Install]",
+        f"WantedBy={'multi-user' if sandbox else 'default'}.target",
+        *([f"Also={NAME}.socket"] if has_socket else []),
+    ]
+    return "\n".join([*lines, ""])
+
+
+def socket_unit(access: Access) -> str:
+    lines = [
+        _HEADER,
+        "[Unit]",
+        "Description=llamasup's socket, which stays open over a restart",
+        "",
+        "[Socket]",
+        *(f"ListenStream={_address(host, access.port)}" for host in access.hosts),
+        "",
+        "[Install]",
+        "WantedBy=sockets.target",
+    ]
+    return "\n".join([*lines, ""])
+
+
+def _sandbox_lines(sandbox: Sandbox) -> list[str]:
+    capabilities = "CAP_NET_BIND_SERVICE" if sandbox.needs_a_low_port else ""
+    modprobe = sandbox.nvidia_modprobe
+    return [
+        "",
+        f"User={_literal(sandbox.user)}" if sandbox.user else "DynamicUser=yes",
+        *([f"SupplementaryGroups={' '.join(sandbox.groups)}"] if sandbox.groups else []),
+        # CUDA makes its device files through a setuid helper, which the sandbox would not allow.
+        *([f"ExecStartPre=-+{_command(modprobe, '-u', '-c0')}"] if modprobe else []),
+        f"CacheDirectory={NAME}",
+        f"Environment=HOME=%C/{NAME} LLAMASUP_HOME=%C/{NAME}",
+        *(f"BindReadOnlyPaths={_quoted(folder)}" for folder in sandbox.shown),
+        *(f"BindPaths={_quoted(folder)}" for folder in sandbox.writable),
+        f"CapabilityBoundingSet={capabilities}",
+        f"AmbientCapabilities={capabilities}",
+        *_SANDBOX,
+    ]
+
+
+def _address(host: str, port: int) -> str:
+    if host.endswith(".sock"):
+        return _literal(Path(host).absolute())
+    host = "127.0.0.1" if host == "localhost" else host
+    if not (port and is_ip_literal(host)):
+        raise InputError("A socket unit needs an IP address and a fixed port. Set host and port.")
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _command(program: str, *arguments: str) -> str:
+    # systemd takes no quote, backslash or escaped dollar in a program's own path.
+    first = ["/usr/bin/env"] if re.search(r"""["'\\$]""", program) else []
+    return " ".join([*first, *map(_argument, (program, *arguments))])
+
+
+def _argument(word: object) -> str:
+    return _quoted(word).replace("$", "$$")
+
+
+def _quoted(word: object) -> str:
+    text = _literal(word)
+    if re.fullmatch(r"[\w/.=+@,-]+", text, re.ASCII):
+        return text
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
+
+
+def _literal(word: object) -> str:
+    text = str(word)
+    if not text.isprintable() or text.endswith(("\\", " ")):
+        raise InputError(f"{text!r} cannot be written in a unit file. Rename it.")
+    return text.replace("%", "%%")

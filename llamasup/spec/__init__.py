@@ -1,0 +1,1 @@
+"""From options or a config, through every check, to the spec of each worker."""

@@ -1,0 +1,154 @@
+"""Who may reach the proxy, and how: the options that apply to it rather than to the worker."""
+
+import ipaddress
+import os
+import re
+import ssl
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from llamasup.errors import InputError
+from llamasup.options import readers
+from llamasup.options.model import Options, flag_name
+from llamasup.spec.files import read_text
+from llamasup.system.machine import is_loopback
+
+DEFAULT_HOST = "127.0.0.1"
+DEFAULT_PORT = 8080
+KEYS_CREDENTIAL = "api-keys"  # the name under which systemd hands us a file of keys
+# Each lets a client run commands, touch files or make requests from this machine.
+_TOOLS = ("tools", "agent", "mcp_servers_config", "mcp_servers_json", "ui_mcp_proxy")
+
+
+@dataclass(frozen=True)
+class Access:
+    hosts: tuple[str, ...]
+    port: int
+    reuse_port: bool
+    prefix: str
+    keys: tuple[str, ...] = field(repr=False)
+    tls: tuple[Path, Path] | None  # certificate and key
+    allowed_hosts: tuple[str, ...]
+    origins: tuple[str, ...]
+    local_origins: bool  # whether any page that this machine serves may call us
+    cors_methods: tuple[str, ...]
+    cors_headers: tuple[str, ...]
+    cors_credentials: bool
+    public_assets: bool  # whether the chat page's files are served without a key
+
+    @property
+    def open_hosts(self) -> list[str]:
+        """The addresses that other machines can reach."""
+        return [host for host in self.hosts if not (host.endswith(".sock") or is_loopback(host))]
+
+
+def check_access(options: Options, allowed_hosts: Sequence[str]) -> tuple[Access, list[str]]:
+    keys, faults = _keys(options)
+    tools = tools_in(options)
+    certificate, key = options.ssl_cert_file, options.ssl_key_file
+    access = Access(
+        hosts=tuple(host.strip("[]") for host in options.host or [DEFAULT_HOST]),
+        port=DEFAULT_PORT if options.port is None else options.port,
+        reuse_port=bool(options.reuse_port),
+        prefix=options.api_prefix or "",
+        keys=keys,
+        tls=(certificate, key) if certificate and key else None,
+        allowed_hosts=tuple(allowed_hosts),
+        origins=tuple(origin.lower().rstrip("/") for origin in options.cors_origins or ()),
+        # As upstream has it, another local page is not to be trusted with the tools.
+        local_origins=not (options.cors_origins or tools),
+        cors_methods=options.cors_methods or ("GET", "POST", "DELETE", "OPTIONS"),
+        cors_headers=options.cors_headers or ("*",),
+        cors_credentials=options.cors_credentials is not False,
+        public_assets=options.path is None,
+    )
+    # Upstream makes this check too, but behind its Unix socket it sees only a local address.
+    if tools and access.open_hosts and not (keys or faults or options.allow_unauthenticated_tools):
+        faults.append(
+            f"{tools[0]} on {access.open_hosts[0]} without an API key lets anyone there act on "
+            "this machine. Set LLAMA_API_KEY, or add --allow-unauthenticated-tools."
+        )
+    return access, faults + _host_faults(access) + _tls_faults(certificate, key)
+
+
+def tools_in(options: Options) -> list[str]:
+    return [flag_name(name) for name in _TOOLS if getattr(options, name)]
+
+
+def is_ip_literal(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True
+
+
+def _keys(options: Options) -> tuple[tuple[str, ...], list[str]]:
+    """The keys of all sources together, as in llama-server."""
+    keys = [key.get_secret_value() for key in options.api_key or ()]
+    faults = []
+    if (variable := os.environ.get("LLAMA_API_KEY")) is not None:
+        try:
+            keys += [key.get_secret_value() for key in Options(api_key=variable).api_key or ()]
+        except InputError as error:
+            faults.append(str(error).replace("--api-key", "LLAMA_API_KEY"))
+    files = {
+        "--api-key-file": options.api_key_file,
+        "LLAMA_ARG_API_KEY_FILE": os.environ.get("LLAMA_ARG_API_KEY_FILE"),
+    }
+    if credentials := os.environ.get("CREDENTIALS_DIRECTORY"):
+        credential = Path(credentials, KEYS_CREDENTIAL)
+        # systemd can fail to deliver any, as in a container, and start us all the same.
+        has_others = not credential.exists() and any(credential.parent.glob("*"))
+        files["The credential"] = None if has_others else credential
+    for source, path in files.items():
+        if path is not None:
+            try:
+                keys += _read_keys(Path(path))
+            except InputError as error:
+                faults.append(f"{source} {error}")
+    if "LLAMA_ARG_API_KEY" in os.environ and not keys:
+        faults.append(
+            "LLAMA_ARG_API_KEY is read by nothing, so there is no key. Use LLAMA_API_KEY."
+        )
+    return tuple(keys), faults
+
+
+def _read_keys(path: Path) -> list[str]:
+    keys = []
+    for number, line in enumerate(read_text(path).splitlines(), start=1):
+        if line.strip() and not line.lstrip().startswith("#"):
+            try:
+                keys.append(readers.credential(line))
+            except ValueError as error:
+                raise InputError(f"{path}, line {number}, {error}") from None
+    if not keys:
+        raise InputError(f"{path} holds no key, which would turn authentication off. Add one.")
+    return keys
+
+
+def _host_faults(access: Access) -> list[str]:
+    name = re.compile(r"([\w-]{1,63}\.)*[\w-]{1,63}\.?", re.ASCII)
+    return [
+        f"--host {host!r} is no address. Give an IP address, a name or PATH.sock; --port is apart."
+        for host in access.hosts
+        if not (host.endswith(".sock") or is_ip_literal(host) or name.fullmatch(host))
+    ]
+
+
+def _tls_faults(certificate: Path | None, key: Path | None) -> list[str]:
+    if not (certificate and key):
+        alone = "TLS needs both --ssl-cert-file and --ssl-key-file. Add the other."
+        return [alone] if certificate or key else []
+    try:
+        # The empty password keeps OpenSSL from prompting for an encrypted key.
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
+    except (FileNotFoundError, IsADirectoryError):
+        return []  # named by the check of all paths
+    except OSError as error:
+        return [
+            f"--ssl-cert-file {certificate} and --ssl-key-file {key} cannot be used: {error}. "
+            "Give a PEM certificate and its own unencrypted PEM key."
+        ]
+    return []

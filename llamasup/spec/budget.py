@@ -1,0 +1,101 @@
+"""What may be loaded together, and who has to go to make room. No I/O, and no clock."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from llamasup.options.readers import shown_size
+from llamasup.options.settings import HOST
+from llamasup.spec.needs import DEFAULT_CACHE_RAM, RPC_PREFIX, Memory
+
+MODELS = "models"  # counted as one more kind of memory, of which each model needs 1
+
+
+@dataclass(frozen=True, eq=False)
+class Resident:
+    """A model that holds memory."""
+
+    name: str
+    holds: Memory
+    last_used: float = 0
+    busy: bool = False  # it cannot be unloaded now
+    draining: bool = False
+    pinned: bool = False
+
+
+@dataclass(frozen=True)
+class Budget:
+    limits: Mapping[str, int]  # the user's, which are never exceeded
+    capacity: Mapping[str, int]  # the machine's, which only guides: mapped weights may exceed it
+
+    @property
+    def room(self) -> dict[str, int]:
+        return {
+            name: min(source[name] for source in (self.limits, self.capacity) if name in source)
+            for name in {**self.capacity, **self.limits}
+        }
+
+    def shortages(self, held: Memory) -> set[str]:
+        return {name for name, size in self.room.items() if held[name] > size}
+
+    def refusal(self, needs: Memory, pinned: Memory) -> str | None:
+        """Why a model can never be loaded beside the pinned ones."""
+        for name, limit in self.limits.items():
+            if needs[name] and needs[name] + pinned[name] > limit:
+                if name == MODELS:
+                    return f"max-loaded is {limit}, and pinned models take all of it. Raise it."
+                if name.startswith(RPC_PREFIX):
+                    return (
+                        f"--rpc gives {name} two clients at once, but it takes one. Start another."
+                    )
+                taken = f", and pinned models take {shown_size(pinned[name])}" * bool(pinned[name])
+                return (
+                    f"It needs about {shown_size(needs[name])} of {name} memory, but memory allows "
+                    f"{shown_size(limit)}{taken}. Lower ctx-size, or raise memory."
+                )
+        return None
+
+    def victims(self, needs: Memory, residents: Sequence[Resident]) -> list[Resident]:
+        """The fewest that must go: idle before busy, and the least recently used first.
+
+        For a model that fits nowhere, that is all who share its memory, so that it loads alone.
+        """
+
+        def short(gone: Sequence[Resident]) -> set[str]:
+            held = total(one.holds for one in residents if one not in gone)
+            return self.shortages(needs + held) & needs.keys()
+
+        chosen: list[Resident] = []
+        # One that drains already comes first, so that a second one is not held up for nothing.
+        for one in sorted(residents, key=lambda one: (one.busy, not one.draining, one.last_used)):
+            if not one.pinned and short(chosen) & one.holds.keys():
+                chosen.append(one)
+        if not short(chosen):
+            for one in chosen[::-1]:  # a larger one, chosen later, may have made room enough
+                if not short([other for other in chosen if other is not one]):
+                    chosen.remove(one)
+        return chosen
+
+    def cache_size(self, held: Memory, workers: int, others: Iterable[tuple[Memory, int]]) -> int:
+        """The --cache-ram, in bytes, for each of a model's workers. `held` includes that model.
+
+        `others` are the unloaded models, each with its number of workers that keep prompts. Room
+        is first set aside for those that could join, and half of the rest is shared out. The other
+        half is for the estimates' error and for the rest of the machine.
+        """
+        for needs, more in sorted(others, key=lambda other: -other[0][HOST]):
+            if not self.shortages(held + needs):
+                held, workers = held + needs, workers + more
+        left = self.room.get(HOST, math.inf) - held[HOST]
+        return int(min(DEFAULT_CACHE_RAM, max(left, 0) / 2 / max(workers, 1)))
+
+
+def in_bytes(sizes: Mapping[str, int]) -> dict[str, int]:
+    """Without what is only counted as if it were memory."""
+    return {
+        name: sizes[name] for name in sizes if not (name == MODELS or name.startswith(RPC_PREFIX))
+    }
+
+
+def total(memories: Iterable[Memory]) -> Memory:
+    return sum(memories, Memory())

@@ -1,0 +1,1 @@
+"""Reading a config from a file, a folder or Python."""

@@ -1,0 +1,151 @@
+"""`Config`, and reading a whole one with all of its faults."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from llamasup.errors import InputError
+from llamasup.options import roles
+from llamasup.options.model import Options
+from llamasup.options.settings import Settings
+from llamasup.spec.config.document import Document, Keys, read_document
+from llamasup.spec.config.folder import folder_document
+from llamasup.spec.config.policy import Policy, model_name
+from llamasup.spec.config.tables import Values, read_table
+
+FILE_NAME = "llamasup.toml"
+VERSION = 1
+
+
+class Config:
+    """Several models, and the settings that they share.
+
+    The keywords are the keys of llamasup.toml, and an `Options` may stand for a table. Values are
+    checked here, and raise `InputError`; files and the binary are checked before a launch.
+    """
+
+    def __init__(
+        self,
+        *,
+        models: Mapping[str, Options | Mapping[str, Any]],
+        defaults: Options | Mapping[str, Any] | None = None,
+        **settings: Any,
+    ) -> None:
+        table = {**settings, "defaults": defaults or {}, "models": models}
+        self.source: Document | Path = Document(table, Path.cwd())
+        read_config(self.source).raise_faults()
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """From a llamasup.toml or a folder of models, which is read again at every use."""
+        config = cls.__new__(cls)
+        config.source = Path(os.path.expanduser(path)).absolute()
+        read_config(config.source).raise_faults()
+        return config
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One model, with the defaults and the server's own options filled in."""
+
+    name: str
+    options: Options
+    settings: Settings
+    policy: Policy
+    keys: Mapping[str, Keys]  # where each field was set
+
+
+@dataclass(frozen=True)
+class ParsedConfig:
+    """What was valid, and a fault for everything else."""
+
+    document: Document
+    options: Options  # the proxy's and the log's
+    settings: Settings
+    keys: Mapping[str, Keys]
+    entries: list[Entry]
+    faults: list[str]
+
+    def raise_faults(self) -> None:
+        if self.faults:
+            raise InputError(*self.faults)
+
+
+def read_config(
+    source: Document | Path, given: Values | None = None, otherwise: Values | None = None
+) -> ParsedConfig:
+    """What is `given` wins over the top of the file and [defaults]; they win over `otherwise`."""
+    document = source if isinstance(source, Document) else _open(source)
+    table = document.table
+    if table.get("version", VERSION) not in (VERSION, str(VERSION)):
+        raise InputError(
+            f"{document.place(('version',))}version {table['version']!r} is not {VERSION}, the "
+            "only one that this llamasup reads. Upgrade llamasup."
+        )
+    faults: list[str] = []
+    shared = (otherwise or Values()) | read_table(table, (), document, faults)
+    top = shared | (given or Values())
+    shared |= read_table(table.get("defaults", {}), ("defaults",), document, faults)
+    shared |= given or Values()
+    models = table.get("models")
+    if not (models and isinstance(models, Mapping)):
+        advice = 'Write a named table, such as [models.chat], with model = "FILE.gguf".'
+        faults.append(f"{document.place(())}There is no model. {advice}")
+        models = {}
+    entries = [_entry(str(name), own, shared, document, faults) for name, own in models.items()]
+    faults += _name_clashes(entries, document)
+    ours = {name: value for name, value in top.options.items() if name in roles.PROXY | roles.LOG}
+    return ParsedConfig(
+        document, Options(**ours), Settings(**top.settings), top.keys, entries, faults
+    )
+
+
+def _open(path: Path) -> Document:
+    if (path / FILE_NAME).is_file():
+        return read_document(path / FILE_NAME)
+    if path.is_dir():
+        return folder_document(path)
+    if path.suffix.lower() == ".gguf":
+        raise InputError(f"{path} is one model. Use `llamasup run`, or name its folder.")
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Name a llamasup.toml, or a folder of GGUF files.")
+    return read_document(path)
+
+
+def _entry(
+    name: str, table: object, shared: Values, document: Document, faults: list[str]
+) -> Entry:
+    at, earlier = ("models", name), len(faults)
+    own = read_table(table, at, document, faults)
+    values = shared | own
+    if "env" in values.policy:
+        values.policy.setdefault("replicas", len(values.policy["env"]))
+    policy = Policy(**values.policy)
+
+    def fault(field: str, text: str) -> None:
+        faults.append(document.place(values.keys.get(field, at)) + text)
+
+    if roles.NAME_THE_MODEL.isdisjoint(values.options) and len(faults) == earlier:
+        fault("", 'No model is named. Add model = "FILE.gguf", or "hf:OWNER/REPO[:QUANT]".')
+    try:
+        values.options["alias"] = [model_name(name)]  # so that replies carry it
+    except ValueError as error:
+        fault("", f"The name {error} Choose another.")
+    if len(policy.env) not in (1, policy.replicas):
+        fault(
+            "env", f"env has {len(policy.env)} tables for {policy.replicas} replicas. Match them."
+        )
+    if policy.pinned and own.policy.get("idle_unload"):
+        fault("idle_unload", "idle-unload never applies to a pinned model. Leave one out.")
+    return Entry(name, Options(**values.options), Settings(**values.settings), policy, values.keys)
+
+
+def _name_clashes(entries: list[Entry], document: Document) -> Iterator[str]:
+    owners = {entry.name: entry.name for entry in entries}
+    for entry in entries:
+        for alias in entry.policy.aliases:
+            if (owner := owners.setdefault(alias, entry.name)) != entry.name:
+                place = document.place(entry.keys["aliases"])
+                yield f"{place}The name {alias!r} is taken by the model {owner}. Choose another."

@@ -1,0 +1,75 @@
+"""A config's tables, and where each key of them stands."""
+
+import bisect
+import contextlib
+import re
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from llamasup.errors import InputError
+from llamasup.spec.files import read_text
+
+Keys = tuple[str, ...]  # the way to a value, such as ("models", "chat", "ctx-size")
+
+# By a word in tomllib's complaint.
+_ADVICE = {
+    "Cannot overwrite": "Give each key once.",
+    "twice": "Give each table once.",
+    "Unescaped": "Write a backslash twice, or put the text in single quotes.",
+    "hex value": "Write a backslash twice, or put the text in single quotes.",
+}
+_USUAL_ADVICE = 'Write key = value, with text in straight quotes ("32k"), and true or false bare.'
+
+
+@dataclass(frozen=True)
+class Document:
+    table: Mapping[str, Any]
+    folder: Path  # what its relative paths start from
+    file: Path | None = None
+    text: str = ""
+
+    def place(self, keys: Keys) -> str:
+        """What a fault starts with, such as `llamasup.toml:12: [models.chat] `."""
+        tables = keys[:2] if keys[:1] == ("models",) else keys[:1] if len(keys) > 1 else ()
+        table = f"[{'.'.join(tables)}] " if tables else ""
+        if self.file is None:
+            return table
+        line = self._line(keys) if keys else None
+        return f"{self.file}:{line}: {table}" if line else f"{self.file}: {table}"
+
+    def _line(self, keys: Keys) -> int | None:
+        """tomllib keeps no positions, so this finds the shortest start that has the key."""
+        lines = self.text.split("\n")
+
+        def has_keys(count: int) -> bool:
+            for end in range(count, len(lines) + 1):  # past the end of a value of several lines
+                with contextlib.suppress(tomllib.TOMLDecodeError):
+                    return _holds(tomllib.loads("\n".join(lines[:end])), keys)
+            return False
+
+        line = bisect.bisect_left(range(len(lines) + 1), True, key=has_keys)
+        return line if line <= len(lines) else None
+
+
+def read_document(file: Path) -> Document:
+    text = re.sub(r"\r\n?", "\n", read_text(file))
+    try:
+        return Document(tomllib.loads(text), file.absolute().parent, file, text)
+    except tomllib.TOMLDecodeError as error:
+        cause, _, position = str(error).rpartition(" (at ")
+        line = found[0] if (found := re.search(r"\d+", position)) else text.count("\n") + 1
+        advice = next((fix for word, fix in _ADVICE.items() if word in cause), _USUAL_ADVICE)
+        if file.suffix in (".yaml", ".yml", ".ini"):
+            advice = "`llamasup import` converts a llama-swap config or a llama-server preset."
+        raise InputError(f"{file}:{line}: This is not TOML ({cause}). {advice}") from None
+
+
+def _holds(table: Any, keys: Keys) -> bool:
+    for key in keys:
+        if not isinstance(table, dict) or key not in table:
+            return False
+        table = table[key]
+    return True

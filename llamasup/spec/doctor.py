@@ -1,0 +1,154 @@
+"""Examining this machine and its llama-server. Nothing is built, fetched or changed."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+
+from llamasup.binary import environment
+from llamasup.binary.backend import Backend, choose_backend
+from llamasup.binary.cuda import find_toolkit
+from llamasup.binary.locate import Binary, describe, find_server
+from llamasup.binary.manifest import read_manifest
+from llamasup.binary.pin import load_pin
+from llamasup.binary.toolchain import compilers, program_version
+from llamasup.errors import BuildError, LlamasupError
+from llamasup.options.model import Options
+from llamasup.spec.access import check_access
+
+_USE_THE_PIN = "Run `llamasup build`, and leave --server and LLAMASUP_SERVER unset."
+# Its --help does not tell whether a binary has the route, so these are worded as conditions.
+_UNPINNED_LIMITS = (
+    "without /models/sse, there is no load progress and the device in use is not verified.",
+    "options that came after it are refused, and some defaults differ (`llamasup options --diff`).",
+    "it may parse --logit-bias and its like and never apply them; `run` then warns.",
+)
+
+
+class Severity(StrEnum):
+    OK = "ok"
+    NOTE = "note"
+    WARNING = "warning"
+    PROBLEM = "problem"  # `llamasup run` would fail
+
+
+@dataclass(frozen=True)
+class Finding:
+    topic: str
+    severity: Severity
+    text: str
+    fix: str | None = None
+
+
+def examine(named: Path | None) -> list[Finding]:
+    binary, findings = _server(named)
+    # What only a build needs is no problem while there is a server to run.
+    lacking = Severity.WARNING if binary else Severity.PROBLEM
+    backend = choose_backend(Backend.AUTO)
+    findings += [*_build_tools(lacking), _gpu(backend, lacking)]
+    if binary:
+        findings += [_devices(binary, backend), _provenance(binary)]
+        findings += [
+            Finding("limits", Severity.WARNING, text, _USE_THE_PIN) for text in limits(binary)
+        ]
+    clean = Finding("environment", Severity.OK, "No stray variables or config files.")
+    fix = "Correct or unset the variable."
+    keys = [
+        Finding("environment", Severity.PROBLEM, text, fix)
+        for text in check_access(Options(), ())[1]
+    ]
+    return findings + ([*keys, *stray_inputs(binary)] or [clean])
+
+
+def limits(binary: Binary) -> list[str]:
+    """What works less well with this binary than with the pinned build."""
+    pin, manifest = load_pin(), binary.manifest
+    found = []
+    if manifest is None or manifest.commit != pin.commit:
+        found += [f"It is not the pin: {limit}" for limit in _UNPINNED_LIMITS]
+    for patch in pin.patches:
+        if not binary.has_patch(patch.name):
+            effects = re.findall("^Without it: (.*)", patch.read_text(), re.MULTILINE)
+            found += [f"It lacks {patch.name}: {effect}" for effect in effects]
+    return found
+
+
+def stray_inputs(binary: Binary | None) -> Iterator[Finding]:
+    """Settings that llama-server would read by itself, and that someone may be counting on."""
+    ignored = environment.ignored_variables(binary.variables if binary else ())
+    if config := environment.user_config():
+        ignored.append(str(config))
+    if environment.SYSTEM_CONFIG.exists():
+        if binary is None or binary.has_patch("implicit-config"):
+            ignored.append(str(environment.SYSTEM_CONFIG))
+        else:
+            text = f"{environment.SYSTEM_CONFIG} cannot be hidden from this llama-server."
+            fix = "It may change the options: remove it, or use the pinned build."
+            yield Finding("environment", Severity.WARNING, text, fix)
+    if ignored:
+        text = f"Ignoring {', '.join(ignored)}: options come only from the command line."
+        fix = "Write those that you want as options, and unset or remove the rest."
+        yield Finding("environment", Severity.NOTE, text, fix)
+
+
+def _server(named: Path | None) -> tuple[Binary | None, list[Finding]]:
+    try:
+        if found := find_server(named):
+            path, origin = found
+            return describe(path), [Finding("server", Severity.OK, f"{path}, {origin}.")]
+    except LlamasupError as error:
+        return None, [Finding("server", Severity.PROBLEM, str(error), _USE_THE_PIN)]
+    text = "There is none yet; the first `llamasup run` builds the pin."
+    return None, [Finding("server", Severity.NOTE, text, "Run `llamasup build` to do that now.")]
+
+
+def _build_tools(lacking: Severity) -> Iterator[Finding]:
+    for program in (*compilers(), "git"):
+        try:
+            yield Finding("tools", Severity.OK, program_version(program))
+        except BuildError as error:
+            text, _, fix = str(error).rpartition("\n")
+            yield Finding("tools", lacking, text, fix)
+
+
+def _gpu(backend: Backend, lacking: Severity) -> Finding:
+    if backend is Backend.CUDA:
+        try:
+            return Finding(
+                "gpu", Severity.OK, f"An NVIDIA GPU, and the toolkit in {find_toolkit(()).root}."
+            )
+        except BuildError as error:
+            text, _, fix = str(error).partition(". ")
+            return Finding("gpu", lacking, f"{text}.", fix)
+    found = "Apple silicon" if backend is Backend.METAL else "No NVIDIA GPU or Apple silicon"
+    return Finding("gpu", Severity.OK, f"{found}, so builds are for {backend.name}.")
+
+
+def _devices(binary: Binary, backend: Backend) -> Finding:
+    if gpus := binary.devices.gpus:
+        listed = ", ".join(f"{gpu.name} ({gpu.description})" for gpu in gpus)
+        return Finding("devices", Severity.OK, f"The server sees {listed}.")
+    if binary.is_gpu_build:
+        fix = "Check the driver and CUDA_VISIBLE_DEVICES, or run with --allow-cpu."
+        return Finding("devices", Severity.PROBLEM, "It is a GPU build, but sees no device.", fix)
+    if backend is not Backend.CPU:
+        text = "It is a CPU build, so this machine's GPU goes unused."
+        return Finding("devices", Severity.WARNING, text, _USE_THE_PIN)
+    return Finding("devices", Severity.OK, "It is a CPU build.")
+
+
+def _provenance(binary: Binary) -> Finding:
+    pin, manifest = load_pin(), binary.manifest
+    wanted = f"llama.cpp {pin.version} ({pin.short_commit})"
+    if manifest is None and read_manifest(binary.path):
+        text = "It has changed since it was built."
+    elif manifest is None:
+        text = f"It has no manifest, so it is not our patched {wanted}."
+    elif manifest.commit != pin.commit:
+        text = f"It was built from commit {manifest.commit[:7]}, not from {wanted}."
+    elif manifest.patches != pin.patch_hashes:
+        text = f"It is {wanted}, but with other patches than ours."
+    else:
+        return Finding("pin", Severity.OK, f"It is {wanted}, with all {len(pin.patches)} patches.")
+    return Finding("pin", Severity.WARNING, text, _USE_THE_PIN)

@@ -1,0 +1,249 @@
+"""From what the user asked for to a launch that is known to be just that."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from llamasup.binary import environment
+from llamasup.binary.locate import Binary, describe, find_server, obtain_server
+from llamasup.binary.probe import driver_stand_in
+from llamasup.errors import InputError, ServerError
+from llamasup.events import Level, Listener, Notice
+from llamasup.models.gguf import Header, file_version, read_header
+from llamasup.models.resolve import fetch_models
+from llamasup.models.shards import shard_names
+from llamasup.options.flags import Flags
+from llamasup.options.generated import PINNED
+from llamasup.options.model import Options, given, paths_in
+from llamasup.options.render import render
+from llamasup.options.roles import OURS, SECRET_VARIABLES
+from llamasup.options.rules import rule_faults, rule_warnings
+from llamasup.options.settings import FOR_SEVERAL_MODELS, OF_A_MODEL, Settings, setting_flag
+from llamasup.options.words import NO_MODEL, parse_words
+from llamasup.spec.access import Access, check_access
+from llamasup.spec.architecture import model_faults, model_warnings
+from llamasup.spec.devices import NAME_DEVICES, Placement, place
+from llamasup.spec.doctor import Severity, limits, stray_inputs
+from llamasup.spec.files import file_faults, without_byte_order_marks
+from llamasup.spec.kinds import suited_to_its_kind
+from llamasup.spec.parser import parser_faults
+
+SHORTEST_SECRET = 8  # shorter strings of a secret setting are words such as "stdio"
+
+
+@dataclass(frozen=True)
+class WorkerSpec:
+    """How to start one worker."""
+
+    options: Options  # with every model a local file
+    settings: Settings
+    model: Path
+    header: Header
+    binary: Binary
+    argv: tuple[str, ...]
+    environment: dict[str, str] = field(repr=False)
+    env: Mapping[str, str]  # the part of that which the config set
+    secrets: tuple[str, ...] = field(repr=False)  # to be kept out of the worker's log
+    placement: Placement
+    access: Access
+    files: tuple[object, ...]  # the versions of all that it reads, when they were checked
+
+    def runs_the_same_as(self, other: "WorkerSpec") -> bool:
+        mine = (self.argv, self.environment, self.files)
+        return mine == (other.argv, other.environment, other.files) and all(
+            getattr(self.settings, name) == getattr(other.settings, name) for name in OF_A_MODEL
+        )
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A launch that has passed every check that needs no download."""
+
+    options: Options
+    settings: Settings
+    binary: Binary
+    environment: dict[str, str] = field(repr=False)
+    env: Mapping[str, str]
+    placement: Placement
+    access: Access
+
+
+def plan_command(words: Sequence[str], listener: Listener) -> WorkerSpec:
+    """Check `run`'s command line, building the pinned server first if there is no other."""
+    # A first reading finds --server. And nobody should wait for a build to learn of a typo.
+    pinned = Flags(PINNED.values())
+    line = parse_words(words, pinned)
+    if find_server(line.settings.server) is None:
+        _raise([*line.faults, *_local_faults(line.options, pinned)[1]])
+    binary = describe(obtain_server(line.settings.server, listener))
+    line = parse_words(words, binary.flags)
+    idle = [
+        f"{setting_flag(name)} is for several models. Leave it out, or use `llamasup serve`."
+        for name in sorted(FOR_SEVERAL_MODELS & line.own.keys())
+    ]
+    return make_spec(line.options, binary, line.settings, listener, line.faults + idle)
+
+
+def make_spec(
+    options: Options,
+    binary: Binary,
+    settings: Settings,
+    listener: Listener,
+    earlier_faults: Sequence[str] = (),
+) -> WorkerSpec:
+    """Run every check, then fetch the models. Raises InputError with all the faults at once."""
+    return complete(make_draft(options, binary, settings, earlier_faults), listener)
+
+
+def make_draft(
+    options: Options,
+    binary: Binary,
+    settings: Settings,
+    earlier_faults: Sequence[str] = (),
+    env: Mapping[str, str] | None = None,
+) -> Draft:
+    variables = environment.server_environment(binary.variables) | _secret_variables(options)
+    variables |= driver_stand_in(binary.path) | dict(env or {})
+    access, access_faults = check_access(options, settings.allowed_hosts)
+    if (
+        settings.keep_cache
+        and options.cache_idle_slots is None
+        and "--no-cache-idle-slots" in binary.flags
+    ):
+        # Otherwise each request moves the other slots to a memory that cannot be saved.
+        options = options.replace(cache_idle_slots=False)
+    sound, local_faults = _local_faults(options, binary.flags)
+    if settings.keep_cache and (options.lora or options.lora_scaled):
+        local_faults.append(
+            "--keep-cache cannot tell with which adapter scales a cache was made. "
+            "Leave it out, or merge the adapter into the model."
+        )
+    arguments, help_faults = render(sound, binary.flags)
+    faults = [*earlier_faults, *help_faults, *local_faults, *access_faults]
+    if not (options.model or options.hf_repo or options.model_url or earlier_faults):
+        faults.append(NO_MODEL)
+
+    placement, missing_gpu = Placement(), None
+    try:
+        placement = place(options, binary, settings.allow_cpu)
+    except InputError as error:
+        faults += error.faults
+    except ServerError as error:
+        missing_gpu = error  # wrong input comes first, as no retry can mend it
+    # The dry run would repeat a known fault, and would not know remote or missing devices.
+    at_fault = {fault.split()[0] for fault in faults}
+    unknowable = NAME_DEVICES if options.rpc or missing_gpu else ()
+    arguments = [
+        one for one in arguments if one.words[0] not in at_fault and one.option not in unknowable
+    ]
+    _raise(faults + parser_faults(binary.path, arguments, variables))
+    if missing_gpu:
+        raise missing_gpu
+    return Draft(sound, settings, binary, variables, env or {}, placement, access)
+
+
+def complete(draft: Draft, listener: Listener, *, recognise: bool = False) -> WorkerSpec:
+    """Fetch the models, and check what they bring. It comes last, so a typo costs no download.
+
+    With `recognise`, an embedding or rerank model gets the options that it needs.
+    """
+    binary = draft.binary
+    options = fetch_models(draft.options, listener)
+    if options != draft.options:
+        _raise(_local_faults(options, binary.flags)[1])
+    assert isinstance(options.model, Path)
+    model, header = options.model, read_header(options.model)
+    if recognise:
+        options = suited_to_its_kind(options, header)
+    arguments, faults = render(options, binary.flags)
+    _raise(faults + rule_faults(options, binary.flags))
+    for warning in (
+        *_warnings(options, binary, draft.placement, draft.access),
+        *model_warnings(options, header),
+    ):
+        listener(Notice(warning, Level.WARNING))
+    words = [word for argument in arguments for word in argument.words]
+    secrets = _secret_variables(options).values()
+    read = {name: value for name, value in given(options).items() if name not in OURS}
+    return WorkerSpec(
+        options=options,
+        settings=draft.settings,
+        model=model.absolute(),
+        header=header,
+        binary=binary,
+        argv=(str(binary.path), *words, *_verbosity(options)),
+        environment=draft.environment,
+        env=draft.env,
+        secrets=tuple(part for text in secrets for part in _secret_parts(text)),
+        placement=draft.placement,
+        access=draft.access,
+        files=tuple(map(file_version, files_in_use(binary, model, read))),
+    )
+
+
+def files_in_use(binary: Binary, model: Path, options: Mapping[str, object]) -> list[Path]:
+    """The binary, its libraries, the model's parts and what these options name."""
+    program = binary.path.resolve()
+    libraries = [*program.parent.glob("lib*"), *program.parent.parent.glob("lib/libllama*")]
+    shards = [model.with_name(name) for name in shard_names(model.name)]
+    return [program, *sorted(libraries), *shards, *paths_in(tuple(options.values()))]
+
+
+def _secret_variables(options: Options) -> dict[str, str]:
+    return {
+        variable: secret.get_secret_value()
+        for name, variable in SECRET_VARIABLES.items()
+        if (secret := getattr(options, name))
+    }
+
+
+def _raise(faults: Sequence[str]) -> None:
+    if faults:
+        raise InputError(*faults)
+
+
+def _local_faults(options: Options, flags: Flags) -> tuple[Options, list[str]]:
+    """The faults that need no binary, and the options without the files that are at fault."""
+    by_field = file_faults(options)
+    faults = [
+        *rule_faults(options, flags),
+        *(fault for some in by_field.values() for fault in some),
+    ]
+    unset: dict[str, Any] = dict.fromkeys(by_field)
+    sound = without_byte_order_marks(options.replace(**unset))
+    if isinstance(sound.model, Path):
+        faults += model_faults(sound, read_header(sound.model))
+    return sound, faults
+
+
+def _verbosity(options: Options) -> list[str]:
+    """The worker is asked for more than its default, never for less: we diagnose from its log."""
+    if options.verbose:
+        return ["--verbose"]
+    more = options.verbosity is not None and options.verbosity > Level.INFO
+    return ["--verbosity", str(options.verbosity)] if more else []
+
+
+def _secret_parts(json_text: str) -> list[str]:
+    strings = re.finditer(r'("(?:[^"\\]|\\.)*")(\s*:)?', json_text)
+    values = [json.loads(string[1]) for string in strings if not string[2]]
+    return sorted((text for text in values if len(text) >= SHORTEST_SECRET), key=len, reverse=True)
+
+
+def _warnings(
+    options: Options, binary: Binary, placement: Placement, access: Access
+) -> Iterator[str]:
+    for finding in stray_inputs(binary):
+        yield finding.text if finding.severity is Severity.NOTE else f"{finding.text} {finding.fix}"
+    if limits(binary):
+        yield "This is not the pinned build, so some features are limited; see `llamasup doctor`."
+    if placement.warning:
+        yield placement.warning
+    if access.open_hosts and not access.keys:
+        yield f"Anyone who can reach {access.open_hosts[0]} can use the model. Set LLAMA_API_KEY."
+    yield from rule_warnings(options)
+    if options.ui and binary.manifest and not options.path:
+        yield "--ui has no page to show: the pinned build has none. Serve one with --path."

@@ -1,0 +1,1 @@
+"""Processes, tasks, folders and the machine."""
