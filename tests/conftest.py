@@ -1,12 +1,15 @@
+import concurrent.futures
 import contextlib
 import functools
 import os
 import shutil
+import sys
 import textwrap
 from pathlib import Path
 
 import pytest
 
+import faulty_server
 from llamasup.binary.backend import Backend
 from llamasup.binary.build import BuildRequest, build
 from llamasup.binary.locate import describe
@@ -116,6 +119,34 @@ def wrapped(server, tmp_path):
         return script
 
     return write
+
+
+@pytest.fixture
+def held(wrapped, tmp_path):
+    """A server whose loads stand still while the file `hold`, or `hold` + $HOLD, exists."""
+    stop = f'if [ "$1" = --model ] && [ -e {tmp_path}/hold$HOLD ]; then'
+    wait = f"while [ -e {tmp_path}/hold$HOLD ]; do sleep 0.05; done; fi"
+    return wrapped(f"{stop} {wait}")
+
+
+@pytest.fixture
+def faulty(server, wrapped, tmp_path):
+    """A server that has the fault which the file `fault` names; see faulty_server.py."""
+    relay = f'"{sys.executable}" -S "{faulty_server.__file__}" "{tmp_path}/fault" "{server}"'
+    return wrapped(f'case "$*" in *--host*) exec {relay} "$@";; esac')
+
+
+@pytest.fixture
+def serve(launch, config):
+    """Start `llamasup serve` with this config."""
+    return lambda text, *words, **more: launch(config(text), *words, verb="serve", **more)
+
+
+@pytest.fixture
+def pool():
+    threads = concurrent.futures.ThreadPoolExecutor(16)
+    yield threads
+    threads.shutdown(wait=False)
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import os
 import re
 import socket
@@ -14,6 +15,8 @@ import psutil
 
 LLAMASUP = (sys.executable, "-m", "llamasup")
 MESSAGES = [{"role": "user", "content": "Hello"}]
+CHAT = "/v1/chat/completions"
+ENDLESS = 30000  # tokens; far more than any test waits for
 PATIENCE = 60
 
 
@@ -85,6 +88,14 @@ def chat(tokens, **more):
     return {"messages": MESSAGES, "max_tokens": tokens, "temperature": 0, **more}
 
 
+def send(running, body, path=CHAT):
+    """Send a request on a connection of its own, which reads nothing until the test does."""
+    client = socket.create_connection(("127.0.0.1", running.http.base_url.port), PATIENCE)
+    data = json.dumps(body)
+    client.sendall(f"POST {path} HTTP/1.1\r\nContent-Length: {len(data)}\r\n\r\n{data}".encode())
+    return client
+
+
 class Running:
     """One `llamasup run` or `serve`, in a process group of its own as under a terminal."""
 
@@ -147,6 +158,13 @@ class Running:
 
     def busy_slots(self):
         return sum(slot["is_processing"] for slot in self.http.get("/slots").json())
+
+    def models(self):
+        return {one["name"]: one for one in self.http.get("/llamasup/status").json()["models"]}
+
+    def model(self):
+        """The status of the first model."""
+        return next(iter(self.models().values()))
 
     def wait(self):
         return self.process.wait(PATIENCE)

@@ -15,7 +15,6 @@ from llamasup.models.selection import choose_gguf, choose_projector, converter_i
 from running import llamasup
 from tiny_model import write_tiny_model
 
-REVISION = "1" * 40
 FILES = [
     *("m-BF16.gguf", "m-F16.gguf", "m-Q4_K.gguf", "m-Q4_K_M.gguf", "m.imatrix.gguf"),
     *("Q8_0/m-Q8_0-00002-of-00002.gguf", "Q8_0/m-Q8_0-00001-of-00002.gguf"),
@@ -84,12 +83,12 @@ def hub(tiny, tmp_path):
             elif path.startswith("/api/"):
                 siblings = [{"rfilename": name} for name in names]
                 body = json.dumps(
-                    {"id": "owner/repo", "sha": REVISION, "siblings": siblings}
+                    {"id": "owner/repo", "sha": self.server.revision, "siblings": siblings}
                 ).encode()
             self.send_response(status)
             self.send_header("Content-Length", str(len(body)))
             self.send_header("ETag", hashlib.sha1(path.encode()).hexdigest())
-            self.send_header("X-Repo-Commit", REVISION)
+            self.send_header("X-Repo-Commit", self.server.revision)
             if status == 404:
                 self.send_header("X-Error-Code", "RepoNotFound")
             self.end_headers()
@@ -100,6 +99,7 @@ def hub(tiny, tmp_path):
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as listener:
         threading.Thread(target=listener.serve_forever, args=(0.01,), daemon=True).start()
+        listener.revision = "1" * 40
         listener.url = f"http://127.0.0.1:{listener.server_port}"
         listener.variables = {
             "HF_ENDPOINT": listener.url,
@@ -142,6 +142,21 @@ def test_a_cached_model_needs_no_hub(hub):
     uncached = llamasup("check", "hf:owner/other", **hub.variables)
     assert uncached.returncode == 1
     assert "not in the cache" in uncached.stderr
+
+
+def test_a_reload_keeps_its_revision_until_the_model_is_pulled_again(hub, serve, config):
+    def revision_after_a_reload(*words):
+        assert llamasup("reload", "--url", running.url, *words).returncode == 0
+        return Path(running.model()["command"][2]).parent.name[0]
+
+    text = "[models.a]\nmodel = 'hf:owner/repo:Q8_0'\nno-mmproj = true\npinned = true\n"
+    running = serve(text, variables=hub.variables)
+    hub.revision = "2" * 40
+    assert revision_after_a_reload("--dry-run") == revision_after_a_reload() == "1"
+    config(f"{text}ctx-size = 512")
+    assert revision_after_a_reload() == "1"
+    planned(hub, "hf:owner/repo:Q8_0")
+    assert revision_after_a_reload() == "2"
 
 
 def test_an_unknown_repository_is_wrong_input(hub):

@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 import llamasup
-from running import until
+from running import free_port, until
 from tiny_model import write_tiny_adapter, write_tiny_model
 
 KEEP = ("--keep-cache", "1GiB")
@@ -156,3 +156,31 @@ def test_looking_at_the_server_does_not_keep_it_awake(launch, tiny):
         return running.http.get("/props").json()["is_sleeping"]
 
     assert until(is_asleep, seconds=20)
+
+
+def test_two_servers_of_one_model_keep_their_own_caches(launch, tiny):
+    ports = {"a": free_port(), "b": free_port()}
+    servers = {letter: launch(tiny, *KEEP, "-np", 1, "--port", ports[letter]) for letter in "ab"}
+    for letter, running in servers.items():
+        ask(running, letter)
+        stop(running)
+    for letter in "ba":
+        assert ask(launch(tiny, *KEEP, "-np", 1, "--port", ports[letter]), letter)[0]
+
+
+def test_two_servers_on_free_ports_keep_their_own_caches(launch, tiny, store):
+    first, second = (launch(tiny, *KEEP, "-np", 1) for _ in range(2))
+    ask(first, "a")
+    until(lambda: list(store.glob("v1-*/*.bin")))
+    ask(second, "b")
+    stop(second)
+    first.kill_worker()
+    assert ask(first, "a")[0]
+
+
+def test_replicas_keep_their_own_caches_over_an_unload(serve):
+    running = serve("models.a = { model = 'tiny.gguf', replicas = 2, parallel = 1 }", *KEEP)
+    for letter in "ab":
+        ask(running, letter)
+    running.http.post("/llamasup/unload").raise_for_status()
+    assert [ask(running, letter)[0] for letter in "ba"] == [True, True]
