@@ -17,16 +17,18 @@ from llamasup.client.client import Client
 from llamasup.client.replies import Changes
 from llamasup.errors import InputError, ServerError
 from llamasup.events import Event, Level, Listener, Notice, log_event
+from llamasup.models.resolve import Revisions
 from llamasup.options.model import Options, flag_name
 from llamasup.options.readers import HUB_PREFIX
 from llamasup.options.roles import PROXY
 from llamasup.options.settings import Settings, read_settings
-from llamasup.service import Planner, Service, serving
+from llamasup.service import Service, serving
 from llamasup.spec.access import Access
 from llamasup.spec.config.config import Config, read_config
 from llamasup.spec.config.tables import Values
-from llamasup.spec.fleet import FleetSpec, fleet_of_one, plan_fleet
-from llamasup.spec.worker import make_spec
+from llamasup.spec.fleet import FleetSpec
+from llamasup.spec.planner import Planner, plan_fleet, plan_fleet_of_one
+from llamasup.spec.worker import WorkerSpec, make_spec
 from llamasup.system.tasks import all_of, in_thread
 
 LAST_ERRORS_SECONDS = 1  # for the client to read why its requests were cut
@@ -105,7 +107,7 @@ async def serve(
             "on_event is never awaited. Make it a plain function; it may start a task."
         )
     planner, listener = _planner(_as_options(options), settings), _listener(on_event)
-    spec = await in_thread(planner, listener)
+    spec = await in_thread(lambda emit: planner(emit, None), listener)
     async with contextlib.AsyncExitStack() as at_last, serving(spec, planner, listener) as service:
         client = _client_of(service)
         at_last.push_async_callback(client.aclose, wait=LAST_ERRORS_SECONDS)
@@ -127,15 +129,17 @@ def _as_options(source: Source) -> Source:
 
 
 def _planner(source: Source, settings: dict[str, Any]) -> Planner:
-    def spec(listener: Listener) -> FleetSpec:
-        if isinstance(source, Options):
-            own = Settings(**settings)
+    def plan(listener: Listener, running: FleetSpec | None) -> FleetSpec:
+        if not isinstance(source, Options):
+            config = read_config(where, Values(settings=settings), Values(options={"port": 0}))
+            return plan_fleet(config, listener, running)
+        options, own = source.replace(port=source.port or 0), Settings(**settings)
+
+        def check(revisions: Revisions) -> WorkerSpec:
             binary = describe(obtain_server(own.server, listener))
-            return fleet_of_one(
-                make_spec(source.replace(port=source.port or 0), binary, own, listener)
-            )
-        config = read_config(where, Values(settings=settings), Values(options={"port": 0}))
-        return plan_fleet(config, listener)
+            return make_spec(options, binary, own, listener, revisions)
+
+        return plan_fleet_of_one(options, check, running)
 
     if isinstance(source, Config):
         where = source.source
@@ -143,7 +147,7 @@ def _planner(source: Source, settings: dict[str, Any]) -> Planner:
         where = Path(os.path.expanduser(source)).absolute()
     elif not isinstance(source, Options):
         raise InputError(f"A {type(source).__name__} cannot be served. Give Options or a Config.")
-    return spec
+    return plan
 
 
 def _listener(on_event: Listener | None) -> Listener:

@@ -18,11 +18,10 @@ from llamasup.proxy.metrics import Metrics
 from llamasup.proxy.sockets import listening, listening_privately
 from llamasup.spec.access import Access
 from llamasup.spec.fleet import FleetSpec
+from llamasup.spec.planner import Planner
 from llamasup.supervisor.fleet import Changes, Fleet
 from llamasup.supervisor.journal import Journal
 from llamasup.system.tasks import in_thread, to_the_end
-
-Planner = Callable[[Listener], FleetSpec]  # it blocks, and raises for every fault
 
 # They are in use from the start: as sockets, as a TLS context, or as the log.
 _FIXED = roles.LOG | {"host", "port", "reuse_port", "api_prefix", "ssl_key_file", "ssl_cert_file"}
@@ -55,7 +54,7 @@ class Service:
         async with self._reloading:
             try:
                 planner = planner or self._planner
-                spec = await in_thread(planner, self.tell)
+                spec = await in_thread(lambda emit: planner(emit, self.fleet.spec), self.tell)
                 _refuse_changes_that_need_a_restart(self.fleet.spec, spec)
                 changes = self.fleet.changes(spec, restart_all=restart_all)
                 if not dry_run:
@@ -106,7 +105,7 @@ def _refuse_changes_that_need_a_restart(old: FleetSpec, new: FleetSpec) -> None:
     flags = [flag_name(name) for name in names]
     if old.settings.control_socket != new.settings.control_socket:
         flags.append("--control-socket")
-    if old.is_single != new.is_single:
+    if bool(old.catch_all) != bool(new.catch_all):
         raise InputError("A reload cannot go from options to a config, or back. Start anew.")
     if flags:
         advice = "cannot change in a reload, so nothing was changed. Restart the server."

@@ -1,5 +1,6 @@
 """The commands and their options. The work is done elsewhere."""
 
+import functools
 import json
 import signal
 from pathlib import Path
@@ -14,7 +15,7 @@ from llamasup.cli.launch_command import CheckCommand, LaunchCommand, ServeComman
 from llamasup.events import Level, Notice
 
 if TYPE_CHECKING:
-    pass
+    from llamasup.spec.fleet import FleetSpec
 
 app = typer.Typer(
     help="Run llama.cpp's llama-server so that what you asked for is what runs.",
@@ -51,10 +52,9 @@ def run(context: typer.Context) -> None:
     """Serve one model."""
     with reporting(when_stopped=0) as console:
         from llamasup.cli.foreground import serve_until_stopped
-        from llamasup.spec.fleet import fleet_of_one
-        from llamasup.spec.worker import plan_command
+        from llamasup.spec.config.command import plan_run_command
 
-        serve_until_stopped(lambda tell: fleet_of_one(plan_command(context.args, tell)), console)
+        serve_until_stopped(functools.partial(plan_run_command, context.args), console)
 
 
 @app.command(cls=ServeCommand)
@@ -66,22 +66,25 @@ def serve(context: typer.Context) -> None:
         from llamasup.spec.config.command import plan_serve_command
 
         console.names_models = True
-        serve_until_stopped(lambda tell: plan_serve_command(context.args, tell), console)
+        serve_until_stopped(functools.partial(plan_serve_command, context.args), console)
 
 
 @app.command(cls=CheckCommand)
 def check(context: typer.Context) -> None:
     """Check what `run` or `serve` would, launch nothing, and print the command."""
     with reporting() as console:
-        from llamasup.spec.config.command import names_a_config, plan_serve_command
-        from llamasup.spec.fleet import fleet_of_one, memory_warnings
-        from llamasup.spec.worker import plan_command
+        from llamasup.spec.config.command import (
+            names_a_config,
+            plan_run_command,
+            plan_serve_command,
+        )
+        from llamasup.spec.fleet import memory_warnings
 
         console.names_models = names_a_config(context.args)
         if console.names_models:
             spec = plan_serve_command(context.args, console)
         else:
-            spec = fleet_of_one(plan_command(context.args, console))
+            spec = plan_run_command(context.args, console)
         for warning in memory_warnings(spec, spec.capacity()):
             console(warning)
         typer.echo(_commands(spec))
@@ -92,7 +95,7 @@ def _commands(spec: "FleetSpec") -> str:
         model.name: {"argv": model.replicas[0].argv, "env": [one.env for one in model.replicas]}
         for model in spec.models
     }
-    if spec.is_single:
+    if spec.catch_all:
         argv = spec.models[0].replicas[0].argv
         return json.dumps({"argv": argv}) if spec.settings.json else shell_line({}, argv)
     if spec.settings.json:

@@ -18,9 +18,10 @@ from llamasup.cli.console import Console
 from llamasup.errors import InputError, LlamasupError
 from llamasup.events import Event, Level, Listener, Notice, WorkerLine
 from llamasup.integrations.systemd.notify import Notifier, inherited_sockets, refuse_waiting_clients
-from llamasup.service import Planner, Service, serving
+from llamasup.service import Service, serving
 from llamasup.spec.fleet import FleetSpec
 from llamasup.spec.kinds import Kind
+from llamasup.spec.planner import Planner
 from llamasup.system.tasks import Background, first_of
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -53,7 +54,7 @@ def serve_until_stopped(planner: Planner, console: Console) -> None:
             notifier(event)
 
     try:
-        spec = planner(listener)
+        spec = planner(listener, None)
         console.configure(spec.options)
         logging.getLogger().addHandler(_ToConsole(console))
         _allow_open_files()
@@ -84,7 +85,7 @@ async def _serve(
     chores = Background(lambda error: console(Notice(repr(error), Level.ERROR)))
     chores.start(notifier.feed_watchdog())
     hung_up = asyncio.Event()
-    if not spec.is_single:  # `run` ends with its terminal, as a foreground command does
+    if not spec.catch_all:  # `run` ends with its terminal, as a foreground command does
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hung_up.set)
     with _signals_cancel_this_task() as task:
         async with serving(spec, planner, listener, inherited) as service:
@@ -132,7 +133,7 @@ def _announcement(service: Service) -> str:
     first = min(spec.models, key=lambda model: model.kind is not Kind.CHAT)
     route, body = _EXAMPLES[first.kind]
     facts: dict[str, object]
-    if spec.is_single:
+    if spec.catch_all:
         facts = {"device": (device := service.fleet.only.workers[0].device)}
         lines = [f"Device: {device}"]
     else:

@@ -4,7 +4,7 @@ import functools
 import glob
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import huggingface_hub
@@ -14,6 +14,7 @@ from llamasup.errors import DownloadError, InputError
 from llamasup.events import Level, Listener, Notice
 from llamasup.models import selection
 from llamasup.models.convert import convert
+from llamasup.models.resolve import Revision, Revisions
 from llamasup.models.shards import shard_names
 
 LISTING_SECONDS = 30
@@ -25,58 +26,58 @@ class HubFiles:
     projector: Path | None = None
 
 
-@dataclass(frozen=True)
-class _Listing:
-    repository: str
-    revision: str
-    files: list[str]
-
-
 class Hub:
-    def __init__(self, token: str | None, offline: bool, listener: Listener) -> None:
+    def __init__(
+        self, token: str | None, offline: bool, listener: Listener, revisions: Revisions
+    ) -> None:
         self._token = token
         self._offline = offline
         self._listener = listener
+        self._revisions = revisions
 
     def fetch(self, name: str, *, file: str | None = None, projector: bool = False) -> HubFiles:
         """Get OWNER/REPO[:QUANT]. `file` names the file instead of QUANT."""
         repository, _, quant = name.partition(":")
-        listing = self._list(repository)
-        if file and file not in listing.files:
+        known = self._revisions.get((name, file))
+        revision = known or self._list(repository)
+        if file and file not in revision.files:
             raise InputError(f"{repository} has no file {file}. Check --hf-file.")
-        model = file or selection.choose_gguf(listing.files, repository, quant or None)
-        if model is None:
-            return HubFiles(self._converted(listing, quant or None))
-        extra = selection.choose_projector(listing.files) if projector else None
-        wanted = shard_names(model) + ([extra] if extra else [])
-        self._listener(Notice(f"Using {', '.join(wanted)} from {repository}"))
-        snapshot = self._snapshot(listing, wanted)
-        return HubFiles(snapshot / wanted[0], snapshot / extra if extra else None)
+        model = file or selection.choose_gguf(revision.files, repository, quant or None)
+        extra = selection.choose_projector(revision.files) if model and projector else None
+        wanted = shard_names(model) if model else self._converter_inputs(revision)
+        wanted += [extra] if extra else []
+        if known and (main := _cached(repository, wanted)) and main.name != known.cached_main:
+            revision = replace(known, commit=main.name)  # It has been pulled again.
+        download = functools.partial(self._snapshot, revision, wanted, is_newest=not known)
+        if model:
+            self._listener(Notice(f"Using {', '.join(wanted)} from {repository}"))
+            snapshot = download()
+            files = HubFiles(snapshot / wanted[0], snapshot / extra if extra else None)
+        else:
+            path = convert(repository, revision.commit, quant or None, download, self._listener)
+            files = HubFiles(path)
+        main = _cached(repository, wanted)
+        self._revisions[name, file] = replace(revision, cached_main=main.name if main else None)
+        return files
 
-    def _converted(self, listing: _Listing, quant: str | None) -> Path:
-        inputs = selection.converter_inputs(listing.files)
-        if not inputs:
-            where = "in the cache" if self._offline else "on the hub"
-            raise InputError(
-                f"{listing.repository} has neither GGUF nor safetensors weights {where}. "
-                "Name a repository that has."
-            )
-        download = functools.partial(self._snapshot, listing, inputs)
-        return convert(listing.repository, listing.revision, quant, download, self._listener)
+    def _converter_inputs(self, revision: Revision) -> list[str]:
+        if inputs := selection.converter_inputs(revision.files):
+            return inputs
+        where = "in the cache" if self._offline else "on the hub"
+        raise InputError(
+            f"{revision.repository} has neither GGUF nor safetensors weights {where}. "
+            "Name a repository that has."
+        )
 
-    def _snapshot(self, listing: _Listing, names: Sequence[str]) -> Path:
-        """The folder that holds these files. A download of nothing would still draw its bars."""
-        cached = [
-            huggingface_hub.try_to_load_from_cache(
-                listing.repository, name, revision=listing.revision
-            )
-            for name in names
-        ]
-        if all(isinstance(path, str) for path in cached):
-            return Path(str(cached[0]).removesuffix(names[0]))
-        return self._download(listing.repository, names)
+    def _snapshot(self, revision: Revision, names: Sequence[str], *, is_newest: bool) -> Path:
+        """Return the folder that holds these files, and download them if it lacks any."""
+        # A download of nothing would still draw its bars. And only one that names no commit
+        # records it as main, which is what a later start without a network goes by.
+        return _cached(revision.repository, names, revision.commit) or self._download(
+            revision.repository, names, None if is_newest else revision.commit
+        )
 
-    def _list(self, repository: str) -> _Listing:
+    def _list(self, repository: str) -> Revision:
         """The repository's files, or the cached ones where the hub cannot be asked."""
         reason = "--offline is set"
         if not self._offline:
@@ -85,7 +86,7 @@ class Hub:
                     repository, token=self._token, timeout=LISTING_SECONDS
                 )
                 files = [sibling.rfilename for sibling in info.siblings or []]
-                return _Listing(repository, str(info.sha), files)
+                return Revision(repository, str(info.sha), tuple(files))
             except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError) as error:
                 raise InputError(
                     f"The hub has no repository {repository} that you may read. Check the name; "
@@ -103,12 +104,13 @@ class Hub:
             ) from None
         self._listener(Notice(f"Using the cached {repository}: {reason}", Level.WARNING))
         files = [str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file()]
-        return _Listing(repository, snapshot.name, files)
+        return Revision(repository, snapshot.name, tuple(files))
 
-    def _download(self, repository: str, names: Sequence[str]) -> Path:
+    def _download(self, repository: str, names: Sequence[str], commit: str | None = None) -> Path:
         try:
             snapshot = huggingface_hub.snapshot_download(
                 repository,
+                revision=commit,
                 allow_patterns=[glob.escape(name) for name in names],
                 token=self._token,
                 local_files_only=self._offline,
@@ -119,6 +121,15 @@ class Hub:
                 "free disk space and, for a gated model, HF_TOKEN; then run the command again."
             ) from error
         return Path(snapshot)
+
+
+def _cached(repository: str, names: Sequence[str], commit: str | None = None) -> Path | None:
+    """Return the cache's folder of a commit, by default main's, if it has all these files."""
+    paths = [
+        huggingface_hub.try_to_load_from_cache(repository, name, revision=commit) for name in names
+    ]
+    is_whole = all(isinstance(path, str) for path in paths)
+    return Path(str(paths[0]).removesuffix(names[0])) if is_whole else None
 
 
 def _summary(error: Exception) -> str:

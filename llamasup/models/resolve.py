@@ -1,6 +1,8 @@
 """Replacing each way of naming a remote model with the path of a local file."""
 
 import functools
+from collections.abc import MutableMapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from llamasup.events import Listener
@@ -12,15 +14,34 @@ if TYPE_CHECKING:
     from llamasup.models.hub import Hub
 
 
-def fetch_models(options: Options, listener: Listener) -> Options:
-    """The same options, naming only files. The server itself never downloads."""
+@dataclass(frozen=True)
+class Revision:
+    """One commit of a repository on the hub."""
+
+    repository: str
+    commit: str
+    files: tuple[str, ...]
+    cached_main: str | None = None  # the commit that the cache called main, when we looked
+
+
+Revisions = MutableMapping[object, Revision]  # by what was asked of the hub
+
+
+def fetch_models(
+    options: Options, listener: Listener, revisions: Revisions | None = None
+) -> Options:
+    """Return the same options, naming only files. The server itself never downloads.
+
+    A model that is in `revisions` stays at that one, unless it has been pulled again since. The
+    revisions that are used are stored there.
+    """
 
     @functools.cache
     def hub() -> "Hub":
         from llamasup.models.hub import Hub  # slow to import, and most launches do without
 
         token = options.hf_token.get_secret_value() if options.hf_token else None
-        return Hub(token, bool(options.offline), listener)
+        return Hub(token, bool(options.offline), listener, {} if revisions is None else revisions)
 
     changes: dict[str, Any] = dict.fromkeys(DOWNLOAD)
     if name := hub_name(options.model) or options.hf_repo:

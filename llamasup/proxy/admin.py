@@ -68,7 +68,7 @@ class Admin:
     def _has_chat_page(self) -> bool:
         spec = self._fleet.only.spec.replicas[0]
         has_one = spec.options.path or (not spec.binary.manifest and spec.options.ui is not False)
-        return self._fleet.spec.is_single and bool(has_one)
+        return bool(self._fleet.spec.catch_all and has_one)
 
     async def _health(self, _: Request, reply: Reply) -> None:
         if reason := self._fleet.why_unhealthy:
@@ -86,7 +86,7 @@ class Admin:
 
     async def _first_load(self) -> None:
         """`run`'s model goes by its worker's name, and clients poll for it to see it ready."""
-        if self._fleet.spec.is_single and not self._fleet.only.crew:
+        if self._fleet.spec.catch_all and not self._fleet.only.crew:
             with self._fleet.admit():
                 model = self._fleet.only
                 await model.until(lambda: model.state not in (State.WAITING, State.LOADING))

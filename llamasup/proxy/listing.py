@@ -21,7 +21,7 @@ def model_entry(model: Model, fleet: Fleet) -> dict[str, Any]:
     """With all that its latest worker said of itself."""
     ours = entry_for(model.spec.name, model.spec.policy.aliases)
     own = next(iter(_own(model, "data")), {})
-    entry = ours | own if fleet.spec.is_single else own | ours
+    entry = ours | own if fleet.spec.catch_all else own | ours
     return entry | {"kind": model.spec.kind, "state": model.state}
 
 

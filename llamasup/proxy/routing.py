@@ -28,7 +28,7 @@ _KINDS = {
 
 def model_for(request: Request, content: Content, fleet: Fleet) -> Model:
     """Raises a Refusal before anything is loaded for a request that cannot be answered."""
-    if fleet.spec.is_single:
+    if fleet.spec.catch_all:
         return fleet.only
     if not routes.is_on_the_pin(request.route) and _has_only_the_pins_routes(fleet):
         raise Refusal(404, f"There is no route {request.path[:200]}. Check its spelling.")

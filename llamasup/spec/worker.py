@@ -1,6 +1,7 @@
 """From what the user asked for to a launch that is known to be just that."""
 
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,15 +14,16 @@ from llamasup.binary.probe import driver_stand_in
 from llamasup.errors import InputError, ServerError
 from llamasup.events import Level, Listener, Notice
 from llamasup.models.gguf import Header, file_version, read_header
-from llamasup.models.resolve import fetch_models
+from llamasup.models.resolve import Revisions, fetch_models
 from llamasup.models.shards import shard_names
 from llamasup.options.flags import Flags
 from llamasup.options.generated import PINNED
-from llamasup.options.model import Options, given, paths_in
+from llamasup.options.model import Options, given, marker, paths_in
 from llamasup.options.render import render
 from llamasup.options.roles import OURS, SECRET_VARIABLES
 from llamasup.options.rules import rule_faults, rule_warnings
 from llamasup.options.settings import FOR_SEVERAL_MODELS, OF_A_MODEL, Settings, setting_flag
+from llamasup.options.values import Needs
 from llamasup.options.words import NO_MODEL, parse_words
 from llamasup.spec.access import Access, check_access
 from llamasup.spec.architecture import model_faults, model_warnings
@@ -50,6 +52,7 @@ class WorkerSpec:
     placement: Placement
     access: Access
     files: tuple[object, ...]  # the versions of all that it reads, when they were checked
+    weights: Mapping[Path, os.stat_result]  # the GGUF files among them, which it may map
 
     def runs_the_same_as(self, other: "WorkerSpec") -> bool:
         mine = (self.argv, self.environment, self.files)
@@ -71,7 +74,9 @@ class Draft:
     access: Access
 
 
-def plan_command(words: Sequence[str], listener: Listener) -> WorkerSpec:
+def plan_command(
+    words: Sequence[str], listener: Listener, revisions: Revisions | None = None
+) -> WorkerSpec:
     """Check `run`'s command line, building the pinned server first if there is no other."""
     # A first reading finds --server. And nobody should wait for a build to learn of a typo.
     pinned = Flags(PINNED.values())
@@ -84,7 +89,8 @@ def plan_command(words: Sequence[str], listener: Listener) -> WorkerSpec:
         f"{setting_flag(name)} is for several models. Leave it out, or use `llamasup serve`."
         for name in sorted(FOR_SEVERAL_MODELS & line.own.keys())
     ]
-    return make_spec(line.options, binary, line.settings, listener, line.faults + idle)
+    draft = make_draft(line.options, binary, line.settings, line.faults + idle)
+    return complete(draft, listener, revisions)
 
 
 def make_spec(
@@ -92,10 +98,10 @@ def make_spec(
     binary: Binary,
     settings: Settings,
     listener: Listener,
-    earlier_faults: Sequence[str] = (),
+    revisions: Revisions | None = None,
 ) -> WorkerSpec:
     """Run every check, then fetch the models. Raises InputError with all the faults at once."""
-    return complete(make_draft(options, binary, settings, earlier_faults), listener)
+    return complete(make_draft(options, binary, settings), listener, revisions)
 
 
 def make_draft(
@@ -145,13 +151,15 @@ def make_draft(
     return Draft(sound, settings, binary, variables, env or {}, placement, access)
 
 
-def complete(draft: Draft, listener: Listener, *, recognise: bool = False) -> WorkerSpec:
+def complete(
+    draft: Draft, listener: Listener, revisions: Revisions | None, *, recognise: bool = False
+) -> WorkerSpec:
     """Fetch the models, and check what they bring. It comes last, so a typo costs no download.
 
     With `recognise`, an embedding or rerank model gets the options that it needs.
     """
     binary = draft.binary
-    options = fetch_models(draft.options, listener)
+    options = fetch_models(draft.options, listener, revisions)
     if options != draft.options:
         _raise(_local_faults(options, binary.flags)[1])
     assert isinstance(options.model, Path)
@@ -181,7 +189,16 @@ def complete(draft: Draft, listener: Listener, *, recognise: bool = False) -> Wo
         placement=draft.placement,
         access=draft.access,
         files=tuple(map(file_version, files_in_use(binary, model, read))),
+        weights={path: path.stat() for path in _gguf_files(options)},
     )
+
+
+def _gguf_files(options: Options) -> Iterator[Path]:
+    for name, value in given(options).items():
+        if name != "extra" and marker(name, Needs) is Needs.GGUF:
+            for path in paths_in(value):
+                parts = (path.absolute().with_name(part) for part in shard_names(path.name))
+                yield from filter(Path.exists, parts)  # --shard may list others instead
 
 
 def files_in_use(binary: Binary, model: Path, options: Mapping[str, object]) -> list[Path]:

@@ -80,7 +80,7 @@ class Fleet:
     def why_unhealthy(self) -> str | None:
         if self.is_closed:
             return SHUTTING_DOWN
-        serves = self.only.crew and self.only.crew.is_serving if self.spec.is_single else True
+        serves = self.only.crew and self.only.crew.is_serving if self.spec.catch_all else True
         return None if self.has_started and serves else "Loading model"
 
     @property
@@ -88,7 +88,7 @@ class Fleet:
         return next(iter(self.models.values()))
 
     def find(self, name: str | None) -> Model | None:
-        if self.spec.is_single or (name is None and len(self.models) == 1):
+        if self.spec.catch_all or (name is None and len(self.models) == 1):
             return self.only
         return self._by_name.get(name or "")
 
@@ -161,7 +161,7 @@ class Fleet:
 
     def _keyed(self, spec: FleetSpec) -> dict[str, ModelSpec]:
         """`run`'s model stays the same one, whatever its new file is called."""
-        if spec.is_single and self.models:
+        if spec.catch_all and self.models:
             return {name: dataclasses.replace(spec.models[0], name=name) for name in self.models}
         return {model.name: model for model in spec.models}
 
@@ -186,13 +186,13 @@ class Fleet:
         self.scheduler.wake()
 
     def _new_model(self, spec: ModelSpec) -> Model:
-        model = Model(spec, self._listener, self._notice, retries=not self.spec.is_single)
+        model = Model(spec, self._listener, self._notice, retries=not self.spec.catch_all)
         self._everyone.append(model)
         return model
 
     def _notice(self, model: Model) -> None:
         self.scheduler.notice(model)
-        if model.failure and self.spec.is_single and not self._ended.is_set():
+        if model.failure and self.spec.catch_all and not self._ended.is_set():
             self._failure = model.failure
             self._ended.set()
 
@@ -208,7 +208,7 @@ class Fleet:
             try:
                 await model.load()
             except ServerError as error:
-                if self.spec.is_single:
+                if self.spec.catch_all:
                     raise
                 raise ServerError(f"The model {model.spec.name} was not loaded. {error}") from error
 
@@ -238,7 +238,7 @@ class Fleet:
                 with self._noting(failures, ""):
                     await self._preload(model)
         if failures:
-            raise failures[0] if spec.is_single else ServerError("\n".join(map(str, failures)))
+            raise failures[0] if spec.catch_all else ServerError("\n".join(map(str, failures)))
 
     @contextlib.contextmanager
     def _noting(self, failures: list[ServerError], outcome: str) -> Iterator[None]:
@@ -246,7 +246,7 @@ class Fleet:
             yield
         except ServerError as error:
             failures.append(
-                error if self.spec.is_single else ServerError(f"{outcome} {error}".strip())
+                error if self.spec.catch_all else ServerError(f"{outcome} {error}".strip())
             )
 
     async def _restart(self, model: Model, spec: ModelSpec) -> None:

@@ -20,8 +20,9 @@ from llamasup.spec.access import Access
 from llamasup.spec.config.config import ParsedConfig, read_config
 from llamasup.spec.config.document import Document
 from llamasup.spec.config.policy import Policy
-from llamasup.spec.fleet import FleetSpec, plan_fleet
+from llamasup.spec.fleet import FleetSpec
 from llamasup.spec.needs import GPU_CHOICE
+from llamasup.spec.planner import plan_fleet
 from llamasup.system.tasks import in_thread
 
 QUEUED_MESSAGES = 64
@@ -31,7 +32,7 @@ class ModelReplica:
     async def __init__(self, document: Document, name: str, allowance: Allowance) -> None:  # type: ignore[misc]
         """Ray awaits this, and sends no request before it has returned."""
 
-        def planner(listener: Listener) -> FleetSpec:
+        def planner(listener: Listener, _: FleetSpec | None = None) -> FleetSpec:
             spec = plan_fleet(_for_one_replica(document, name, allowance), listener)
             if spec.models[0].replicas[0].placement.gpus and not allowance.gpus:
                 raise InputError(

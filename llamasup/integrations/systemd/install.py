@@ -17,7 +17,8 @@ from llamasup.integrations.systemd.unit import MARK, NAME, Sandbox, service_unit
 from llamasup.options.model import Options, given, paths_in
 from llamasup.spec.config.config import ParsedConfig, read_config
 from llamasup.spec.config.tables import Values
-from llamasup.spec.fleet import FleetSpec, plan_fleet
+from llamasup.spec.fleet import FleetSpec
+from llamasup.spec.planner import plan_fleet
 from llamasup.system.tools import ToolError, run_tool
 
 SYSTEM_FOLDER = Path("/etc/systemd/system")

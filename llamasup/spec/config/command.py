@@ -1,5 +1,6 @@
-"""The command line of `serve`: a config or a folder, and options that win over the config's."""
+"""From the command line of `run` or `serve` to a `FleetSpec`."""
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,7 +12,9 @@ from llamasup.options.model import flag_name, given
 from llamasup.options.words import NO_MODEL, parse_words
 from llamasup.spec.config.config import FILE_NAME, read_config
 from llamasup.spec.config.tables import Values
-from llamasup.spec.fleet import FleetSpec, plan_fleet
+from llamasup.spec.fleet import FleetSpec
+from llamasup.spec.planner import plan_fleet, plan_fleet_of_one
+from llamasup.spec.worker import plan_command
 
 _OF_ONE_MODEL = ("alias", "hf_repo", "hf_file", "model_url")
 
@@ -21,7 +24,16 @@ def names_a_config(words: Sequence[str]) -> bool:
     return isinstance(named, Path) and (named.suffix.lower() == ".toml" or named.is_dir())
 
 
-def plan_serve_command(words: Sequence[str], listener: Listener) -> FleetSpec:
+def plan_run_command(
+    words: Sequence[str], listener: Listener, running: FleetSpec | None = None
+) -> FleetSpec:
+    return plan_fleet_of_one(words, functools.partial(plan_command, words, listener), running)
+
+
+def plan_serve_command(
+    words: Sequence[str], listener: Listener, running: FleetSpec | None = None
+) -> FleetSpec:
+    """Options on the command line win over the top of the config and its [defaults]."""
     line = parse_words(words, Flags(PINNED.values()))
     options = given(line.options)
     source = options.pop("model", Path(FILE_NAME))
@@ -35,4 +47,4 @@ def plan_serve_command(words: Sequence[str], listener: Listener) -> FleetSpec:
         faults.append(f"{source} is one model. Use `llamasup run`, or list it in {FILE_NAME}.")
     if faults:
         raise InputError(*faults)
-    return plan_fleet(read_config(source, Values(options, line.own)), listener)
+    return plan_fleet(read_config(source, Values(options, line.own)), listener, running)

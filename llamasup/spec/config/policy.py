@@ -20,6 +20,9 @@ class Policy:
     idle_unload: float = 0  # seconds; 0 for never
     replicas: int = 1
     env: tuple[Variables, ...] = ({},)  # one for all replicas, or one for each
+    # Only `run` sets these two.
+    catch_all: bool = False  # It gets every request, whatever its route and the name in it.
+    essential: bool = False  # The server is unhealthy without it, and ends if it fails.
 
 
 def model_name(value: object) -> str:

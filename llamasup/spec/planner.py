@@ -1,0 +1,226 @@
+"""From options or a config to a `FleetSpec`, with all the faults of all models at once.
+
+A reload passes the spec that is running. A model that the user has not touched since keeps its
+revision of the hub, and cannot fail the reload: if its checks fail, it keeps its old spec.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import re
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from llamasup.binary.locate import Binary, describe, find_server, obtain_server
+from llamasup.errors import DownloadError, InputError, LlamasupError, ServerError
+from llamasup.events import Event, Listener, Notice
+from llamasup.models.resolve import Revision, Revisions
+from llamasup.options.model import FIELD_BY_SPELLING, Options, given
+from llamasup.options.roles import LOG, PROXY
+from llamasup.options.settings import OF_A_MODEL, Settings
+from llamasup.options.words import NO_MODEL
+from llamasup.spec.access import Access, check_access
+from llamasup.spec.budget import MODELS, Budget, total
+from llamasup.spec.config.config import Entry, ParsedConfig
+from llamasup.spec.config.document import Keys
+from llamasup.spec.config.policy import Policy
+from llamasup.spec.fleet import FleetSpec, ModelSpec
+from llamasup.spec.needs import estimated_needs
+from llamasup.spec.worker import Draft, WorkerSpec, complete, make_draft
+
+Planner = Callable[[Listener, FleetSpec | None], FleetSpec]  # It blocks, and raises for any fault.
+
+_ONLY_MODEL = Policy(pinned=True, catch_all=True, essential=True)
+
+
+def plan_fleet(
+    config: ParsedConfig, listener: Listener, running: FleetSpec | None = None
+) -> FleetSpec:
+    """Check every model of a config, and only then fetch any."""
+    return _ConfigPlanner(config, listener, running).plan()
+
+
+def plan_fleet_of_one(
+    source: object, check: Callable[[Revisions], WorkerSpec], running: FleetSpec | None = None
+) -> FleetSpec:
+    """Make `run`'s fleet. `check` turns `source`, which is what the user wrote, into a spec."""
+    old = running.catch_all if running else None
+    revisions = _revisions(running)
+    try:
+        spec = check(revisions)
+    except (InputError, ServerError, DownloadError) as error:
+        if not (running and old and old.source == source):
+            raise
+        access = _access(running.options, running.settings)
+        models = (dataclasses.replace(old, fault=error),)
+        return dataclasses.replace(running, models=models, access=access)
+    # It stays the same model across reloads, whatever its new file is called.
+    name = old.name if old else next(iter(spec.options.alias or ()), spec.model.stem)
+    needs = (estimated_needs(spec),)
+    model = ModelSpec(name, _ONLY_MODEL, (spec,), needs, source, revisions.maps[0])
+    fleet = FleetSpec((model,), spec.options, spec.settings, spec.access)
+    if faults := [fault for _, fault in _budget_faults(fleet)]:
+        raise InputError(*faults)
+    return fleet
+
+
+def _revisions(running: FleetSpec | None) -> ChainMap[object, Revision]:
+    """Offer the revisions that are in use, and collect one model's own in the first map."""
+    models = running.models if running else ()
+    return ChainMap({}, *(dict(model.revisions) for model in models))
+
+
+def _access(options: Options, settings: Settings) -> Access:
+    access, faults = check_access(options, settings.allowed_hosts)
+    if faults:
+        raise InputError(*faults)
+    return access
+
+
+def _source(entry: Entry) -> object:
+    """Return what a config says of a model, without what it says of the whole server."""
+    options = {name: one for name, one in given(entry.options).items() if name not in PROXY | LOG}
+    return options, {name: getattr(entry.settings, name) for name in OF_A_MODEL}, entry.policy
+
+
+def _budget_faults(fleet: FleetSpec) -> Iterator[tuple[str | None, str]]:
+    """Yield each fault with the name of the model that it concerns, if any."""
+    budget = Budget(fleet.limits, {})
+    known = fleet.capacity()
+    for name in fleet.settings.memory.keys() - known.keys():
+        yield None, f"memory names {name}, which no model can use. Choose from {', '.join(known)}."
+    faults = 0
+    for model in fleet.models:
+        pinned = (one.needs for one in fleet.models if one.policy.pinned and one is not model)
+        # A model that is too large by itself is at fault, not those whose room it takes.
+        fitting = (needs for needs in pinned if not budget.shortages(needs))
+        if refusal := budget.refusal(model.needs, total(fitting)):
+            faults += 1
+            yield model.name, refusal
+    first = [model for model in fleet.models if model.policy.preload or model.policy.pinned]
+    if not faults and (short := budget.shortages(total(model.needs for model in first))):
+        if MODELS in short:
+            limit = "max-loaded"
+        elif short & fleet.settings.memory.keys():
+            limit = "memory"
+        else:
+            limit = min(short)  # an RPC worker
+        names = ", ".join(model.name for model in first)
+        yield None, f"{limit} has no room for {names} at once. Raise it, or preload fewer models."
+
+
+class _ConfigPlanner:
+    def __init__(self, config: ParsedConfig, listener: Listener, running: FleetSpec | None) -> None:
+        self._config = config
+        self._listener = listener
+        self._running = running
+        self._old = {model.name: model for model in running.models} if running else {}
+        self._faults = dict.fromkeys(config.faults)  # A fault of [defaults] is reported once.
+        self._failures: list[LlamasupError] = []
+        self._models: dict[str, ModelSpec] = {}
+        self._binaries: dict[object, Binary] = {}
+        self._said: set[str] = set()
+
+    def plan(self) -> FleetSpec:
+        config, accesses = self._config, []
+        for entry in config.entries:
+            try:
+                accesses.append(_access(entry.options, entry.settings))
+            except InputError as error:
+                self._faults |= dict.fromkeys(self._placed(error, entry).faults)
+        drafts = [self._drafts(entry) for entry in config.entries]
+        self._raise()
+        for entry, some in zip(config.entries, drafts, strict=True):
+            if entry.name not in self._models:
+                with self._collecting_faults(entry):
+                    self._models[entry.name] = self._complete(entry, some)
+        self._raise()
+        access = dataclasses.replace(
+            accesses[0],
+            local_origins=all(one.local_origins for one in accesses),
+            public_assets=False,
+        )
+        models = tuple(self._models[entry.name] for entry in config.entries)
+        fleet = FleetSpec(models, config.options, config.settings, access)
+        for name, fault in _budget_faults(fleet):
+            keys = ("models", name) if name else _keys_of(fault, config.keys, ())
+            self._faults[config.document.place(keys) + fault] = None
+        self._raise()
+        return fleet
+
+    def _drafts(self, entry: Entry) -> Sequence[Draft]:
+        envs = entry.policy.env
+        with self._collecting_faults(entry):
+            if self._faults and find_server(entry.settings.server) is None:
+                return []  # Nobody should wait for a build to learn of a typo.
+            path = obtain_server(entry.settings.server, functools.partial(self._emit, None))
+            drafts = [
+                make_draft(entry.options, self._binary(path, env), entry.settings, env=env)
+                for env in envs
+            ]
+            return drafts * (entry.policy.replicas // len(envs))
+        return []
+
+    def _complete(self, entry: Entry, drafts: Sequence[Draft]) -> ModelSpec:
+        emit, revisions = functools.partial(self._emit, entry.name), _revisions(self._running)
+        specs = tuple(complete(draft, emit, revisions, recognise=True) for draft in drafts)
+        needs = tuple(map(estimated_needs, specs))
+        return ModelSpec(entry.name, entry.policy, specs, needs, _source(entry), revisions.maps[0])
+
+    def _binary(self, path: Path, env: Mapping[str, str]) -> Binary:
+        key = path, frozenset(env.items())
+        if key not in self._binaries:
+            self._binaries[key] = describe(path, env)
+        return self._binaries[key]
+
+    def _emit(self, name: str | None, event: Event) -> None:
+        """Drop a repeated notice: one about the proxy or the binary comes for each model."""
+        if isinstance(event, Notice):
+            if event.text in self._said:
+                return
+            self._said.add(event.text)
+        self._listener(dataclasses.replace(event, model=name))
+
+    @contextlib.contextmanager
+    def _collecting_faults(self, entry: Entry) -> Iterator[None]:
+        error: LlamasupError
+        try:
+            yield
+            return
+        except InputError as wrong:
+            error = self._placed(wrong, entry)
+        except (ServerError, DownloadError) as failure:
+            error = type(failure)(f"[models.{entry.name}] {failure}")
+        if (old := self._old.get(entry.name)) and old.source == _source(entry):
+            self._models[entry.name] = dataclasses.replace(old, fault=error)
+        elif isinstance(error, InputError):
+            self._faults |= dict.fromkeys(error.faults)
+        else:
+            self._failures.append(error)
+
+    def _placed(self, error: InputError, entry: Entry) -> InputError:
+        """Put the file and the line in front of each fault."""
+        place, table = self._config.document.place, ("models", entry.name)
+        faults = (fault for fault in error.faults if fault != NO_MODEL)  # The config reports that.
+        return InputError(*(place(_keys_of(one, entry.keys, table)) + one for one in faults))
+
+    def _line(self, fault: str) -> int:
+        number = re.match(r":(\d+):", fault.removeprefix(str(self._config.document.file)))
+        return int(number[1]) if number else 0
+
+    def _raise(self) -> None:
+        """Raise wrong input before any other failure, as no retry can mend it."""
+        if self._faults:
+            raise InputError(*sorted(self._faults, key=self._line))
+        if self._failures:
+            raise self._failures[0]
+
+
+def _keys_of(fault: str, keys: Mapping[str, Keys], otherwise: Keys) -> Keys:
+    """Of the first option that the fault names and the config sets."""
+    for word in re.findall(r"^The model|^memory|^max-loaded|(?<!\S)--[\w-]+", fault):
+        field = FIELD_BY_SPELLING.get(word) or word.split()[-1].lstrip("-").replace("-", "_")
+        if field in keys:
+            return keys[field]
+    return otherwise
