@@ -14,23 +14,36 @@ LlamasupError
 
 import textwrap
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Self
 
 
 class LlamasupError(Exception):
     """The base of our errors. The message gives the cause and the next step."""
 
 
+class Fault(str):
+    """A validation message that carries its subject as data, so that nothing has to parse it."""
+
+    option: str | None  # the field at fault, or the spelling of an option that has no field
+    related: tuple[str, ...]  # other fields to point at, if the config does not set that one
+    line: int  # its line in the config, or 0
+
+    def __new__(cls, text: str, option: str | None = None, *related: str, line: int = 0) -> Self:
+        fault = super().__new__(cls, text)
+        fault.option, fault.related, fault.line = option, related, line
+        return fault
+
+
 class InputError(LlamasupError, ValueError):
-    """Everything that is wrong with what was asked for, one fault a string."""
+    """What was asked for is wrong. `faults` has one string for each mistake."""
 
     def __init__(self, *faults: str) -> None:
         super().__init__(*faults)
-        self.faults = faults
+        self.faults = tuple(one if isinstance(one, Fault) else Fault(one) for one in faults)
 
     def __str__(self) -> str:
         if len(self.faults) == 1:
-            return self.faults[0]
+            return str(self.faults[0])
         listed = ("  - " + fault.replace("\n", "\n    ") for fault in self.faults)
         return "\n".join([f"{len(self.faults)} faults:", *listed])
 

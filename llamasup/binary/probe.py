@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llamasup.binary.environment import server_environment
-from llamasup.errors import InputError, ServerError, quoted
+from llamasup.errors import Fault, InputError, ServerError, quoted
 from llamasup.options.flags import Flags, parse_help
 
 PROBE_SECONDS = 60  # a GPU driver's first start, or Metal compiling its shaders, is slow
@@ -35,9 +35,8 @@ def read_flags(binary: Path, variables: Mapping[str, str] | None = None) -> Flag
     try:
         return parse_help(text)
     except ValueError as error:
-        raise InputError(
-            f"{binary} --help is not llama-server's: {error}. Check --server or LLAMASUP_SERVER."
-        ) from error
+        text = f"{binary} --help is not llama-server's: {error}. Check --server or LLAMASUP_SERVER."
+        raise InputError(Fault(text, "server")) from error
 
 
 def read_commit(binary: Path) -> str | None:

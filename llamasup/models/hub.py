@@ -10,7 +10,7 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
-from llamasup.errors import DownloadError, InputError
+from llamasup.errors import DownloadError, Fault, InputError
 from llamasup.events import Level, Listener, Notice
 from llamasup.models import selection
 from llamasup.models.convert import convert
@@ -41,7 +41,7 @@ class Hub:
         known = self._revisions.get((name, file))
         revision = known or self._list(repository)
         if file and file not in revision.files:
-            raise InputError(f"{repository} has no file {file}. Check --hf-file.")
+            raise InputError(Fault(f"{repository} has no file {file}. Check --hf-file.", "hf_file"))
         model = file or selection.choose_gguf(revision.files, repository, quant or None)
         extra = selection.choose_projector(revision.files) if model and projector else None
         wanted = shard_names(model) if model else self._converter_inputs(revision)

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar, Unpack, get_args, get
 
 from pydantic import BeforeValidator, ConfigDict, SecretStr, ValidationError
 
-from llamasup.errors import InputError
+from llamasup.errors import Fault, InputError
 from llamasup.options import readers
 from llamasup.options.drift import not_an_option
 from llamasup.options.flags import long_name
@@ -61,7 +61,7 @@ class Options(Fields, frozen=True):
         try:
             super().__init__(**fields)
         except ValidationError as error:
-            faults += _explain(error).values()
+            faults += (option_fault(*pair) for pair in _reasons(error).items())
         if faults:
             raise InputError(*faults)
 
@@ -89,15 +89,25 @@ def paths_in(value: object) -> Iterator[Path]:
             yield from paths_in(item)
 
 
-def salvage(fields: Mapping[str, Any]) -> tuple[Options, list[str]]:
-    """The valid options and the faults of the rest, so that later checks can add theirs."""
-    faults: dict[str, str] = {}
+def invalid_values(fields: Mapping[str, Any]) -> dict[str, str]:
+    """Return why each invalid value is refused, by field, as text to follow the option's name."""
     try:
         Fields.model_validate({key: value for key, value in fields.items() if key != "extra"})
     except ValidationError as error:
-        faults = _explain(error)
-    valid = {field: value for field, value in fields.items() if field not in faults}
-    return Options(**valid), list(faults.values())
+        return _reasons(error)
+    return {}
+
+
+def salvage(fields: Mapping[str, Any]) -> tuple[Options, list[Fault]]:
+    """Return the valid options and the faults of the rest, so that later checks can add theirs."""
+    reasons = invalid_values(fields)
+    valid = {field: value for field, value in fields.items() if field not in reasons}
+    return Options(**valid), [option_fault(*pair) for pair in reasons.items()]
+
+
+def option_fault(field: str, text: str, *related: str) -> Fault:
+    """Make a fault whose message is the field's flag, followed by `text`."""
+    return Fault(f"{field if field == 'extra' else flag_name(field)} {text}", field, *related)
 
 
 def spelled(name: str) -> str:
@@ -172,11 +182,9 @@ def _by_field(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     return fields, faults
 
 
-def _explain(error: ValidationError) -> dict[str, str]:
-    """One fault for each field, in our readers' words."""
-    faults: dict[str, str] = {}
+def _reasons(error: ValidationError) -> dict[str, str]:
+    """Return the first complaint about each field, without pydantic's prefix."""
+    reasons: dict[str, str] = {}
     for detail in error.errors():
-        field = str(detail["loc"][0])
-        reason = detail["msg"].removeprefix("Value error, ")
-        faults.setdefault(field, f"{field if field == 'extra' else flag_name(field)} {reason}")
-    return faults
+        reasons.setdefault(str(detail["loc"][0]), detail["msg"].removeprefix("Value error, "))
+    return reasons

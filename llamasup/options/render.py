@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from llamasup.errors import Fault
 from llamasup.options import readers, roles
 from llamasup.options.drift import not_an_option, predecessors, removed
 from llamasup.options.flags import Flag, Flags, long_name
@@ -36,7 +37,7 @@ class _Inexpressible(Exception):
     """This binary has no way to say what was asked for."""
 
 
-def render(options: Options, flags: Flags) -> tuple[list[Argument], list[str]]:
+def render(options: Options, flags: Flags) -> tuple[list[Argument], list[Fault]]:
     """The worker's arguments, and a fault for each option that this binary cannot take."""
     fields = {key: value for key, value in given(options).items() if key not in roles.OURS}
     extra = dict(fields.pop("extra", ()))
@@ -50,7 +51,7 @@ def render(options: Options, flags: Flags) -> tuple[list[Argument], list[str]]:
             else:
                 uses = _extra(option, extra[option], flags)
         except _Inexpressible as error:
-            faults.append(str(error))
+            faults.append(Fault(str(error), option))
         else:
             arguments += [Argument(option, tuple(words)) for words in uses]
     return arguments, faults

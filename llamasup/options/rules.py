@@ -4,10 +4,11 @@ import difflib
 import re
 from collections.abc import Iterator
 
+from llamasup.errors import Fault
 from llamasup.options.flags import Flags
 from llamasup.options.generated import CacheType, FlashAttn, Pooling, Sampler, SpecType, SplitMode
 from llamasup.options.grammar import grammar_fault
-from llamasup.options.model import Options, flag_name, given
+from llamasup.options.model import Options, flag_name, given, option_fault
 
 DEFAULT_UBATCH = 512
 DEFAULT_BATCH = 2048
@@ -26,7 +27,7 @@ _ALTERNATIVES = (
 )
 
 
-def rule_faults(options: Options, flags: Flags) -> list[str]:
+def rule_faults(options: Options, flags: Flags) -> list[Fault]:
     return [
         *_alternatives(options),
         *_flash_attention(options, flags),
@@ -49,71 +50,76 @@ def is_jinja(text: str) -> bool:
     return "{{" in text or "{%" in text
 
 
-def _alternatives(options: Options) -> Iterator[str]:
+def _alternatives(options: Options) -> Iterator[Fault]:
     fields = given(options)
     for group in _ALTERNATIVES:
-        if len(named := [flag_name(field) for field in group if field in fields]) > 1:
-            yield f"{' and '.join(named)} set the same thing. Keep one."
+        if len(named := [field for field in group if field in fields]) > 1:
+            listed = " and ".join(map(flag_name, named))
+            yield Fault(f"{listed} set the same thing. Keep one.", *named)
     if options.hf_file and not (options.hf_repo or isinstance(options.model, str)):
-        yield "--hf-file picks a file of a hub repository. Name one, as hf:OWNER/REPO."
+        text = "picks a file of a hub repository. Name one, as hf:OWNER/REPO."
+        yield option_fault("hf_file", text)
 
 
-def _flash_attention(options: Options, flags: Flags) -> Iterator[str]:
+def _flash_attention(options: Options, flags: Flags) -> Iterator[Fault]:
     flag = flags.by_spelling.get("--flash-attn")
     off_by_default = flag is not None and flag.arity == 0
     if options.flash_attn is FlashAttn.OFF or (options.flash_attn is None and off_by_default):
         for field in ("cache_type_v", "spec_draft_type_v"):
             if (kind := getattr(options, field)) in QUANTIZED:
-                yield (
-                    f"{flag_name(field)} {kind} is a quantized V cache, which needs flash "
-                    "attention. Use --flash-attn on, or f16 for the V cache."
-                )
+                text = f"{kind} is a quantized V cache, which needs flash attention."
+                advice = "Use --flash-attn on, or f16 for the V cache."
+                yield option_fault(field, f"{text} {advice}", "flash_attn")
         if options.split_mode is SplitMode.TENSOR:
-            yield "--split-mode tensor needs flash attention. Use --flash-attn on."
+            text = "tensor needs flash attention. Use --flash-attn on."
+            yield option_fault("split_mode", text, "flash_attn")
 
 
-def _slots_and_batches(options: Options, flags: Flags) -> Iterator[str]:
+def _slots_and_batches(options: Options, flags: Flags) -> Iterator[Fault]:
     automatic = options.parallel in (None, -1) and "--no-kv-unified" in flags
     if options.kv_unified is False and automatic:
-        yield "--no-kv-unified is overridden while the slot count is automatic. Add --parallel N."
+        text = "--no-kv-unified is overridden while the slot count is automatic. Add --parallel N."
+        yield Fault(text, "kv_unified", "parallel")
     if options.rerank and options.pooling not in (None, Pooling.RANK):
-        yield f"--rerank needs rank pooling, not --pooling {options.pooling}. Leave --pooling out."
+        text = f"needs rank pooling, not --pooling {options.pooling}. Leave --pooling out."
+        yield option_fault("rerank", text, "pooling")
     batch, ubatch = options.batch_size, options.ubatch_size
     if (options.embedding or options.rerank) and batch and batch > (ubatch or DEFAULT_UBATCH):
-        yield (
-            f"--batch-size {batch} would be lowered to --ubatch-size, as an embedding takes one "
-            f"pass. Add --ubatch-size {batch}."
-        )
+        text = f"{batch} would be lowered to --ubatch-size, as an embedding takes one pass."
+        yield option_fault("batch_size", f"{text} Add --ubatch-size {batch}.", "ubatch_size")
     if ubatch and batch and ubatch > batch:
-        yield f"--ubatch-size {ubatch} would be lowered to --batch-size. Set --batch-size {ubatch}."
+        text = f"{ubatch} would be lowered to --batch-size. Set --batch-size {ubatch}."
+        yield option_fault("ubatch_size", text, "batch_size")
 
 
-def _projector(options: Options) -> Iterator[str]:
+def _projector(options: Options) -> Iterator[Fault]:
     if not (options.mmproj or options.mmproj_url):
         return
     for field in ("context_shift", "cache_reuse"):
         if getattr(options, field):
-            yield (
-                f"{flag_name(field)} is turned off when there is a projector. "
-                "Leave it out, or serve text only (no --mmproj; --no-mmproj for a hub model)."
-            )
+            text = "is turned off when there is a projector."
+            advice = "Leave it out, or serve text only (no --mmproj; --no-mmproj for a hub model)."
+            yield option_fault(field, f"{text} {advice}", "mmproj", "mmproj_auto")
 
 
-def _draft(options: Options) -> Iterator[str]:
+def _draft(options: Options) -> Iterator[Fault]:
     has_draft = options.spec_draft_model or options.spec_draft_hf
     if SpecType.DRAFT_SIMPLE in (options.spec_type or ()) and not has_draft:
-        yield "--spec-type draft-simple does nothing without a draft model. Add --spec-draft-model."
+        text = "draft-simple does nothing without a draft model. Add --spec-draft-model."
+        yield option_fault("spec_type", text)
 
 
-def _template(options: Options, flags: Flags) -> Iterator[str]:
+def _template(options: Options, flags: Flags) -> Iterator[Fault]:
     """With Jinja on, any text is a template: a bare name becomes every request's whole prompt."""
     name = options.chat_template
     jinja = "--no-jinja" in flags if options.jinja is None else options.jinja
     if not jinja and (options.chat_template_file or is_jinja(name or "")):
-        yield "A chat template of your own is run only by Jinja, which is off. Add --jinja."
+        text = "A chat template of your own is run only by Jinja, which is off. Add --jinja."
+        yield Fault(text, None, "jinja")
     if not jinja and (options.chat_template_kwargs or options.reasoning_budget == 0):
-        option = "--chat-template-kwargs" if options.chat_template_kwargs else "--reasoning-budget"
-        yield f"{option} reaches the template only through Jinja, which is off. Add --jinja."
+        field = "chat_template_kwargs" if options.chat_template_kwargs else "reasoning_budget"
+        text = "reaches the template only through Jinja, which is off. Add --jinja."
+        yield option_fault(field, text, "jinja")
     if name is None or is_jinja(name) or name == "chatml":
         return
     flag = flags.by_spelling.get("--chat-template")
@@ -121,17 +127,17 @@ def _template(options: Options, flags: Flags) -> Iterator[str]:
     built_in = re.findall(r"[\w.-]+", listing)
     if name in built_in or not built_in:
         if jinja:
-            yield (
-                f"--chat-template {name} would be used as literal text, since names are looked up "
-                "only without Jinja. Add --no-jinja, or use --chat-template-file."
-            )
+            text = "would be used as literal text, since names are looked up only without Jinja."
+            advice = "Add --no-jinja, or use --chat-template-file."
+            yield option_fault("chat_template", f"{name} {text} {advice}", "jinja")
         return
     nearest = " or ".join(difflib.get_close_matches(name, built_in))
     advice = f"Did you mean {nearest}?" if nearest else "For a file, use --chat-template-file."
-    yield f"--chat-template {name!r} is neither a built-in name nor a Jinja template. {advice}"
+    text = f"{name!r} is neither a built-in name nor a Jinja template. {advice}"
+    yield option_fault("chat_template", text)
 
 
-def _grammar(options: Options) -> Iterator[str]:
+def _grammar(options: Options) -> Iterator[Fault]:
     constraints = (
         options.grammar,
         options.grammar_file,
@@ -139,16 +145,20 @@ def _grammar(options: Options) -> Iterator[str]:
         options.json_schema_file,
     )
     if options.ignore_eos and any(constraints):
-        yield "--ignore-eos would keep a finished grammar or schema from ending. Leave one out."
+        text = "would keep a finished grammar or schema from ending. Leave one out."
+        yield option_fault("ignore_eos", text)
     if options.grammar and (fault := grammar_fault(options.grammar)):
-        yield f"--grammar {fault}"
+        yield option_fault("grammar", fault)
 
 
-def _newer_values(options: Options, flags: Flags) -> Iterator[str]:
+def _newer_values(options: Options, flags: Flags) -> Iterator[Fault]:
     budget = flags.by_spelling.get("--reasoning-budget")
     if (options.reasoning_budget or 0) > 0 and budget and "only one of" in budget.description:
-        yield "--reasoning-budget can only be -1 or 0 in this llama-server. Use one of those."
+        text = "can only be -1 or 0 in this llama-server. Use one of those."
+        yield option_fault("reasoning_budget", text)
     # A binary only warns of a sampler that it lacks, and goes on without it.
     named = Sampler.ADAPTIVE_P in (options.samplers or ()) or "a" in (options.sampler_seq or "")
     if named and "--adaptive-target" not in flags:
-        yield "The sampler adaptive_p is not in this llama-server. Leave it out of the chain."
+        yield Fault(
+            "The sampler adaptive_p is not in this llama-server. Leave it out of the chain."
+        )

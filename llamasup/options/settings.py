@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from llamasup.errors import Fault
 from llamasup.options import readers
 from llamasup.options.flags import Flag, Flags
 
@@ -131,12 +132,12 @@ def from_flags(uses: Mapping[str, list[str]]) -> dict[str, object]:
     return values
 
 
-def read_settings(given: Mapping[str, object]) -> tuple[dict[str, Any], list[str]]:
+def read_settings(given: Mapping[str, object]) -> tuple[dict[str, Any], list[Fault]]:
     """The valid ones, as fields of `Settings`, and a fault for each of the rest."""
     fields, faults = {}, []
     for name, value in given.items():
         try:
             fields[name] = _SETTINGS[name].read(value)
         except ValueError as error:
-            faults.append(f"{setting_flag(name)} {error}")
+            faults.append(Fault(f"{setting_flag(name)} {error}", name))
     return fields, faults

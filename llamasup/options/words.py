@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from llamasup.errors import Fault
 from llamasup.options import roles
 from llamasup.options.drift import not_an_option
 from llamasup.options.flags import Flag, Flags, long_name
@@ -24,7 +25,8 @@ from llamasup.options.readers import DECIMAL, HUB_PREFIX, TRUTH
 from llamasup.options.settings import OWN_FLAGS, Settings, from_flags, read_settings
 from llamasup.options.values import Items
 
-NO_MODEL = "No model is named. Give a GGUF file or hf:OWNER/REPO[:QUANT]."
+# This is a sentinel: a caller that may do without a model drops it by identity.
+NO_MODEL = Fault("No model is named. Give a GGUF file or hf:OWNER/REPO[:QUANT].")
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class CommandLine:
 
     options: Options
     own: dict[str, Any]  # the fields of `Settings` that were given
-    faults: list[str]
+    faults: list[Fault]
 
     @property
     def settings(self) -> Settings:
@@ -47,6 +49,10 @@ def parse_words(words: Sequence[str], flags: Flags) -> CommandLine:
     options, option_faults = salvage({**parser.fields, "extra": extra})
     own, setting_faults = read_settings(from_flags(parser.own))
     return CommandLine(options, own, parser.faults + option_faults + setting_faults)
+
+
+def _fault(spelling: str, text: str) -> Fault:
+    return Fault(f"{spelling} {text}", FIELD_BY_SPELLING.get(spelling, spelling))
 
 
 def _is_flag(word: str) -> bool:
@@ -72,7 +78,7 @@ class _Parser:
         self.fields: dict[str, Any] = {}
         self.extra: dict[str, list[str]] = {}
         self.own: dict[str, list[str]] = {}
-        self.faults: list[str] = []
+        self.faults: list[Fault] = []
         self._words = deque(words)
         self._flags = flags
         handled = (name for field in roles.OURS for name in PINNED[field].spellings)
@@ -101,15 +107,15 @@ class _Parser:
     def _option(self, spelling: str, attached: list[str]) -> None:
         flag = self._flag(spelling)
         if flag is None:
-            self.faults.append(self._unknown(spelling))
+            self.faults.append(Fault(self._unknown(spelling), spelling))
             # What follows is probably its values, and may be a secret: do not report it too.
             while self._words and not (_is_flag(self._words[0]) or _is_model(self._words[0])):
                 self._words.popleft()
         elif reason := roles.refusal(long_name(flag.names)):
-            self.faults.append(f"{spelling} {reason}")
+            self.faults.append(_fault(spelling, reason))
             self._values(spelling, flag, attached)
         elif flag.arity == 0 and attached:
-            self.faults.append(f"{spelling} is a switch. Write it without a value.")
+            self.faults.append(_fault(spelling, "is a switch. Write it without a value."))
         else:
             values = self._older_shape(flag, attached) or self._values(spelling, flag, attached)
             if values is not None:
@@ -146,7 +152,7 @@ class _Parser:
             values.append(self._words.popleft())
         if len(values) >= flag.arity:
             return values
-        fault = f"{spelling} needs {'a value' if flag.arity == 1 else 'two values'}"
+        fault = f"needs {'a value' if flag.arity == 1 else 'two values'}"
         advice = f"Add it, or write {spelling}=VALUE for one that starts with a dash."
         following = self._words[0].partition("=")[0] if self._words else None
         if following is None:
@@ -158,13 +164,13 @@ class _Parser:
             fault += f", but is followed by the option {following}"
         if spelling in FIELD_BY_SPELLING and (enum := enum_of(FIELD_BY_SPELLING[spelling])):
             advice = f"Follow it with one of: {', '.join(enum)}."
-        self.faults.append(f"{fault}. {advice}")
+        self.faults.append(_fault(spelling, f"{fault}. {advice}"))
         return None
 
     def _store(self, spelling: str, values: list[str]) -> None:
         field = FIELD_BY_SPELLING.get(spelling)
         if field is None and "" in values:
-            self.faults.append(f"{spelling} is empty. Give a value, or leave it out.")
+            self.faults.append(_fault(spelling, "is empty. Give a value, or leave it out."))
         elif spelling in OWN_FLAGS:
             self.own.setdefault(spelling, []).extend(values)
         elif field is None:
@@ -182,20 +188,22 @@ class _Parser:
                 self.faults += salvage({field: self.fields[field]})[1]
             self.fields[field] = values[0] if len(values) == 1 else values
 
-    def _stray(self, word: str, after: str | None) -> str:
+    def _stray(self, word: str, after: str | None) -> Fault:
         if _may_hold_a_secret(word, after):
             if name := re.match(r"-\S+(?=\s)|\w+=", word):
                 advice = (
                     "Write an option and its value as two words, and a variable before llamasup."
                 )
-                return (
+                return Fault(
                     f"The word that starts with {name[0].partition('=')[0]} is no option. {advice}"
                 )
-            return (
-                f"{after} is followed by more than one word. Quote them, and name the model first."
-            )
+            advice = "Quote them, and name the model first."
+            return _fault(str(after), f"is followed by more than one word. {advice}")
         flag = self._flag(after) if after else None
-        if flag and flag.arity == 0 and not _is_model(word):
+        if after and flag and flag.arity == 0 and not _is_model(word):
             twin = f", or write {long_name(flag.negations)} for off" if flag.negations else ""
-            return f"{after} is a switch, but is followed by {word!r}. Remove that word{twin}."
-        return f"{word!r} belongs to no option, and the model is named already. Remove or quote it."
+            return _fault(
+                after, f"is a switch, but is followed by {word!r}. Remove that word{twin}."
+            )
+        advice = "Remove or quote it."
+        return Fault(f"{word!r} belongs to no option, and the model is named already. {advice}")

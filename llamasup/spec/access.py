@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from llamasup.errors import InputError
+from llamasup.errors import Fault, InputError
 from llamasup.options import readers
-from llamasup.options.model import Options, flag_name
+from llamasup.options.model import FIELD_BY_SPELLING, Options, flag_name, invalid_values
 from llamasup.spec.files import read_text
 from llamasup.system.machine import is_loopback
 
@@ -65,11 +65,12 @@ def check_access(options: Options, allowed_hosts: Sequence[str]) -> tuple[Access
     )
     # Upstream makes this check too, but behind its Unix socket it sees only a local address.
     if tools and access.open_hosts and not (keys or faults or options.allow_unauthenticated_tools):
-        faults.append(
+        text = (
             f"{tools[0]} on {access.open_hosts[0]} without an API key lets anyone there act on "
             "this machine. Set LLAMA_API_KEY, or add --allow-unauthenticated-tools."
         )
-    return access, faults + _host_faults(access) + _tls_faults(certificate, key)
+        faults.append(Fault(text, FIELD_BY_SPELLING[tools[0]], "allow_unauthenticated_tools"))
+    return access, [*faults, *_host_faults(access), *_tls_faults(certificate, key)]
 
 
 def tools_in(options: Options) -> list[str]:
@@ -84,15 +85,15 @@ def is_ip_literal(host: str) -> bool:
     return True
 
 
-def _keys(options: Options) -> tuple[tuple[str, ...], list[str]]:
+def _keys(options: Options) -> tuple[tuple[str, ...], list[Fault]]:
     """The keys of all sources together, as in llama-server."""
     keys = [key.get_secret_value() for key in options.api_key or ()]
     faults = []
     if (variable := os.environ.get("LLAMA_API_KEY")) is not None:
-        try:
+        if reason := invalid_values({"api_key": variable}).get("api_key"):
+            faults.append(Fault(f"LLAMA_API_KEY {reason}"))
+        else:
             keys += [key.get_secret_value() for key in Options(api_key=variable).api_key or ()]
-        except InputError as error:
-            faults.append(str(error).replace("--api-key", "LLAMA_API_KEY"))
     files = {
         "--api-key-file": options.api_key_file,
         "LLAMA_ARG_API_KEY_FILE": os.environ.get("LLAMA_ARG_API_KEY_FILE"),
@@ -107,11 +108,10 @@ def _keys(options: Options) -> tuple[tuple[str, ...], list[str]]:
             try:
                 keys += _read_keys(Path(path))
             except InputError as error:
-                faults.append(f"{source} {error}")
+                faults.append(Fault(f"{source} {error}", FIELD_BY_SPELLING.get(source)))
     if "LLAMA_ARG_API_KEY" in os.environ and not keys:
-        faults.append(
-            "LLAMA_ARG_API_KEY is read by nothing, so there is no key. Use LLAMA_API_KEY."
-        )
+        text = "LLAMA_ARG_API_KEY is read by nothing, so there is no key. Use LLAMA_API_KEY."
+        faults.append(Fault(text))
     return tuple(keys), faults
 
 
@@ -128,27 +128,27 @@ def _read_keys(path: Path) -> list[str]:
     return keys
 
 
-def _host_faults(access: Access) -> list[str]:
+def _host_faults(access: Access) -> list[Fault]:
     name = re.compile(r"([\w-]{1,63}\.)*[\w-]{1,63}\.?", re.ASCII)
+    advice = "Give an IP address, a name or PATH.sock; --port is apart."
     return [
-        f"--host {host!r} is no address. Give an IP address, a name or PATH.sock; --port is apart."
+        Fault(f"--host {host!r} is no address. {advice}", "host")
         for host in access.hosts
         if not (host.endswith(".sock") or is_ip_literal(host) or name.fullmatch(host))
     ]
 
 
-def _tls_faults(certificate: Path | None, key: Path | None) -> list[str]:
+def _tls_faults(certificate: Path | None, key: Path | None) -> list[Fault]:
+    fields = "ssl_cert_file", "ssl_key_file"
     if not (certificate and key):
         alone = "TLS needs both --ssl-cert-file and --ssl-key-file. Add the other."
-        return [alone] if certificate or key else []
+        return [Fault(alone, *fields)] if certificate or key else []
     try:
         # The empty password keeps OpenSSL from prompting for an encrypted key.
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
     except (FileNotFoundError, IsADirectoryError):
         return []  # named by the check of all paths
     except OSError as error:
-        return [
-            f"--ssl-cert-file {certificate} and --ssl-key-file {key} cannot be used: {error}. "
-            "Give a PEM certificate and its own unencrypted PEM key."
-        ]
+        text = f"--ssl-cert-file {certificate} and --ssl-key-file {key} cannot be used: {error}."
+        return [Fault(f"{text} Give a PEM certificate and its own unencrypted PEM key.", *fields)]
     return []

@@ -2,26 +2,26 @@
 
 from collections.abc import Iterator
 
+from llamasup.errors import Fault
 from llamasup.models.gguf import Header
 from llamasup.models.memory import head_size
 from llamasup.options.generated import CacheType
-from llamasup.options.model import Options, flag_name
+from llamasup.options.model import Options, option_fault
 from llamasup.options.rules import QUANTIZED
 
 QUANTIZED_BLOCK = 32  # values in a block, for every quantized cache type
 
 
-def model_faults(options: Options, header: Header) -> Iterator[str]:
+def model_faults(options: Options, header: Header) -> Iterator[Fault]:
     kinds = {options.cache_type_k or CacheType.F16, options.cache_type_v or CacheType.F16}
     if header.count(".attention.key_length_mla") and len(kinds) > 1:
-        yield "This model keeps K and V in one cache. Give --cache-type-k and -v the same type."
+        text = "This model keeps K and V in one cache. Give --cache-type-k and -v the same type."
+        yield Fault(text, None, "cache_type_k")
     for field, key in (("cache_type_k", "key_length"), ("cache_type_v", "value_length")):
         head = head_size(header, key)
         if (kind := getattr(options, field)) in QUANTIZED and head and head % QUANTIZED_BLOCK:
-            yield (
-                f"{flag_name(field)} {kind} stores blocks of {QUANTIZED_BLOCK}, which do not "
-                f"divide this model's head size, {head}. Use f16."
-            )
+            text = f"{kind} stores blocks of {QUANTIZED_BLOCK}, which do not divide"
+            yield option_fault(field, f"{text} this model's head size, {head}. Use f16.")
 
 
 def model_warnings(options: Options, header: Header) -> Iterator[str]:

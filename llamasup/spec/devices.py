@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from llamasup.binary.locate import Binary
 from llamasup.binary.probe import Device
-from llamasup.errors import InputError, ServerError, quoted
+from llamasup.errors import Fault, InputError, ServerError, quoted
 from llamasup.options.model import Options, flag_name, given
 
 # The parser looks these up among the devices that it has at that moment.
@@ -29,13 +29,13 @@ def place(options: Options, binary: Binary, allow_cpu: bool) -> Placement:
     requests = _gpu_requests(options)
     model_on_cpu = options.n_gpu_layers == 0 or options.device == ("none",)
     draft_device = options.spec_draft_device or options.device
-    draft_on_gpu = "--spec-draft-ngl" in requests and draft_device != ("none",)
+    draft_on_gpu = "spec_draft_ngl" in requests and draft_device != ("none",)
     if model_on_cpu and (devices.gpus or not draft_on_gpu):
         return Placement()
     if devices.gpus or options.rpc:
         gpus = tuple(gpu for gpu in devices.gpus if gpu.name in (options.device or [gpu.name]))
         return Placement(gpus, required=not allow_cpu)
-    asked = " and ".join(requests)
+    asked = " and ".join(map(flag_name, requests))
     if not (binary.is_gpu_build or asked):
         return Placement()
     if allow_cpu:
@@ -49,12 +49,13 @@ def place(options: Options, binary: Binary, allow_cpu: bool) -> Placement:
             f"This llama-server is a GPU build, but it finds no device.{said}\n"
             "Check the driver and CUDA_VISIBLE_DEVICES, or add --allow-cpu to run on the CPU."
         )
-    raise InputError(
+    text = (
         f"{asked} asks for a GPU, but this llama-server is a CPU build. Build one that has it "
         "(`llamasup build --backend cuda` or `metal`), or add --allow-cpu to run on the CPU."
     )
+    raise InputError(Fault(text, *requests, "allow_cpu"))
 
 
 def _gpu_requests(options: Options) -> list[str]:
     fields = given(options)
-    return [flag_name(field) for field in _USE_A_GPU if fields.get(field) not in _NO_REQUEST]
+    return [field for field in _USE_A_GPU if fields.get(field) not in _NO_REQUEST]

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from llamasup.errors import InputError
+from llamasup.errors import Fault, InputError
 from llamasup.models.gguf import Header, read_header
 from llamasup.models.shards import read_parts
 from llamasup.options.grammar import grammar_fault
@@ -32,9 +32,9 @@ _NOUNS = {
 _INLINE_TWINS = {"grammar_file": "grammar", "chat_template_file": "chat_template"}
 
 
-def file_faults(options: Options) -> dict[str, list[str]]:
+def file_faults(options: Options) -> dict[str, list[Fault]]:
     """What is wrong with the paths, by field. Models are read as far as their headers."""
-    faults: dict[str, list[str]] = {}
+    faults: dict[str, list[Fault]] = {}
     for field, value in given(options).items():
         needs = None if field == "extra" else marker(field, Needs)
         for path in paths_in(value) if needs else ():
@@ -42,7 +42,7 @@ def file_faults(options: Options) -> dict[str, list[str]]:
                 _check(field, path, needs, options)
             except InputError as error:
                 label = "The model" if field == "model" else flag_name(field)
-                faults.setdefault(field, []).append(f"{label} {error}")
+                faults.setdefault(field, []).append(Fault(f"{label} {error}", field))
     return faults
 
 

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from llamasup.binary.probe import dry_run
+from llamasup.errors import Fault
+from llamasup.options.model import FIELD_BY_SPELLING
 from llamasup.options.render import Argument
 
 # Parsing these connects to other hosts, or makes a folder.
@@ -13,15 +15,19 @@ _SIDE_EFFECTS = ("rpc", "log_prompts_dir")
 
 def parser_faults(
     binary: Path, arguments: Sequence[Argument], environment: Mapping[str, str]
-) -> list[str]:
+) -> list[Fault]:
     """The parser stops at its first complaint, so it is asked again without that flag."""
     remaining = [argument.words for argument in arguments if argument.option not in _SIDE_EFFECTS]
-    faults: list[str] = []
+    faults: list[Fault] = []
     while complaint := dry_run(binary, [word for use in remaining for word in use], environment):
         named = re.search(r'while handling argument "(.+?)": (.*?)\n\nusage:', complaint, re.DOTALL)
         if named is None or all(use[0] != named[1] for use in remaining):
-            return [*faults, f"llama-server refuses these options: {_plain(complaint)}"]
-        faults.append(f"{named[1]} is refused by llama-server: {_plain(named[2])}{_hint(named[1])}")
+            # Only llama-server's own text can say which options such a complaint concerns.
+            flags = re.findall(r"(?<!\S)--[\w-]+", text := _plain(complaint))
+            fields = filter(None, map(FIELD_BY_SPELLING.get, flags))
+            return [*faults, Fault(f"llama-server refuses these options: {text}", *fields)]
+        text = f"{named[1]} is refused by llama-server: {_plain(named[2])}{_hint(named[1])}"
+        faults.append(Fault(text, FIELD_BY_SPELLING.get(named[1], named[1])))
         remaining = [use for use in remaining if use[0] != named[1]]
     return faults
 

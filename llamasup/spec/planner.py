@@ -7,16 +7,15 @@ revision of the hub, and cannot fail the reload: if its checks fail, it keeps it
 import contextlib
 import dataclasses
 import functools
-import re
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from llamasup.binary.locate import Binary, describe, find_server, obtain_server
-from llamasup.errors import DownloadError, InputError, LlamasupError, ServerError
+from llamasup.errors import DownloadError, Fault, InputError, LlamasupError, ServerError
 from llamasup.events import Event, Listener, Notice
 from llamasup.models.resolve import Revision, Revisions
-from llamasup.options.model import FIELD_BY_SPELLING, Options, given
+from llamasup.options.model import Options, given
 from llamasup.options.roles import LOG, PROXY
 from llamasup.options.settings import OF_A_MODEL, Settings
 from llamasup.options.words import NO_MODEL
@@ -84,12 +83,13 @@ def _source(entry: Entry) -> object:
     return options, {name: getattr(entry.settings, name) for name in OF_A_MODEL}, entry.policy
 
 
-def _budget_faults(fleet: FleetSpec) -> Iterator[tuple[str | None, str]]:
+def _budget_faults(fleet: FleetSpec) -> Iterator[tuple[str | None, Fault]]:
     """Yield each fault with the name of the model that it concerns, if any."""
     budget = Budget(fleet.limits, {})
     known = fleet.capacity()
     for name in fleet.settings.memory.keys() - known.keys():
-        yield None, f"memory names {name}, which no model can use. Choose from {', '.join(known)}."
+        text = f"memory names {name}, which no model can use. Choose from {', '.join(known)}."
+        yield None, Fault(text, "memory")
     faults = 0
     for model in fleet.models:
         pinned = (one.needs for one in fleet.models if one.policy.pinned and one is not model)
@@ -97,17 +97,18 @@ def _budget_faults(fleet: FleetSpec) -> Iterator[tuple[str | None, str]]:
         fitting = (needs for needs in pinned if not budget.shortages(needs))
         if refusal := budget.refusal(model.needs, total(fitting)):
             faults += 1
-            yield model.name, refusal
+            yield model.name, Fault(refusal)
     first = [model for model in fleet.models if model.policy.preload or model.policy.pinned]
     if not faults and (short := budget.shortages(total(model.needs for model in first))):
         if MODELS in short:
-            limit = "max-loaded"
+            limit, field = "max-loaded", "max_loaded"
         elif short & fleet.settings.memory.keys():
-            limit = "memory"
+            limit, field = "memory", "memory"
         else:
-            limit = min(short)  # an RPC worker
+            limit, field = min(short), None  # an RPC worker
         names = ", ".join(model.name for model in first)
-        yield None, f"{limit} has no room for {names} at once. Raise it, or preload fewer models."
+        text = f"{limit} has no room for {names} at once. Raise it, or preload fewer models."
+        yield None, Fault(text, field)
 
 
 class _ConfigPlanner:
@@ -145,16 +146,19 @@ class _ConfigPlanner:
         fleet = FleetSpec(models, config.options, config.settings, access)
         for name, fault in _budget_faults(fleet):
             keys = ("models", name) if name else _keys_of(fault, config.keys, ())
-            self._faults[config.document.place(keys) + fault] = None
+            self._faults[config.document.fault(keys, fault)] = None
         self._raise()
         return fleet
 
     def _drafts(self, entry: Entry) -> Sequence[Draft]:
         envs = entry.policy.env
         with self._collecting_faults(entry):
-            if self._faults and find_server(entry.settings.server) is None:
-                return []  # Nobody should wait for a build to learn of a typo.
-            path = obtain_server(entry.settings.server, functools.partial(self._emit, None))
+            try:
+                if self._faults and find_server(entry.settings.server) is None:
+                    return []  # Nobody should wait for a build to learn of a typo.
+                path = obtain_server(entry.settings.server, functools.partial(self._emit, None))
+            except InputError as error:
+                raise InputError(*(Fault(one, "server") for one in error.faults)) from error
             drafts = [
                 make_draft(entry.options, self._binary(path, env), entry.settings, env=env)
                 for env in envs
@@ -201,26 +205,19 @@ class _ConfigPlanner:
 
     def _placed(self, error: InputError, entry: Entry) -> InputError:
         """Put the file and the line in front of each fault."""
-        place, table = self._config.document.place, ("models", entry.name)
-        faults = (fault for fault in error.faults if fault != NO_MODEL)  # The config reports that.
-        return InputError(*(place(_keys_of(one, entry.keys, table)) + one for one in faults))
-
-    def _line(self, fault: str) -> int:
-        number = re.match(r":(\d+):", fault.removeprefix(str(self._config.document.file)))
-        return int(number[1]) if number else 0
+        place, table = self._config.document.fault, ("models", entry.name)
+        faults = (one for one in error.faults if one is not NO_MODEL)  # The config reports that.
+        return InputError(*(place(_keys_of(one, entry.keys, table), one) for one in faults))
 
     def _raise(self) -> None:
         """Raise wrong input before any other failure, as no retry can mend it."""
         if self._faults:
-            raise InputError(*sorted(self._faults, key=self._line))
+            raise InputError(*sorted(self._faults, key=lambda fault: fault.line))
         if self._failures:
             raise self._failures[0]
 
 
-def _keys_of(fault: str, keys: Mapping[str, Keys], otherwise: Keys) -> Keys:
-    """Of the first option that the fault names and the config sets."""
-    for word in re.findall(r"^The model|^memory|^max-loaded|(?<!\S)--[\w-]+", fault):
-        field = FIELD_BY_SPELLING.get(word) or word.split()[-1].lstrip("-").replace("-", "_")
-        if field in keys:
-            return keys[field]
-    return otherwise
+def _keys_of(fault: Fault, keys: Mapping[str, Keys], otherwise: Keys) -> Keys:
+    """Return where the config sets the option at fault, or else the first related one."""
+    fields = filter(None, (fault.option, *fault.related))
+    return next((keys[field] for field in fields if field in keys), otherwise)

@@ -11,7 +11,7 @@ from typing import Any
 from llamasup.binary import environment
 from llamasup.binary.locate import Binary, describe, find_server, obtain_server
 from llamasup.binary.probe import driver_stand_in
-from llamasup.errors import InputError, ServerError
+from llamasup.errors import Fault, InputError, ServerError
 from llamasup.events import Level, Listener, Notice
 from llamasup.models.gguf import Header, file_version, read_header
 from llamasup.models.resolve import Revisions, fetch_models
@@ -85,8 +85,9 @@ def plan_command(
         _raise([*line.faults, *_local_faults(line.options, pinned)[1]])
     binary = describe(obtain_server(line.settings.server, listener))
     line = parse_words(words, binary.flags)
+    advice = "Leave it out, or use `llamasup serve`."
     idle = [
-        f"{setting_flag(name)} is for several models. Leave it out, or use `llamasup serve`."
+        Fault(f"{setting_flag(name)} is for several models. {advice}", name)
         for name in sorted(FOR_SEVERAL_MODELS & line.own.keys())
     ]
     draft = make_draft(line.options, binary, line.settings, line.faults + idle)
@@ -123,10 +124,9 @@ def make_draft(
         options = options.replace(cache_idle_slots=False)
     sound, local_faults = _local_faults(options, binary.flags)
     if settings.keep_cache and (options.lora or options.lora_scaled):
-        local_faults.append(
-            "--keep-cache cannot tell with which adapter scales a cache was made. "
-            "Leave it out, or merge the adapter into the model."
-        )
+        text = "--keep-cache cannot tell with which adapter scales a cache was made."
+        advice = "Leave it out, or merge the adapter into the model."
+        local_faults.append(Fault(f"{text} {advice}", "keep_cache"))
     arguments, help_faults = render(sound, binary.flags)
     faults = [*earlier_faults, *help_faults, *local_faults, *access_faults]
     if not (options.model or options.hf_repo or options.model_url or earlier_faults):
@@ -140,12 +140,10 @@ def make_draft(
     except ServerError as error:
         missing_gpu = error  # wrong input comes first, as no retry can mend it
     # The dry run would repeat a known fault, and would not know remote or missing devices.
-    at_fault = {fault.split()[0] for fault in faults}
-    unknowable = NAME_DEVICES if options.rpc or missing_gpu else ()
-    arguments = [
-        one for one in arguments if one.words[0] not in at_fault and one.option not in unknowable
-    ]
-    _raise(faults + parser_faults(binary.path, arguments, variables))
+    skipped = {fault.option for fault in faults if isinstance(fault, Fault)}
+    skipped.update(NAME_DEVICES if options.rpc or missing_gpu else ())
+    arguments = [one for one in arguments if one.option not in skipped]
+    _raise([*faults, *parser_faults(binary.path, arguments, variables)])
     if missing_gpu:
         raise missing_gpu
     return Draft(sound, settings, binary, variables, env or {}, placement, access)
@@ -222,7 +220,7 @@ def _raise(faults: Sequence[str]) -> None:
         raise InputError(*faults)
 
 
-def _local_faults(options: Options, flags: Flags) -> tuple[Options, list[str]]:
+def _local_faults(options: Options, flags: Flags) -> tuple[Options, list[Fault]]:
     """The faults that need no binary, and the options without the files that are at fault."""
     by_field = file_faults(options)
     faults = [

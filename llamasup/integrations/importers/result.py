@@ -40,7 +40,7 @@ class Imported:
         """llama-server's options, as keys of a model's table."""
         line = parse_words(_modernized(words), Flags(PINNED.values()))
         for fault in line.faults:
-            if fault != NO_MODEL:
+            if fault is not NO_MODEL:
                 self.leave_out(where, fault)
         table = {}
         for name, value in given(line.options).items():

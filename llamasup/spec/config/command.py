@@ -37,7 +37,7 @@ def plan_serve_command(
     line = parse_words(words, Flags(PINNED.values()))
     options = given(line.options)
     source = options.pop("model", Path(FILE_NAME))
-    faults = [fault for fault in line.faults if fault != NO_MODEL]
+    faults: list[str] = [fault for fault in line.faults if fault is not NO_MODEL]
     faults += (
         f"{flag_name(name)} is for one model. Write it in {FILE_NAME}, or use `llamasup run`."
         for name in _OF_ONE_MODEL

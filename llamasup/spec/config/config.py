@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from llamasup.errors import InputError
+from llamasup.errors import Fault, InputError
 from llamasup.options import roles
 from llamasup.options.model import Options
 from llamasup.options.settings import Settings
@@ -66,7 +66,7 @@ class ParsedConfig:
     settings: Settings
     keys: Mapping[str, Keys]
     entries: list[Entry]
-    faults: list[str]
+    faults: list[Fault]
 
     def raise_faults(self) -> None:
         if self.faults:
@@ -80,11 +80,9 @@ def read_config(
     document = source if isinstance(source, Document) else _open(source)
     table = document.table
     if table.get("version", VERSION) not in (VERSION, str(VERSION)):
-        raise InputError(
-            f"{document.place(('version',))}version {table['version']!r} is not {VERSION}, the "
-            "only one that this llamasup reads. Upgrade llamasup."
-        )
-    faults: list[str] = []
+        text = f"version {table['version']!r} is not {VERSION}, the only one that this llamasup"
+        raise InputError(document.fault(("version",), f"{text} reads. Upgrade llamasup."))
+    faults: list[Fault] = []
     shared = (otherwise or Values()) | read_table(table, (), document, faults)
     top = shared | (given or Values())
     shared |= read_table(table.get("defaults", {}), ("defaults",), document, faults)
@@ -92,7 +90,7 @@ def read_config(
     models = table.get("models")
     if not (models and isinstance(models, Mapping)):
         advice = 'Write a named table, such as [models.chat], with model = "FILE.gguf".'
-        faults.append(f"{document.place(())}There is no model. {advice}")
+        faults.append(document.fault((), f"There is no model. {advice}"))
         models = {}
     entries = [_entry(str(name), own, shared, document, faults) for name, own in models.items()]
     faults += _name_clashes(entries, document)
@@ -115,7 +113,7 @@ def _open(path: Path) -> Document:
 
 
 def _entry(
-    name: str, table: object, shared: Values, document: Document, faults: list[str]
+    name: str, table: object, shared: Values, document: Document, faults: list[Fault]
 ) -> Entry:
     at, earlier = ("models", name), len(faults)
     own = read_table(table, at, document, faults)
@@ -125,7 +123,7 @@ def _entry(
     policy = Policy(**values.policy)
 
     def fault(field: str, text: str) -> None:
-        faults.append(document.place(values.keys.get(field, at)) + text)
+        faults.append(document.fault(values.keys.get(field, at), text))
 
     if roles.NAME_THE_MODEL.isdisjoint(values.options) and len(faults) == earlier:
         fault("", 'No model is named. Add model = "FILE.gguf", or "hf:OWNER/REPO[:QUANT]".')
@@ -142,10 +140,10 @@ def _entry(
     return Entry(name, Options(**values.options), Settings(**values.settings), policy, values.keys)
 
 
-def _name_clashes(entries: list[Entry], document: Document) -> Iterator[str]:
+def _name_clashes(entries: list[Entry], document: Document) -> Iterator[Fault]:
     owners = {entry.name: entry.name for entry in entries}
     for entry in entries:
         for alias in entry.policy.aliases:
             if (owner := owners.setdefault(alias, entry.name)) != entry.name:
-                place = document.place(entry.keys["aliases"])
-                yield f"{place}The name {alias!r} is taken by the model {owner}. Choose another."
+                text = f"The name {alias!r} is taken by the model {owner}. Choose another."
+                yield document.fault(entry.keys["aliases"], text)

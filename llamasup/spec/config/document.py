@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from llamasup.errors import InputError
+from llamasup.errors import Fault, InputError
 from llamasup.spec.files import read_text
 
 Keys = tuple[str, ...]  # the way to a value, such as ("models", "chat", "ctx-size")
@@ -31,16 +31,16 @@ class Document:
     file: Path | None = None
     text: str = ""
 
-    def place(self, keys: Keys) -> str:
-        """What a fault starts with, such as `llamasup.toml:12: [models.chat] `."""
+    def fault(self, keys: Keys, text: str) -> Fault:
+        """Put a key's place, such as `llamasup.toml:12: [models.chat] `, in front of a message."""
         tables = keys[:2] if keys[:1] == ("models",) else keys[:1] if len(keys) > 1 else ()
         table = f"[{'.'.join(tables)}] " if tables else ""
-        if self.file is None:
-            return table
-        line = self._line(keys) if keys else None
-        return f"{self.file}:{line}: {table}" if line else f"{self.file}: {table}"
+        line = self._line(keys) if self.file and keys else 0
+        place = f"{self.file}:{line}: " if line else f"{self.file}: " if self.file else ""
+        option = text.option if isinstance(text, Fault) else None
+        return Fault(place + table + text, option, line=line)
 
-    def _line(self, keys: Keys) -> int | None:
+    def _line(self, keys: Keys) -> int:
         """tomllib keeps no positions, so this finds the shortest start that has the key."""
         lines = self.text.split("\n")
 
@@ -51,7 +51,7 @@ class Document:
             return False
 
         line = bisect.bisect_left(range(len(lines) + 1), True, key=has_keys)
-        return line if line <= len(lines) else None
+        return line if line <= len(lines) else 0
 
 
 def read_document(file: Path) -> Document:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from llamasup.errors import InputError
+from llamasup.errors import Fault, InputError
 from llamasup.options import roles, settings
 from llamasup.options.drift import not_an_option
 from llamasup.options.model import FIELD_BY_SPELLING, Options, given, spelled
@@ -43,13 +43,14 @@ class Values:
         )
 
 
-def read_table(table: object, at: Keys, document: Document, faults: list[str]) -> Values:
+def read_table(table: object, at: Keys, document: Document, faults: list[Fault]) -> Values:
     """`at` is empty for the top of the file. What is wrong goes to `faults`."""
     values = Values()
     if isinstance(table, Options):
         table = given(table)
     if not isinstance(table, Mapping):
-        faults.append(f"{document.place(at)}{at[-1]} is not a table. Start it as [{'.'.join(at)}].")
+        text = f"{at[-1]} is not a table. Start it as [{'.'.join(at)}]."
+        faults.append(document.fault(at, text))
         return values
     for key, value in table.items():
         if value is None or (not at and key in STRUCTURE):
@@ -60,7 +61,7 @@ def read_table(table: object, at: Keys, document: Document, faults: list[str]) -
                 raise InputError(f"{key} is the same as {values.keys[name][-1]}. Keep one.")
             values.keys[name] = (*at, key)
         except InputError as error:
-            faults += (document.place((*at, key)) + fault for fault in error.faults)
+            faults += (document.fault((*at, key), fault) for fault in error.faults)
     return values
 
 
