@@ -10,7 +10,8 @@ from pathlib import Path
 
 from llamasup.binary.backend import NVIDIA_SMI_SECONDS, has_nvidia_gpu
 from llamasup.binary.recipe import is_on
-from llamasup.errors import BuildError, InputError
+from llamasup.binary.toolchain import ToolchainError
+from llamasup.errors import InputError
 from llamasup.system.tools import ToolError, run_tool
 
 # By file, the part of the toolkit that has it.
@@ -96,10 +97,12 @@ def find_toolkit(given: Sequence[Path], cmake: Mapping[str, str] | None = None) 
             missing.setdefault(part, []).append(name if "." in name else f"lib{name}.so")
     if missing:
         listed = "; ".join(f"{part} ({', '.join(files)})" for part, files in missing.items())
-        raise BuildError(
-            f"The CUDA toolkit in {', '.join(map(str, dict.fromkeys([*given, root])))} lacks "
-            f"{listed}. Nothing was compiled. Install the whole toolkit, or name each folder that "
-            "holds a missing part with --cuda-toolkit."
+        folders = ", ".join(map(str, dict.fromkeys([*given, root])))
+        raise ToolchainError(
+            f"The CUDA toolkit in {folders} lacks {listed}.",
+            "Nothing was compiled. Install the whole toolkit, or name each folder that holds a "
+            "missing part with --cuda-toolkit.",
+            separator=" ",
         )
     return Toolkit(
         nvcc,
@@ -121,10 +124,11 @@ def _find_nvcc(given: Sequence[Path], compiler: str | None) -> Path:
     naming = [name for name in ("CUDACXX", "CUDA_HOME", "CUDA_PATH") if os.environ.get(name)]
     where = f" where {naming[0]} points" if naming else ""
     reason = "This machine has an NVIDIA GPU" if has_nvidia_gpu() else "CUDA was asked for"
-    raise BuildError(
-        f"{reason}, but the CUDA toolkit's nvcc was not found{where}. Install the toolkit "
-        "(https://developer.nvidia.com/cuda-downloads), or name its folder with --cuda-toolkit. "
-        "To do without the GPU, run `llamasup build --backend cpu`."
+    raise ToolchainError(
+        f"{reason}, but the CUDA toolkit's nvcc was not found{where}.",
+        "Install the toolkit (https://developer.nvidia.com/cuda-downloads), or name its folder "
+        "with --cuda-toolkit. To do without the GPU, run `llamasup build --backend cpu`.",
+        separator=" ",
     )
 
 
@@ -150,7 +154,8 @@ def _root_of(nvcc: Path) -> Path:
     try:
         run_tool([nvcc, "--dryrun", "-E", "-x", "cu", os.devnull], on_line=lines.append)
     except ToolError as error:
-        raise BuildError(f"{nvcc} does not work; {error}\nInstall the toolkit again.") from error
+        cause = f"{nvcc} does not work; {error}"
+        raise ToolchainError(cause, "Install the toolkit again.") from error
     here = re.search(r"^#\$ _HERE_=(.+)", "\n".join(lines), re.MULTILINE)
     return Path(here[1] if here else nvcc.parent).resolve().parent
 

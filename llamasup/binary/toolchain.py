@@ -18,6 +18,17 @@ OLDEST_CMAKE = (3, 18)  # what upstream's CUDA backend asks for
 BYTES_PER_JOB = {Backend.CPU: 2 << 30, Backend.METAL: 2 << 30, Backend.CUDA: 4 << 30}
 
 
+class ToolchainError(BuildError):
+    """A build tool is missing or broken. `doctor` shows the cause and the fix apart."""
+
+    def __init__(self, cause: str, fix: str, separator: str = "\n") -> None:
+        super().__init__(cause, fix, separator)
+        self.cause, self.fix, self._separator = cause, fix, separator
+
+    def __str__(self) -> str:
+        return self.cause + self._separator + self.fix
+
+
 @dataclass(frozen=True)
 class Toolchain:
     cmake: Path
@@ -60,10 +71,8 @@ def program_version(name: str) -> str:
                 "`sudo apt install build-essential git` (Debian, Ubuntu) "
                 "or `sudo dnf install gcc-c++ git` (Fedora)"
             )
-        raise BuildError(
-            f"The build needs a C and a C++ compiler and git, but {error}\n"
-            f"Install them with {advice}."
-        ) from error
+        cause = f"The build needs a C and a C++ compiler and git, but {error}"
+        raise ToolchainError(cause, f"Install them with {advice}.") from error
     return "".join(lines[:1])
 
 

@@ -7,7 +7,7 @@ import httpx
 
 from llamasup.errors import DownloadError, InputError
 from llamasup.events import Listener, Progress
-from llamasup.models.gguf import read_header
+from llamasup.models.gguf import read_header_as
 from llamasup.models.shards import shard_names
 from llamasup.system.folders import cache_folder, exclusive
 
@@ -51,10 +51,8 @@ def _save(url: httpx.URL, target: Path, listener: Listener) -> None:
                     if size:
                         done = response.num_bytes_downloaded / size
                         listener(Progress(f"Downloading {target.name}", done))
-        read_header(partial)  # so that a login page is not cached as the model
+        read_header_as(partial, str(public))  # so that a login page is not cached as the model
         partial.rename(target)
-    except InputError as error:
-        raise InputError(str(error).replace(str(partial), str(public))) from None
     except httpx.HTTPError as error:
         raise DownloadError(f"{public} could not be fetched: {error!r}. Try again.") from None
     finally:

@@ -73,18 +73,29 @@ class _Damaged(Exception):
     pass
 
 
+class _NotGguf(Exception):
+    pass
+
+
 def read_header(path: Path) -> Header:
     """Read the header, and check that the file is as long as it says."""
+    return read_header_as(path, str(path))
+
+
+def read_header_as(path: Path, name: str) -> Header:
+    """Read the header like `read_header`, but call the file `name` in errors about its content."""
     try:
         if not path.is_file():
             raise InputError(_not_a_file(path))
         return _read_header(path, file_version(path))
     except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}. Check its path.") from error
+        raise InputError(f"{name} cannot be read: {error.strerror}. Check its path.") from error
+    except _NotGguf as error:
+        raise InputError(f"{name} {error}") from None
     except EOFError as error:
-        raise InputError(f"{path} is cut short: {error}. Download or copy it again.") from None
+        raise InputError(f"{name} is cut short: {error}. Download or copy it again.") from None
     except _Damaged as error:
-        raise InputError(f"{path} has a damaged header: {error}. Download it again.") from None
+        raise InputError(f"{name} has a damaged header: {error}. Download it again.") from None
 
 
 def file_version(path: Path) -> tuple[str, int, int, int] | None:
@@ -101,7 +112,7 @@ def file_version(path: Path) -> tuple[str, int, int, int] | None:
 @functools.lru_cache(maxsize=REMEMBERED_HEADERS)
 def _read_header(path: Path, _version: object) -> Header:
     with path.open("rb") as file:
-        _check_magic(path, file)
+        _check_magic(file)
         return _Reader(file).header()
 
 
@@ -115,14 +126,14 @@ def _not_a_file(path: Path) -> str:
     return f"{path} does not exist. Check the path{hub}."
 
 
-def _check_magic(path: Path, file: BinaryIO) -> None:
+def _check_magic(file: BinaryIO) -> None:
     start = file.read(32)
     if not start:
-        raise InputError(f"{path} is empty. Download or copy it again.")
+        raise _NotGguf("is empty. Download or copy it again.")
     if not start.startswith(b"GGUF"):
         known = (advice for magic, advice in _IMPOSTORS.items() if start.startswith(magic))
         advice = next(known, "Name a GGUF, or hf:OWNER/REPO to have safetensors converted.")
-        raise InputError(f"{path} is not a GGUF file. {advice}")
+        raise _NotGguf(f"is not a GGUF file. {advice}")
     file.seek(4)
 
 

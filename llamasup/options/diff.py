@@ -71,7 +71,7 @@ def _successors(flag: Flag, new: Flags) -> list[str]:
     """From our own table, or else from the stub that upstream left."""
     name = long_name(flag.names)
     if name in REMOVAL_BY_SPELLING:
-        named = REMOVAL_BY_SPELLING[name].successors
+        named = list(REMOVAL_BY_SPELLING[name].successors)
     else:
         stubs = (stub.description for stub in new if stub.removed and name in stub.names)
         named = re.findall(r"--[\w-]+", next(stubs, ""))

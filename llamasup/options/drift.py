@@ -1,7 +1,6 @@
 """Upstream's breaking changes. Error messages and docs/upstream-changes.md both come from here."""
 
 import difflib
-import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -11,22 +10,28 @@ class Removal:
     names: tuple[str, ...]
     by: str  # the first build that was seen without them
     advice: str
+    successors: tuple[str, ...] = ()  # the options that do its job now
 
-    @property
-    def successors(self) -> list[str]:
-        """The options that do its job now."""
-        return re.findall(r"--[\w-]+", self.advice) if self.advice.startswith("Use ") else []
+
+def _replaced(names: tuple[str, ...], by: str, advice: str, *successors: str) -> Removal:
+    """Make a removal whose advice has a `{}` for each successor."""
+    return Removal(names, by, advice.format(*successors), successors)
 
 
 _NOTHING = "Leave it out; nothing replaces it."
 REMOVALS = (
-    Removal(("--tensor-read-lazy",), "1.0.0", "Use --lazy-mode, which takes the same values."),
-    Removal(("--no-mmap",), "1.0.0", "Use --load-mode none."),
-    Removal(("--mmap",), "1.0.0", "Use --load-mode mmap."),
-    Removal(
-        ("--mlock",), "1.0.0", "Use --load-mode mmap+mlock, or mlock alone to do without mmap."
+    _replaced(
+        ("--tensor-read-lazy",), "1.0.0", "Use {}, which takes the same values.", "--lazy-mode"
     ),
-    Removal(("--direct-io", "-dio"), "1.0.0", "Use --load-mode dio."),
+    _replaced(("--no-mmap",), "1.0.0", "Use {} none.", "--load-mode"),
+    _replaced(("--mmap",), "1.0.0", "Use {} mmap.", "--load-mode"),
+    _replaced(
+        ("--mlock",),
+        "1.0.0",
+        "Use {} mmap+mlock, or mlock alone to do without mmap.",
+        "--load-mode",
+    ),
+    _replaced(("--direct-io", "-dio"), "1.0.0", "Use {} dio.", "--load-mode"),
     Removal(
         ("--no-direct-io", "-ndio"), "1.0.0", "Leave it out; direct I/O is off unless asked for."
     ),
@@ -35,21 +40,26 @@ REMOVALS = (
     ),
     Removal(("--defrag-thold", "-dt"), "1.0.0", _NOTHING),
     Removal(("--model-vocoder", "-mv", "--tts-use-guide-tokens"), "1.0.0", _NOTHING),
-    Removal(
+    _replaced(
         ("--draft-max", "--draft", "--draft-n"),
         "b9222",
-        "Use --spec-draft-n-max for a draft model, or --spec-ngram-mod-n-max.",
+        "Use {} for a draft model, or {}.",
+        "--spec-draft-n-max",
+        "--spec-ngram-mod-n-max",
     ),
-    Removal(
+    _replaced(
         ("--draft-min", "--draft-n-min"),
         "b9222",
-        "Use --spec-draft-n-min for a draft model, or --spec-ngram-mod-n-min.",
+        "Use {} for a draft model, or {}.",
+        "--spec-draft-n-min",
+        "--spec-ngram-mod-n-min",
     ),
     *(
-        Removal(
+        _replaced(
             (f"--spec-ngram-{setting}",),
             "b9222",
-            f"Use the method's own, such as --spec-ngram-simple-{setting}.",
+            "Use the method's own, such as {}.",
+            f"--spec-ngram-simple-{setting}",
         )
         for setting in ("size-n", "size-m", "min-hits")
     ),

@@ -12,8 +12,8 @@ from llamasup.binary.cuda import find_toolkit
 from llamasup.binary.locate import Binary, describe, find_server
 from llamasup.binary.manifest import read_manifest
 from llamasup.binary.pin import load_pin
-from llamasup.binary.toolchain import compilers, program_version
-from llamasup.errors import BuildError, LlamasupError
+from llamasup.binary.toolchain import ToolchainError, compilers, program_version
+from llamasup.errors import LlamasupError
 from llamasup.options.model import Options
 from llamasup.spec.access import check_access
 
@@ -107,9 +107,8 @@ def _build_tools(lacking: Severity) -> Iterator[Finding]:
     for program in (*compilers(), "git"):
         try:
             yield Finding("tools", Severity.OK, program_version(program))
-        except BuildError as error:
-            text, _, fix = str(error).rpartition("\n")
-            yield Finding("tools", lacking, text, fix)
+        except ToolchainError as error:
+            yield Finding("tools", lacking, error.cause, error.fix)
 
 
 def _gpu(backend: Backend, lacking: Severity) -> Finding:
@@ -118,9 +117,8 @@ def _gpu(backend: Backend, lacking: Severity) -> Finding:
             return Finding(
                 "gpu", Severity.OK, f"An NVIDIA GPU, and the toolkit in {find_toolkit(()).root}."
             )
-        except BuildError as error:
-            text, _, fix = str(error).partition(". ")
-            return Finding("gpu", lacking, f"{text}.", fix)
+        except ToolchainError as error:
+            return Finding("gpu", lacking, error.cause, error.fix)
     found = "Apple silicon" if backend is Backend.METAL else "No NVIDIA GPU or Apple silicon"
     return Finding("gpu", Severity.OK, f"{found}, so builds are for {backend.name}.")
 
