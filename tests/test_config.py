@@ -1,6 +1,7 @@
 """Reading llamasup.toml and folders, and checking every model before anything starts."""
 
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -47,9 +48,9 @@ def faults(config, plan):
 
 
 def essence(path):
-    reading = read_config(path)
-    (entry,) = reading.entries
-    return reading.faults, reading.settings, entry.options, entry.policy
+    parsed = read_config(path)
+    (entry,) = parsed.entries
+    return parsed.faults, parsed.settings, entry.options, entry.policy
 
 
 @pytest.mark.parametrize(
@@ -198,3 +199,39 @@ def test_check_and_serve_on_the_command_line(config, tmp_path):
     result = command("serve", cwd=tmp_path)
     assert (result.returncode, result.stdout) == (2, "")
     assert "llamasup.toml:14: [models.chat] --temp" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("setting", "start"),
+    [
+        (
+            "server = 'old --threads build/llama-server'",
+            "llamasup.toml:4: [models.a] old --threads",
+        ),
+        ("extra = { --threadz = 1 }", "llamasup.toml:1: [models.a] --threadz"),
+    ],
+)
+def test_an_option_that_a_message_only_mentions_is_not_blamed(faults, setting, start):
+    (fault,) = faults(f"[models.a]\nmodel = 'tiny.gguf'\nthreads = 1\n{setting}")
+    assert fault.startswith(start) and "--threads" in fault
+
+
+def test_a_path_in_a_variable_is_not_taken_for_a_key_of_the_config(faults, monkeypatch):
+    monkeypatch.setenv("LLAMA_ARG_API_KEY_FILE", "keys --port 80")
+    (fault,) = faults("port = 80\n[models.a]\nmodel = 'tiny.gguf'")
+    assert fault.startswith("llamasup.toml:2: [models.a] LLAMA_ARG_API_KEY_FILE keys --port 80")
+
+
+def test_a_conflict_with_the_command_line_points_at_the_configs_side(config, plan):
+    path = config("[models.a]\nmodel = 'tiny.gguf'\nflash-attn = 'off'")
+    with pytest.raises(llamasup.InputError, match=r"toml:3: \[models.a\] --cache-type-v"):
+        plan(path, "-ctv", "q8_0")
+
+
+def test_faults_are_strings_that_keep_their_data_when_pickled(config, plan):
+    with pytest.raises(llamasup.InputError) as caught:
+        plan(config("[models.a]\nmodel = 'tiny.gguf'\nc = 'many'"))
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert [(fault.option, fault.line) for fault in copy.faults] == [("ctx_size", 3)]
+    assert copy.faults == (str(caught.value),)
+    assert type(str(copy)) is str
