@@ -18,7 +18,7 @@ from typing import Any, Self
 
 
 class LlamasupError(Exception):
-    """The base of our errors. The message gives the cause and the next step."""
+    """This is the base of our errors. Each message gives the cause and the next step."""
 
 
 class Fault(str):
@@ -61,7 +61,7 @@ class ServerError(LlamasupError):
 
 
 class RequestError(LlamasupError):
-    """`message` and `body` are the server's, and `status` its response's, if one came."""
+    """A request failed. `message`, `status` and `body` are from the response, if one came."""
 
     def __init__(self, message: str, status: int | None = None, body: Any = None) -> None:
         super().__init__(message)
@@ -96,5 +96,5 @@ class StreamCutError(RequestError):
 
 
 def quoted(lines: Iterable[str]) -> str:
-    """Another program's output, set off from our own words."""
+    """Indent another program's output, to set it off from our own message."""
     return textwrap.indent("\n".join(lines), "  | ")

@@ -14,7 +14,7 @@ from llamasup.binary.toolchain import ToolchainError
 from llamasup.errors import InputError
 from llamasup.system.tools import ToolError, run_tool
 
-# By file, the part of the toolkit that has it.
+# These map each file to the part of the toolkit that provides it.
 _HEADERS = {
     "cuda_runtime.h": "the CUDA runtime",
     "cub/cub.cuh": "CCCL",
@@ -47,12 +47,12 @@ class Toolkit:
 
     @property
     def library_folders(self) -> list[str]:
-        """Where the binary finds its libraries when it runs. The driver is the machine's."""
+        """The binary loads its libraries from these folders, and the driver from the system."""
         folders = (path.parent for name, path in self.libraries.items() if name != "cuda")
         return [*dict.fromkeys(map(str, folders))]
 
     def variables(self) -> dict[str, str]:
-        """All are named, or CMake would mix this compiler with the libraries of another."""
+        """Name every part for CMake, which would otherwise mix the files of several toolkits."""
         own = (self.root, SYSTEM)
         others = [str(one) for one in self.includes if not any(map(one.is_relative_to, own))]
         names = {"cuda": "cuda_driver"}
@@ -72,7 +72,7 @@ class Toolkit:
 
 
 def find_toolkit(given: Sequence[Path], cmake: Mapping[str, str] | None = None) -> Toolkit:
-    """The `given` folders come first, and may each hold only a part."""
+    """Find the toolkit. The `given` folders come first, and each may hold only a part of it."""
     cmake = cmake or {}
     nvcc = _find_nvcc(given, cmake.get("CMAKE_CUDA_COMPILER"))
     root = _root_of(nvcc)
@@ -113,7 +113,7 @@ def find_toolkit(given: Sequence[Path], cmake: Mapping[str, str] | None = None) 
 
 
 def _find_nvcc(given: Sequence[Path], compiler: str | None) -> Path:
-    """The CUDA compiler in these folders, else the one that the usual variables or PATH name."""
+    """Find nvcc in these folders, or else through the usual variables or PATH."""
     named = [os.environ[name] for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)]
     usual = [*os.get_exec_path(), "/usr/local/cuda/bin", "/opt/cuda/bin"]
     places = os.pathsep.join([f"{toolkit}/bin" for toolkit in named] or usual)
@@ -133,7 +133,7 @@ def _find_nvcc(given: Sequence[Path], compiler: str | None) -> Path:
 
 
 def present_architectures() -> str:
-    """As a value of CMAKE_CUDA_ARCHITECTURES. Each further one takes as long again to compile."""
+    """Return CMAKE_CUDA_ARCHITECTURES for this machine's GPUs only, as each adds compile time."""
     query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
     try:
         listed = subprocess.run(query, capture_output=True, text=True, timeout=NVIDIA_SMI_SECONDS)
@@ -149,7 +149,7 @@ def present_architectures() -> str:
 
 
 def _root_of(nvcc: Path) -> Path:
-    """It is asked, since the one on PATH may be a wrapper."""
+    """Ask nvcc where its toolkit is, since the nvcc on PATH may be a wrapper."""
     lines: list[str] = []
     try:
         run_tool([nvcc, "--dryrun", "-E", "-x", "cu", os.devnull], on_line=lines.append)
@@ -165,7 +165,7 @@ def _folders(roots: Iterable[Path], patterns: Iterable[str]) -> list[Path]:
 
 
 def _library(name: str, roots: Iterable[Path]) -> Path | None:
-    """A wheel has only the versioned file. Of the driver, the stub is the one to link with."""
+    """Find a library, even if only versioned, as in a wheel. For the driver, prefer its stub."""
     folders = _folders(roots, _LIBRARY_FOLDERS)
     stubs = [folder / "stubs" for folder in folders] if name == "cuda" else []
     files = (path for one in [*stubs, *folders] for path in sorted(one.glob(f"lib{name}.so*")))

@@ -61,7 +61,7 @@ def read_devices(binary: Path, variables: Mapping[str, str] | None = None) -> De
 
 
 def driver_stand_in(binary: Path) -> dict[str, str]:
-    """Without NVIDIA's driver a CUDA build cannot even start. With these, it finds no device."""
+    """Return variables that let a CUDA build start without NVIDIA's driver, with no device."""
     stub = binary.resolve().parent / DRIVER_STUB
     if not stub.exists():
         return {}
@@ -74,8 +74,8 @@ def driver_stand_in(binary: Path) -> dict[str, str]:
 
 
 def dry_run(binary: Path, arguments: Sequence[str], environment: Mapping[str, str]) -> str | None:
-    """What the real parser has against these arguments, or None if it accepts them."""
-    # --help only sets a flag, so all else is still parsed. Last, it could be taken as a value.
+    """Return the binary's complaint about these arguments, or None if it accepts them."""
+    # --help only sets a flag, so the rest is still parsed. At the end it could be read as a value.
     result = _run(binary, ["--help", *arguments], environment)
     return None if result.returncode == 0 else result.stderr or f"status {result.returncode}"
 

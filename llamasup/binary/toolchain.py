@@ -53,13 +53,13 @@ def find_toolchain(listener: Listener) -> Toolchain:
 
 
 def compilers() -> list[str]:
-    """The C and C++ compilers that CMake will take."""
+    """Name the C and C++ compilers that CMake will use."""
     named = (os.environ.get("CC", ""), "cc"), (os.environ.get("CXX", ""), "c++")
     return [(shlex.split(command) or [default])[0] for command, default in named]
 
 
 def program_version(name: str) -> str:
-    """Of a compiler or git. They are run, since on macOS both can be mere stubs."""
+    """Return a tool's version line. The tool is run, since on macOS it can be a mere stub."""
     lines: list[str] = []
     try:
         run_tool([name, "--version"], on_line=lines.append)
@@ -84,5 +84,5 @@ def _cmake_version(cmake: str) -> tuple[int, ...]:
 
 
 def job_count(bytes_per_job: int) -> int:
-    """As many compilers as there are cores, and memory, for."""
+    """Return how many compile jobs both the cores and the free memory allow."""
     return max(1, min(machine.cores(), machine.available_memory() // bytes_per_job))

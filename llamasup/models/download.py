@@ -15,7 +15,7 @@ STALL_SECONDS = 60
 
 
 def download(address: str, offline: bool, listener: Listener) -> Path:
-    """The local copy of the file at this address, with its other shards beside it."""
+    """Return the cached copy of this address's file. Download it and its shards if need be."""
     try:
         url = httpx.URL(address)
     except httpx.InvalidURL:

@@ -58,7 +58,7 @@ class Header:
         return value if isinstance(value, int) and value >= 0 else None
 
     def per_layer(self, key: str) -> list[int]:
-        """A count that is given either once or for each layer."""
+        """Return the layers' positive counts, which a header gives either once or for each."""
         value = self._get(key)
         if not isinstance(value, tuple):
             value = (self.count(key) or 0,) * min(self.count(".block_count") or 0, MAX_LAYERS)
@@ -99,12 +99,12 @@ def read_header_as(path: Path, name: str) -> Header:
 
 
 def file_version(path: Path) -> tuple[str, int, int, int] | None:
-    """What differs once a file has been changed or replaced; None if it is no file."""
+    """Return a value that changes whenever the file does, or None if it is no regular file."""
     try:
         status = path.stat()
     except OSError:
         return None
-    # The change time too, since a copy can keep the other.
+    # The ctime is included, since a copy can preserve the mtime.
     version = str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
     return version if path.is_file() else None
 
@@ -201,7 +201,7 @@ class _Reader:
         return None
 
     def _skip_strings(self, count: int) -> None:
-        """A block at a time, as a vocabulary is most of a header."""
+        """Skip strings a block at a time, for speed: a vocabulary is most of a header."""
         while count:
             block = self._read(_U64.size) + self._file.read(READ_BYTES)
             offset, last = 0, len(block) - _U64.size

@@ -71,14 +71,14 @@ class Hub:
 
     def _snapshot(self, revision: Revision, names: Sequence[str], *, is_newest: bool) -> Path:
         """Return the folder that holds these files, and download them if it lacks any."""
-        # A download of nothing would still draw its bars. And only one that names no commit
-        # records it as main, which is what a later start without a network goes by.
+        # The cache comes first, as the library draws progress bars even with nothing to fetch.
+        # Only a download that names no commit records it as main, which an offline start needs.
         return _cached(revision.repository, names, revision.commit) or self._download(
             revision.repository, names, None if is_newest else revision.commit
         )
 
     def _list(self, repository: str) -> Revision:
-        """The repository's files, or the cached ones where the hub cannot be asked."""
+        """List the repository's files, or the cached ones if the hub cannot be reached."""
         reason = "--offline is set"
         if not self._offline:
             try:
@@ -133,6 +133,6 @@ def _cached(repository: str, names: Sequence[str], commit: str | None = None) ->
 
 
 def _summary(error: Exception) -> str:
-    """The library's errors can quote the request's headers."""
+    """Put an error on one line and mask its token, as the library may quote request headers."""
     text = re.sub(r"Bearer [^']*", "Bearer ***", str(error))
     return " ".join(text.split()) or type(error).__name__

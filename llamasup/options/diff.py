@@ -68,7 +68,7 @@ def _changes(before: Flag, new: Flags) -> Iterator[Change]:
 
 
 def _successors(flag: Flag, new: Flags) -> list[str]:
-    """From our own table, or else from the stub that upstream left."""
+    """Find a removed flag's successors in our table, or else in its stub in --help."""
     name = long_name(flag.names)
     if name in REMOVAL_BY_SPELLING:
         named = list(REMOVAL_BY_SPELLING[name].successors)

@@ -69,7 +69,7 @@ REMOVAL_BY_SPELLING = {name: removal for removal in REMOVALS for name in removal
 
 
 def removed(spelling: str, known: Collection[str]) -> str | None:
-    """The fault for a removed option, unless this binary is from before its successor too."""
+    """Return the message for a removed option, or None if the binary lacks its successors."""
     removal = REMOVAL_BY_SPELLING.get(spelling)
     if removal and all(successor in known for successor in removal.successors):
         return f"{spelling} was removed from llama-server. {removal.advice}"
@@ -77,14 +77,14 @@ def removed(spelling: str, known: Collection[str]) -> str | None:
 
 
 def predecessors(spelling: str, known: Collection[str]) -> list[str]:
-    """The options that did this one's job in an older binary."""
+    """List the options that did this one's job in an older binary."""
     return [
         one.names[0] for one in REMOVALS if spelling in one.successors and one.names[0] in known
     ]
 
 
 def not_an_option(spelling: str, known: Collection[str]) -> str:
-    """The fault for a spelling that is not among the `known` ones."""
+    """Return the message for a spelling that is not among the `known` ones."""
     opposite = f"--{spelling[5:]}" if spelling.startswith("--no-") else f"--no-{spelling[2:]}"
     nearest = difflib.get_close_matches(spelling, [name for name in known if name != opposite], n=1)
     advice = f"Did you mean {nearest[0]}?" if nearest else "`llamasup options` lists them."

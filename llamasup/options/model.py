@@ -23,7 +23,7 @@ Marker = TypeVar("Marker")
 
 
 def _read_extra(extra: Any) -> ExtraItems:
-    # It is stored as pairs, to stay frozen, and those must read back too.
+    # `extra` is stored as pairs to keep it immutable, so pairs are accepted as input too.
     pairs = isinstance(extra, list | tuple) and all(isinstance(one, list | tuple) for one in extra)
     if not (pairs or isinstance(extra, Mapping)):
         raise ValueError('needs a mapping. Write it as {"--name": value, "--switch": True}.')
@@ -66,7 +66,7 @@ class Options(Fields, frozen=True):
             raise InputError(*faults)
 
     def replace(self, /, **changes: Unpack[OptionInputs]) -> Self:
-        """A checked copy with these changes. None unsets an option."""
+        """Return a checked copy with these changes. None unsets an option."""
         fields, faults = _by_field(changes)
         if faults:
             raise InputError(*faults)
@@ -77,7 +77,7 @@ class Options(Fields, frozen=True):
 
 
 def given(options: Options) -> dict[str, Any]:
-    """The options that are set, by field."""
+    """Return the options that are set, by field."""
     return {field: value for field, value in options if value is not None and value != ()}
 
 
@@ -111,7 +111,7 @@ def option_fault(field: str, text: str, *related: str) -> Fault:
 
 
 def spelled(name: str) -> str:
-    """`ctx_size`, `ctx-size` and `--ctx_size` as the flag `--ctx-size`; `ngl` as `-ngl`."""
+    """Turn `ctx_size`, `ctx-size` or `--ctx_size` into `--ctx-size`, and `ngl` into `-ngl`."""
     if name in PINNED:
         return flag_name(name)
     if name.startswith("-") and not name.startswith("--"):
@@ -122,13 +122,13 @@ def spelled(name: str) -> str:
 
 
 def flag_name(field: str) -> str:
-    """The spelling that a field is named after."""
+    """Return the flag that a field is named after."""
     own = "--" + field.replace("_", "-")
     return own if own in FIELD_BY_SPELLING else long_name(PINNED[field].names)
 
 
 def marker(field: str, kind: type[Marker]) -> Marker | None:
-    """The annotation of this kind in a field's type, such as how its list is written."""
+    """Find the annotation of this kind in a field's type, such as how its list is written."""
     return next((part for part in type_parts(field) if isinstance(part, kind)), None)
 
 
@@ -138,7 +138,7 @@ def enum_of(field: str) -> type[Choice] | None:
 
 
 def words_for(field: str) -> list[str]:
-    """The fixed words that a field takes as its value."""
+    """List the keywords that a field takes as its value."""
     parts = type_parts(field)
     if bool in parts:
         return ["on", "off"] if PINNED[field].arity else []

@@ -1,4 +1,4 @@
-"""Turning `Options` into the words that one binary takes, checked against its --help."""
+"""Turning `Options` into the argv that one binary takes, checked against its --help."""
 
 import re
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ class _Inexpressible(Exception):
 
 
 def render(options: Options, flags: Flags) -> tuple[list[Argument], list[Fault]]:
-    """The worker's arguments, and a fault for each option that this binary cannot take."""
+    """Return the worker's arguments, and a fault for each option that this binary cannot take."""
     fields = {key: value for key, value in given(options).items() if key not in roles.OURS}
     extra = dict(fields.pop("extra", ()))
     ordered = sorted(fields, key=lambda field: (field != "model", field not in _BUNDLES))
@@ -63,7 +63,7 @@ def _typed(field: str, value: Any, flags: Flags) -> list[list[str]]:
         return []
     if reason := roles.refusal(long_name(pinned.names)):
         raise _Inexpressible(f"{name} {reason}")
-    # Long spellings first; an older binary may know the option under another of them.
+    # Prefer long spellings, but try all: an older binary may know only some of them.
     on = [word for word in (name, *pinned.names) if word in flags]
     off = sorted((word for word in pinned.negations if word in flags), key=lambda w: w[1] != "-")
     if not on and not off:
@@ -96,7 +96,7 @@ def _typed(field: str, value: Any, flags: Flags) -> list[list[str]]:
 
 
 def _use(spelling: str, flag: Flag, values: list[str]) -> list[list[str]]:
-    if flag.arity == 0 and values in (["on"], ["off"]):  # it was a bare switch once
+    if flag.arity == 0 and values in (["on"], ["off"]):  # Older binaries have a bare switch.
         return [[spelling]] if values == ["on"] else []
     if flag.arity != len(values):
         shape = f"takes {flag.hint}" if flag.arity else "is a switch, either on or off"

@@ -41,7 +41,7 @@ def rule_faults(options: Options, flags: Flags) -> list[Fault]:
 
 
 def rule_warnings(options: Options) -> Iterator[str]:
-    # Not a fault, as many published lines for embedding models are written so.
+    # This is only a warning, as many published commands for embedding models do it.
     if options.batch_size is None and (ubatch := options.ubatch_size or 0) > DEFAULT_BATCH:
         yield f"--ubatch-size {ubatch} is lowered to {DEFAULT_BATCH}. Add --batch-size {ubatch}."
 

@@ -120,7 +120,7 @@ def setting_flag(name: str) -> str:
 
 
 def from_flags(uses: Mapping[str, list[str]]) -> dict[str, object]:
-    """By name, from the words that each flag was given. As in llama-server, the last one wins."""
+    """Turn each flag's values into its setting's value. As in llama-server, the last one wins."""
     values: dict[str, object] = {}
     for name, setting in _SETTINGS.items():
         if (words := uses.get(setting.flag)) is None:
@@ -133,7 +133,7 @@ def from_flags(uses: Mapping[str, list[str]]) -> dict[str, object]:
 
 
 def read_settings(given: Mapping[str, object]) -> tuple[dict[str, Any], list[Fault]]:
-    """The valid ones, as fields of `Settings`, and a fault for each of the rest."""
+    """Return the valid values as fields of `Settings`, and a fault for each of the rest."""
     fields, faults = {}, []
     for name, value in given.items():
         try:

@@ -1,4 +1,4 @@
-"""Reading a command line's words: llama-server's options, our own and the model."""
+"""Parsing a command line: llama-server's options, our own and the model."""
 
 import itertools
 import re
@@ -31,7 +31,7 @@ NO_MODEL = Fault("No model is named. Give a GGUF file or hf:OWNER/REPO[:QUANT]."
 
 @dataclass(frozen=True)
 class CommandLine:
-    """What was valid, and a fault for everything else."""
+    """This holds the valid part of a command line, and a fault for everything else."""
 
     options: Options
     own: dict[str, Any]  # the fields of `Settings` that were given
@@ -42,8 +42,8 @@ class CommandLine:
         return Settings(**self.own)
 
 
-def parse_words(words: Sequence[str], flags: Flags) -> CommandLine:
-    parser = _Parser(words, flags)
+def parse_words(argv: Sequence[str], flags: Flags) -> CommandLine:
+    parser = _Parser(argv, flags)
     parser.parse()
     extra = {spelling: values or True for spelling, values in parser.extra.items()}
     options, option_faults = salvage({**parser.fields, "extra": extra})
@@ -68,18 +68,18 @@ def _takes_a_secret(spelling: str | None) -> bool:
 
 
 def _may_hold_a_secret(word: str, after: str | None) -> bool:
-    """A second key, an option quoted together with its value, or a misplaced variable."""
+    """Detect a second key, an option quoted together with its value, or a misplaced variable."""
     suspect = _takes_a_secret(after) and "/" not in word
     return not _is_model(word) and (suspect or bool(re.match(r"-\S+\s|\w+=", word)))
 
 
 class _Parser:
-    def __init__(self, words: Sequence[str], flags: Flags) -> None:
+    def __init__(self, argv: Sequence[str], flags: Flags) -> None:
         self.fields: dict[str, Any] = {}
         self.extra: dict[str, list[str]] = {}
         self.own: dict[str, list[str]] = {}
         self.faults: list[Fault] = []
-        self._words = deque(words)
+        self._argv = deque(argv)
         self._flags = flags
         handled = (name for field in roles.OURS for name in PINNED[field].spellings)
         self._known = {*flags.by_spelling, *OWN_FLAGS.by_spelling, *handled}
@@ -87,13 +87,13 @@ class _Parser:
     def parse(self) -> None:
         loose: list[tuple[str, str | None]] = []  # each with the option that came before it
         previous = None
-        while self._words:
-            word = self._words.popleft()
+        while self._argv:
+            word = self._argv.popleft()
             if _is_flag(word):
                 name, equals, attached = word.partition("=")
                 previous = spelled(name)
                 self._option(previous, [attached] if equals else [])
-            elif word != "--":  # habit puts one before another program's options
+            elif word != "--":  # Users put one before another program's options by habit.
                 loose.append((word, previous))
         candidates = [entry for entry in loose if not _may_hold_a_secret(*entry)]
         if candidates and "model" not in self.fields:
@@ -109,8 +109,8 @@ class _Parser:
         if flag is None:
             self.faults.append(Fault(self._unknown(spelling), spelling))
             # What follows is probably its values, and may be a secret: do not report it too.
-            while self._words and not (_is_flag(self._words[0]) or _is_model(self._words[0])):
-                self._words.popleft()
+            while self._argv and not (_is_flag(self._argv[0]) or _is_model(self._argv[0])):
+                self._argv.popleft()
         elif reason := roles.refusal(long_name(flag.names)):
             self.faults.append(_fault(spelling, reason))
             self._values(spelling, flag, attached)
@@ -122,21 +122,21 @@ class _Parser:
                 self._store(spelling, values)
 
     def _flag(self, spelling: str) -> Flag | None:
-        """A typed option can be written in today's shape, whatever the binary."""
+        """Look a flag up. A typed option takes the pinned build's syntax with any binary."""
         if field := FIELD_BY_SPELLING.get(spelling):
             return PINNED[field]
         return OWN_FLAGS.by_spelling.get(spelling) or self._flags.by_spelling.get(spelling)
 
     def _older_shape(self, pinned: Flag, attached: list[str]) -> list[str] | None:
-        """The value in today's shape, if it is written as this older binary takes it."""
+        """Convert a value in an older binary's syntax to the pinned one, or else return None."""
         own = self._flags.by_spelling.get(long_name(pinned.names))
         if attached or own is None or pinned.arity != 1:
             return None
-        first, second = [*itertools.islice(self._words, 2), "", ""][:2]
+        first, second = [*itertools.islice(self._argv, 2), "", ""][:2]
         if own.arity == 0 and first.lower() not in (*TRUTH, "auto"):
             return ["on"]
         if own.arity == 2 and re.fullmatch(DECIMAL, second):
-            return [f"{self._words.popleft()}:{self._words.popleft()}"]
+            return [f"{self._argv.popleft()}:{self._argv.popleft()}"]
         return None
 
     def _unknown(self, spelling: str) -> str:
@@ -148,17 +148,17 @@ class _Parser:
 
     def _values(self, spelling: str, flag: Flag, attached: list[str]) -> list[str] | None:
         values = list(attached)
-        while len(values) < flag.arity and self._words and not _is_flag(self._words[0]):
-            values.append(self._words.popleft())
+        while len(values) < flag.arity and self._argv and not _is_flag(self._argv[0]):
+            values.append(self._argv.popleft())
         if len(values) >= flag.arity:
             return values
         fault = f"needs {'a value' if flag.arity == 1 else 'two values'}"
         advice = f"Add it, or write {spelling}=VALUE for one that starts with a dash."
-        following = self._words[0].partition("=")[0] if self._words else None
+        following = self._argv[0].partition("=")[0] if self._argv else None
         if following is None:
             advice = "Add it, or leave the option out."
         elif _takes_a_secret(spelling) and following not in self._known:
-            self._words.popleft()  # probably the secret, so it is not repeated
+            self._argv.popleft()  # probably the secret, so it is not repeated
             fault += ", but what follows looks like an option"
         else:
             fault += f", but is followed by the option {following}"
@@ -174,7 +174,7 @@ class _Parser:
         elif spelling in OWN_FLAGS:
             self.own.setdefault(spelling, []).extend(values)
         elif field is None:
-            # Under its last spelling, so that its uses stay in order and the last one wins.
+            # Keep all its values under the latest spelling, in order, so that the last one wins.
             earlier = (
                 self.extra.pop(name, []) for name in self._flags.by_spelling[spelling].spellings
             )

@@ -1,1 +1,1 @@
-"""From options or a config, through every check, to the spec of each worker."""
+"""Checking options or a config, and making the spec of each worker from them."""

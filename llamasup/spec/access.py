@@ -56,7 +56,7 @@ def check_access(options: Options, allowed_hosts: Sequence[str]) -> tuple[Access
         tls=(certificate, key) if certificate and key else None,
         allowed_hosts=tuple(allowed_hosts),
         origins=tuple(origin.lower().rstrip("/") for origin in options.cors_origins or ()),
-        # As upstream has it, another local page is not to be trusted with the tools.
+        # As in llama-server, other local pages may not call a server that has tools.
         local_origins=not (options.cors_origins or tools),
         cors_methods=options.cors_methods or ("GET", "POST", "DELETE", "OPTIONS"),
         cors_headers=options.cors_headers or ("*",),
@@ -86,7 +86,7 @@ def is_ip_literal(host: str) -> bool:
 
 
 def _keys(options: Options) -> tuple[tuple[str, ...], list[Fault]]:
-    """The keys of all sources together, as in llama-server."""
+    """Collect the API keys of all sources, as llama-server does, and each source's faults."""
     keys = [key.get_secret_value() for key in options.api_key or ()]
     faults = []
     if (variable := os.environ.get("LLAMA_API_KEY")) is not None:
@@ -100,7 +100,8 @@ def _keys(options: Options) -> tuple[tuple[str, ...], list[Fault]]:
     }
     if credentials := os.environ.get("CREDENTIALS_DIRECTORY"):
         credential = Path(credentials, KEYS_CREDENTIAL)
-        # systemd can fail to deliver any, as in a container, and start us all the same.
+        # systemd may start us without delivering any credential, as in a container. So a missing
+        # file is a fault, unless other credentials did arrive.
         has_others = not credential.exists() and any(credential.parent.glob("*"))
         files["The credential"] = None if has_others else credential
     for source, path in files.items():
@@ -147,7 +148,7 @@ def _tls_faults(certificate: Path | None, key: Path | None) -> list[Fault]:
         # The empty password keeps OpenSSL from prompting for an encrypted key.
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
     except (FileNotFoundError, IsADirectoryError):
-        return []  # named by the check of all paths
+        return []  # `file_faults` reports these.
     except OSError as error:
         text = f"--ssl-cert-file {certificate} and --ssl-key-file {key} cannot be used: {error}."
         return [Fault(f"{text} Give a PEM certificate and its own unencrypted PEM key.", *fields)]

@@ -1,4 +1,4 @@
-"""Options that do not suit this model, as far as its header tells."""
+"""Checking options against the model's GGUF header."""
 
 from collections.abc import Iterator
 
@@ -25,7 +25,7 @@ def model_faults(options: Options, header: Header) -> Iterator[Fault]:
 
 
 def model_warnings(options: Options, header: Header) -> Iterator[str]:
-    # Not a fault: the slots share the context, so the excess still serves parallel requests.
+    # This is only a warning: slots share the context, so the excess serves parallel requests.
     trained = header.count(".context_length")
     shared = options.kv_unified or options.parallel in (None, -1)
     each = (options.ctx_size or 0) // (1 if shared else options.parallel or 1)

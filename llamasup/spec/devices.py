@@ -7,7 +7,7 @@ from llamasup.binary.probe import Device
 from llamasup.errors import Fault, InputError, ServerError, quoted
 from llamasup.options.model import Options, flag_name, given
 
-# The parser looks these up among the devices that it has at that moment.
+# These options name devices, which llama-server's parser refuses unless it sees them.
 NAME_DEVICES = (
     *("device", "spec_draft_device", "mmproj_device"),
     *("override_tensor", "spec_draft_override_tensor"),
@@ -24,7 +24,10 @@ class Placement:
 
 
 def place(options: Options, binary: Binary, allow_cpu: bool) -> Placement:
-    """Raises InputError for a GPU asked of a CPU build, and ServerError for a missing GPU."""
+    """Choose the GPUs that the model may use.
+
+    Raises InputError if a CPU build is asked for a GPU, and ServerError if a GPU build finds none.
+    """
     devices = binary.devices
     requests = _gpu_requests(options)
     model_on_cpu = options.n_gpu_layers == 0 or options.device == ("none",)
@@ -41,7 +44,7 @@ def place(options: Options, binary: Binary, allow_cpu: bool) -> Placement:
     if allow_cpu:
         return Placement(warning="There is no GPU to use, so the model runs on the CPU.")
     if binary.is_gpu_build:
-        # Not wrong input: under a service manager, the driver may simply not be up yet.
+        # This is no InputError: under a service manager, the driver may simply not be up yet.
         said = f"\n{quoted(devices.output.splitlines()[-5:])}" if devices.output else ""
         if "driver is a stub library" in devices.output:
             said = " NVIDIA's driver (libcuda.so.1) is not installed."

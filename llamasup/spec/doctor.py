@@ -18,7 +18,7 @@ from llamasup.options.model import Options
 from llamasup.spec.access import check_access
 
 _USE_THE_PIN = "Run `llamasup build`, and leave --server and LLAMASUP_SERVER unset."
-# Its --help does not tell whether a binary has the route, so these are worded as conditions.
+# --help does not show which of these limits a binary has, so they are worded as conditions.
 _UNPINNED_LIMITS = (
     "without /models/sse, there is no load progress and the device in use is not verified.",
     "options that came after it are refused, and some defaults differ (`llamasup options --diff`).",
@@ -43,7 +43,7 @@ class Finding:
 
 def examine(named: Path | None) -> list[Finding]:
     binary, findings = _server(named)
-    # What only a build needs is no problem while there is a server to run.
+    # A missing build tool is only a warning if there is already a server to run.
     lacking = Severity.WARNING if binary else Severity.PROBLEM
     backend = choose_backend(Backend.AUTO)
     findings += [*_build_tools(lacking), _gpu(backend, lacking)]
@@ -62,7 +62,7 @@ def examine(named: Path | None) -> list[Finding]:
 
 
 def limits(binary: Binary) -> list[str]:
-    """What works less well with this binary than with the pinned build."""
+    """List what works less well with this binary than with the pinned build."""
     pin, manifest = load_pin(), binary.manifest
     found = []
     if manifest is None or manifest.commit != pin.commit:
@@ -75,7 +75,7 @@ def limits(binary: Binary) -> list[str]:
 
 
 def stray_inputs(binary: Binary | None) -> Iterator[Finding]:
-    """Settings that llama-server would read by itself, and that someone may be counting on."""
+    """Report the variables and config files that llama-server would read if it ran alone."""
     ignored = environment.ignored_variables(binary.variables if binary else ())
     if config := environment.user_config():
         ignored.append(str(config))

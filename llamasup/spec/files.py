@@ -1,4 +1,4 @@
-"""The files and folders that options name."""
+"""Checking the files and folders that options name."""
 
 import codecs
 import os
@@ -16,7 +16,7 @@ from llamasup.options.values import Needs
 
 MAX_TEXT_BYTES = 16 << 20
 _JSON_FILES = ("json_schema_file", "ui_config_file", "mcp_servers_config")
-# By a header's architecture or type: the field that such a file belongs in. The rest are models.
+# This maps a header's architecture or type to the file's field. Any other GGUF file is a model.
 _GGUF_KINDS: dict[str | None, str] = {
     "clip": "mmproj",
     "adapter": "lora",
@@ -28,12 +28,12 @@ _NOUNS = {
     "lora": "a LoRA adapter",
     "control_vector": "a control vector",
 }
-# The server keeps a byte order mark as text, so such a file goes by its inline twin.
+# The server keeps a byte order mark as text, so a file that has one is passed inline instead.
 _INLINE_TWINS = {"grammar_file": "grammar", "chat_template_file": "chat_template"}
 
 
 def file_faults(options: Options) -> dict[str, list[Fault]]:
-    """What is wrong with the paths, by field. Models are read as far as their headers."""
+    """Return the faults of all paths, by field. Of a GGUF file, only the header is read."""
     faults: dict[str, list[Fault]] = {}
     for field, value in given(options).items():
         needs = None if field == "extra" else marker(field, Needs)
@@ -55,7 +55,7 @@ def without_byte_order_marks(options: Options) -> Options:
 
 
 def read_text(path: Path) -> str:
-    """A user's UTF-8 text file, without its byte order mark."""
+    """Read a user's UTF-8 text file, without its byte order mark."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_TEXT_BYTES + 1)
@@ -72,7 +72,7 @@ def read_text(path: Path) -> str:
 
 
 def gguf_role(header: Header) -> str | None:
-    """The field that such a file belongs in; None for a model."""
+    """Return the field that takes a file with this header, or None for a model."""
     return _GGUF_KINDS.get(header.architecture) or _GGUF_KINDS.get(header.text("general.type"))
 
 

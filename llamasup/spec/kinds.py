@@ -6,9 +6,9 @@ from llamasup.models.gguf import Header
 from llamasup.options.generated import Pooling
 from llamasup.options.model import Options
 
-# A pass over a whole input takes memory by the square of its length.
+# An input is read in one pass, whose memory grows with the square of the input's length.
 LONGEST_DEFAULT_CONTEXT = 8192
-_POOLINGS = {1: Pooling.MEAN, 2: Pooling.CLS, 3: Pooling.LAST, 4: Pooling.RANK}  # in a header
+_POOLINGS = {1: Pooling.MEAN, 2: Pooling.CLS, 3: Pooling.LAST, 4: Pooling.RANK}  # by GGUF value
 
 
 class Kind(StrEnum):
@@ -24,7 +24,7 @@ def kind_of(options: Options) -> Kind:
 
 
 def suited_to_its_kind(options: Options, header: Header) -> Options:
-    """Add what the header calls for, and what the user has left open."""
+    """Set the options that an embedding or rerank model needs, where the user has not."""
     pooling = options.pooling or _POOLINGS.get(header.count(".pooling_type") or 0)
     is_encoder = header.count(".attention.causal") == 0
     if options.rerank is None and options.embedding is not False:

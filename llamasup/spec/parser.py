@@ -16,7 +16,7 @@ _SIDE_EFFECTS = ("rpc", "log_prompts_dir")
 def parser_faults(
     binary: Path, arguments: Sequence[Argument], environment: Mapping[str, str]
 ) -> list[Fault]:
-    """The parser stops at its first complaint, so it is asked again without that flag."""
+    """Collect every complaint. The parser stops at one, so it is run again without that flag."""
     remaining = [argument.words for argument in arguments if argument.option not in _SIDE_EFFECTS]
     faults: list[Fault] = []
     while complaint := dry_run(binary, [word for use in remaining for word in use], environment):

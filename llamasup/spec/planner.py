@@ -1,4 +1,4 @@
-"""From options or a config to a `FleetSpec`, with all the faults of all models at once.
+"""Making a `FleetSpec` from options or a config, and reporting all of its faults at once.
 
 A reload passes the spec that is running. A model that the user has not touched since keeps its
 revision of the hub, and cannot fail the reload: if its checks fail, it keeps its old spec.
@@ -65,7 +65,7 @@ def plan_fleet_of_one(
 
 
 def _revisions(running: FleetSpec | None) -> ChainMap[object, Revision]:
-    """Offer the revisions that are in use, and collect one model's own in the first map."""
+    """Return the hub revisions in use, behind an empty map that collects one model's own."""
     models = running.models if running else ()
     return ChainMap({}, *(dict(model.revisions) for model in models))
 
@@ -93,7 +93,7 @@ def _budget_faults(fleet: FleetSpec) -> Iterator[tuple[str | None, Fault]]:
     faults = 0
     for model in fleet.models:
         pinned = (one.needs for one in fleet.models if one.policy.pinned and one is not model)
-        # A model that is too large by itself is at fault, not those whose room it takes.
+        # A pinned model that is too large by itself gets its own fault, and causes no others.
         fitting = (needs for needs in pinned if not budget.shortages(needs))
         if refusal := budget.refusal(model.needs, total(fitting)):
             faults += 1
@@ -210,7 +210,7 @@ class _ConfigPlanner:
         return InputError(*(place(_keys_of(one, entry.keys, table), one) for one in faults))
 
     def _raise(self) -> None:
-        """Raise wrong input before any other failure, as no retry can mend it."""
+        """Raise an InputError in preference to other failures, since no retry can fix it."""
         if self._faults:
             raise InputError(*sorted(self._faults, key=lambda fault: fault.line))
         if self._failures:

@@ -1,4 +1,4 @@
-"""From what the user asked for to a launch that is known to be just that."""
+"""Checking one model's options, and making the `WorkerSpec` that runs exactly those."""
 
 import json
 import os
@@ -38,7 +38,7 @@ SHORTEST_SECRET = 8  # shorter strings of a secret setting are words such as "st
 
 @dataclass(frozen=True)
 class WorkerSpec:
-    """How to start one worker."""
+    """This holds all that is needed to start one worker."""
 
     options: Options  # with every model a local file
     settings: Settings
@@ -47,12 +47,12 @@ class WorkerSpec:
     binary: Binary
     argv: tuple[str, ...]
     environment: dict[str, str] = field(repr=False)
-    env: Mapping[str, str]  # the part of that which the config set
+    env: Mapping[str, str]  # the variables of `environment` that the config set
     secrets: tuple[str, ...] = field(repr=False)  # to be kept out of the worker's log
     placement: Placement
     access: Access
-    files: tuple[object, ...]  # the versions of all that it reads, when they were checked
-    weights: Mapping[Path, os.stat_result]  # the GGUF files among them, which it may map
+    files: tuple[object, ...]  # the version of each file that the worker reads, when it was checked
+    weights: Mapping[Path, os.stat_result]  # the GGUF files, which the worker may map
 
     def runs_the_same_as(self, other: "WorkerSpec") -> bool:
         mine = (self.argv, self.environment, self.files)
@@ -63,7 +63,7 @@ class WorkerSpec:
 
 @dataclass(frozen=True)
 class Draft:
-    """A launch that has passed every check that needs no download."""
+    """These options have passed every check that needs no download."""
 
     options: Options
     settings: Settings
@@ -75,16 +75,16 @@ class Draft:
 
 
 def plan_command(
-    words: Sequence[str], listener: Listener, revisions: Revisions | None = None
+    argv: Sequence[str], listener: Listener, revisions: Revisions | None = None
 ) -> WorkerSpec:
     """Check `run`'s command line, building the pinned server first if there is no other."""
-    # A first reading finds --server. And nobody should wait for a build to learn of a typo.
+    # Parse with the pinned flags first, to find --server and to report typos before a build.
     pinned = Flags(PINNED.values())
-    line = parse_words(words, pinned)
+    line = parse_words(argv, pinned)
     if find_server(line.settings.server) is None:
         _raise([*line.faults, *_local_faults(line.options, pinned)[1]])
     binary = describe(obtain_server(line.settings.server, listener))
-    line = parse_words(words, binary.flags)
+    line = parse_words(argv, binary.flags)
     advice = "Leave it out, or use `llamasup serve`."
     idle = [
         Fault(f"{setting_flag(name)} is for several models. {advice}", name)
@@ -120,7 +120,7 @@ def make_draft(
         and options.cache_idle_slots is None
         and "--no-cache-idle-slots" in binary.flags
     ):
-        # Otherwise each request moves the other slots to a memory that cannot be saved.
+        # Otherwise each request moves idle slots to the RAM cache, which cannot be saved.
         options = options.replace(cache_idle_slots=False)
     sound, local_faults = _local_faults(options, binary.flags)
     if settings.keep_cache and (options.lora or options.lora_scaled):
@@ -138,7 +138,7 @@ def make_draft(
     except InputError as error:
         faults += error.faults
     except ServerError as error:
-        missing_gpu = error  # wrong input comes first, as no retry can mend it
+        missing_gpu = error  # Faults are raised first, since no retry can fix them.
     # The dry run would repeat a known fault, and would not know remote or missing devices.
     skipped = {fault.option for fault in faults if isinstance(fault, Fault)}
     skipped.update(NAME_DEVICES if options.rpc or missing_gpu else ())
@@ -152,7 +152,7 @@ def make_draft(
 def complete(
     draft: Draft, listener: Listener, revisions: Revisions | None, *, recognise: bool = False
 ) -> WorkerSpec:
-    """Fetch the models, and check what they bring. It comes last, so a typo costs no download.
+    """Fetch the models and check their files. This comes last, so a typo costs no download.
 
     With `recognise`, an embedding or rerank model gets the options that it needs.
     """
@@ -171,7 +171,7 @@ def complete(
         *model_warnings(options, header),
     ):
         listener(Notice(warning, Level.WARNING))
-    words = [word for argument in arguments for word in argument.words]
+    argv = [word for argument in arguments for word in argument.words]
     secrets = _secret_variables(options).values()
     read = {name: value for name, value in given(options).items() if name not in OURS}
     return WorkerSpec(
@@ -180,7 +180,7 @@ def complete(
         model=model.absolute(),
         header=header,
         binary=binary,
-        argv=(str(binary.path), *words, *_verbosity(options)),
+        argv=(str(binary.path), *argv, *_verbosity(options)),
         environment=draft.environment,
         env=draft.env,
         secrets=tuple(part for text in secrets for part in _secret_parts(text)),
@@ -200,7 +200,7 @@ def _gguf_files(options: Options) -> Iterator[Path]:
 
 
 def files_in_use(binary: Binary, model: Path, options: Mapping[str, object]) -> list[Path]:
-    """The binary, its libraries, the model's parts and what these options name."""
+    """List the binary, its libraries, the model's shards and the paths in these options."""
     program = binary.path.resolve()
     libraries = [*program.parent.glob("lib*"), *program.parent.parent.glob("lib/libllama*")]
     shards = [model.with_name(name) for name in shard_names(model.name)]
@@ -221,7 +221,7 @@ def _raise(faults: Sequence[str]) -> None:
 
 
 def _local_faults(options: Options, flags: Flags) -> tuple[Options, list[Fault]]:
-    """The faults that need no binary, and the options without the files that are at fault."""
+    """Return the options without their faulty files, and the faults that need no dry run."""
     by_field = file_faults(options)
     faults = [
         *rule_faults(options, flags),
@@ -235,7 +235,7 @@ def _local_faults(options: Options, flags: Flags) -> tuple[Options, list[Fault]]
 
 
 def _verbosity(options: Options) -> list[str]:
-    """The worker is asked for more than its default, never for less: we diagnose from its log."""
+    """Pass on a higher verbosity but never a lower one, since diagnoses need the worker's log."""
     if options.verbose:
         return ["--verbose"]
     more = options.verbosity is not None and options.verbosity > Level.INFO

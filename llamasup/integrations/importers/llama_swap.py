@@ -60,10 +60,10 @@ def _read_model(result: Imported, name: str, model: Table, macros: Table) -> Non
     command = " ".join(
         line.rstrip().removesuffix("\\") for line in lines if line.strip()[:1] != "#"
     )
-    program, *words = shlex.split(command) or [""]
+    program, *argv = shlex.split(command) or [""]
     if not re.search(r"llama-server|(^|/)server$", program):
         raise ValueError(f"its cmd runs {program or 'nothing'}, and not llama-server")
-    table = result.options(name, words)
+    table = result.options(name, argv)
     if "/" in program:
         table["server"] = str(result.folder / os.path.expanduser(program))
     aliases = [

@@ -17,7 +17,7 @@ from llamasup.options.words import NO_MODEL, parse_words
 from llamasup.spec.config.policy import READERS
 
 Table = dict[str, Any]
-_PLUMBING = ("host", "port")  # between the other program and its workers
+_PLUMBING = ("host", "port")  # These only connect the other program to its workers.
 _LOAD_MODES = {
     frozenset({"--no-mmap"}): "none",
     frozenset({"--mlock"}): "mmap+mlock",
@@ -36,9 +36,9 @@ class Imported:
     def leave_out(self, where: str, what: str) -> None:
         self.left_out.append(f"{where}: {what}" if where else what)
 
-    def options(self, where: str, words: Sequence[str]) -> Table:
-        """llama-server's options, as keys of a model's table."""
-        line = parse_words(_modernized(words), Flags(PINNED.values()))
+    def options(self, where: str, argv: Sequence[str]) -> Table:
+        """Convert llama-server's options to the keys of a model's table."""
+        line = parse_words(_modernized(argv), Flags(PINNED.values()))
         for fault in line.faults:
             if fault is not NO_MODEL:
                 self.leave_out(where, fault)
@@ -84,11 +84,11 @@ class Imported:
         return value
 
 
-def _modernized(words: Sequence[str]) -> list[str]:
-    """Configs outlive the spellings that they were written with."""
-    old = frozenset(words) & {"--no-mmap", "--mlock"}
+def _modernized(argv: Sequence[str]) -> list[str]:
+    """Rewrite options that llama-server has since removed or changed."""
+    old = frozenset(argv) & {"--no-mmap", "--mlock"}
     modern = ["--load-mode", _LOAD_MODES[old]] if old else []
-    for word, following in zip(words, [*words[1:], "-"], strict=False):
+    for word, following in zip(argv, [*argv[1:], "-"], strict=False):
         is_bare = word in ("-fa", "--flash-attn") and following.startswith("-")
         modern += [] if word in old else [word, "on"] if is_bare else [word]
     return modern

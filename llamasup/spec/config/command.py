@@ -1,4 +1,4 @@
-"""From the command line of `run` or `serve` to a `FleetSpec`."""
+"""Making a `FleetSpec` from the command line of `run` or `serve`."""
 
 import functools
 from collections.abc import Sequence
@@ -19,22 +19,22 @@ from llamasup.spec.worker import plan_command
 _OF_ONE_MODEL = ("alias", "hf_repo", "hf_file", "model_url")
 
 
-def names_a_config(words: Sequence[str]) -> bool:
-    named = parse_words(words, Flags(PINNED.values())).options.model
+def names_a_config(argv: Sequence[str]) -> bool:
+    named = parse_words(argv, Flags(PINNED.values())).options.model
     return isinstance(named, Path) and (named.suffix.lower() == ".toml" or named.is_dir())
 
 
 def plan_run_command(
-    words: Sequence[str], listener: Listener, running: FleetSpec | None = None
+    argv: Sequence[str], listener: Listener, running: FleetSpec | None = None
 ) -> FleetSpec:
-    return plan_fleet_of_one(words, functools.partial(plan_command, words, listener), running)
+    return plan_fleet_of_one(argv, functools.partial(plan_command, argv, listener), running)
 
 
 def plan_serve_command(
-    words: Sequence[str], listener: Listener, running: FleetSpec | None = None
+    argv: Sequence[str], listener: Listener, running: FleetSpec | None = None
 ) -> FleetSpec:
     """Options on the command line win over the top of the config and its [defaults]."""
-    line = parse_words(words, Flags(PINNED.values()))
+    line = parse_words(argv, Flags(PINNED.values()))
     options = given(line.options)
     source = options.pop("model", Path(FILE_NAME))
     faults: list[str] = [fault for fault in line.faults if fault is not NO_MODEL]

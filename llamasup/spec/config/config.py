@@ -39,7 +39,7 @@ class Config:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        """From a llamasup.toml or a folder of models, which is read again at every use."""
+        """Load a llamasup.toml or a folder of models. It is read again at every use."""
         config = cls.__new__(cls)
         config.source = Path(os.path.expanduser(path)).absolute()
         read_config(config.source).raise_faults()
@@ -59,10 +59,10 @@ class Entry:
 
 @dataclass(frozen=True)
 class ParsedConfig:
-    """What was valid, and a fault for everything else."""
+    """This holds the valid part of a config, and a fault for everything else."""
 
     document: Document
-    options: Options  # the proxy's and the log's
+    options: Options  # only those of the proxy and the log
     settings: Settings
     keys: Mapping[str, Keys]
     entries: list[Entry]
@@ -76,7 +76,7 @@ class ParsedConfig:
 def read_config(
     source: Document | Path, given: Values | None = None, otherwise: Values | None = None
 ) -> ParsedConfig:
-    """What is `given` wins over the top of the file and [defaults]; they win over `otherwise`."""
+    """Parse a config. `given` overrides its top and [defaults], which override `otherwise`."""
     document = source if isinstance(source, Document) else _open(source)
     table = document.table
     if table.get("version", VERSION) not in (VERSION, str(VERSION)):
@@ -128,7 +128,7 @@ def _entry(
     if roles.NAME_THE_MODEL.isdisjoint(values.options) and len(faults) == earlier:
         fault("", 'No model is named. Add model = "FILE.gguf", or "hf:OWNER/REPO[:QUANT]".')
     try:
-        values.options["alias"] = [model_name(name)]  # so that replies carry it
+        values.options["alias"] = [model_name(name)]  # Responses then carry the model's name.
     except ValueError as error:
         fault("", f"The name {error} Choose another.")
     if len(policy.env) not in (1, policy.replicas):

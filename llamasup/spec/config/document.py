@@ -1,4 +1,4 @@
-"""A config's tables, and where each key of them stands."""
+"""A config's tables, and the line of each key."""
 
 import bisect
 import contextlib
@@ -12,9 +12,9 @@ from typing import Any
 from llamasup.errors import Fault, InputError
 from llamasup.spec.files import read_text
 
-Keys = tuple[str, ...]  # the way to a value, such as ("models", "chat", "ctx-size")
+Keys = tuple[str, ...]  # the path to a value, such as ("models", "chat", "ctx-size")
 
-# By a word in tomllib's complaint.
+# The advice is chosen by a phrase in tomllib's error.
 _ADVICE = {
     "Cannot overwrite": "Give each key once.",
     "twice": "Give each table once.",
@@ -27,7 +27,7 @@ _USUAL_ADVICE = 'Write key = value, with text in straight quotes ("32k"), and tr
 @dataclass(frozen=True)
 class Document:
     table: Mapping[str, Any]
-    folder: Path  # what its relative paths start from
+    folder: Path  # the base of its relative paths
     file: Path | None = None
     text: str = ""
 
@@ -41,11 +41,11 @@ class Document:
         return Fault(place + table + text, option, line=line)
 
     def _line(self, keys: Keys) -> int:
-        """tomllib keeps no positions, so this finds the shortest start that has the key."""
+        """Return the key's line, or 0. tomllib keeps no positions, so this bisects the text."""
         lines = self.text.split("\n")
 
         def has_keys(count: int) -> bool:
-            for end in range(count, len(lines) + 1):  # past the end of a value of several lines
+            for end in range(count, len(lines) + 1):  # A value may span several lines.
                 with contextlib.suppress(tomllib.TOMLDecodeError):
                     return _holds(tomllib.loads("\n".join(lines[:end])), keys)
             return False

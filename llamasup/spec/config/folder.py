@@ -14,7 +14,7 @@ DEPTH = 3  # as in PUBLISHER/REPOSITORY/FILE
 
 
 def folder_document(folder: Path) -> Document:
-    """Each model is named after its file. One that is alone with a projector gets that too."""
+    """Name each model after its file. One alone in a folder with a projector gets that too."""
     roles = {
         path: _role(path)
         for depth in range(DEPTH)
@@ -45,7 +45,7 @@ def _role(path: Path) -> str | None:
     try:
         return gguf_role(read_header(path))
     except InputError:
-        return None  # the checks say what is wrong with it
+        return None  # It counts as a model, so that the checks report its fault.
 
 
 def _name(file: str) -> str:

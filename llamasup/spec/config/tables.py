@@ -18,7 +18,7 @@ STRUCTURE = ("version", "defaults", "models")
 _SHARED_OPTIONS = roles.PROXY | roles.LOG
 _SETTINGS = settings.NAMES - {"json"}
 _OURS = (*_SETTINGS, *policy.READERS, *STRUCTURE)
-# What people who come from other programs write.
+# These are other programs' names for our keys, and are used only for suggestions.
 _OTHER_NAMES = {
     **dict.fromkeys(("ctx", "context", "num_ctx", "n_ctx"), "ctx-size"),
     **dict.fromkeys(("ttl", "keep_alive"), "idle-unload"),
@@ -44,7 +44,7 @@ class Values:
 
 
 def read_table(table: object, at: Keys, document: Document, faults: list[Fault]) -> Values:
-    """`at` is empty for the top of the file. What is wrong goes to `faults`."""
+    """Read the table at `at`, which is empty for the top of the file. Append to `faults`."""
     values = Values()
     if isinstance(table, Options):
         table = given(table)
@@ -125,7 +125,7 @@ def _unknown(key: str, name: str, value: Any) -> str:
 
 
 def _anchored(value: Any, folder: Path) -> Any:
-    """With each relative path starting from the config's folder."""
+    """Return the value with each relative path resolved against the config's folder."""
     if isinstance(value, Path):
         return folder / value
     if isinstance(value, ScaledFile):
