@@ -115,7 +115,7 @@ async def serve(
         try:
             yield Server(service, settings, client)
             seconds = service.fleet.spec.settings.drain_timeout
-            await all_of(service.fleet.drain(seconds), client.aclose(wait=seconds))
+            await all_of(service.drain(), client.aclose(wait=seconds))
         finally:
             reporting.cancel()
             at_last.push_async_callback(asyncio.wait, [reporting])
@@ -190,4 +190,4 @@ async def _report_giving_up(service: Service) -> None:
     try:
         await service.fleet.watch()
     except ServerError as error:
-        service.tell(Notice(str(error), Level.ERROR))
+        service.emit(Notice(str(error), Level.ERROR))

@@ -1,6 +1,5 @@
-"""Wires a plan to a fleet and a proxy, and orders their start, their reloads and their stop."""
+"""Wires a spec to a fleet and a proxy, and orders their start, their reloads and their stop."""
 
-import asyncio
 import contextlib
 import dataclasses
 import socket
@@ -10,69 +9,92 @@ from llamasup.errors import InputError, LlamasupError
 from llamasup.events import Event, Level, Listener, Notice
 from llamasup.options import roles
 from llamasup.options.model import flag_name
-from llamasup.proxy.admin import Admin
 from llamasup.proxy.app import ProxyApp
-from llamasup.proxy.body import Budget
+from llamasup.proxy.fleet_backend import FleetBackend
 from llamasup.proxy.http_server import HttpServer
-from llamasup.proxy.metrics import Metrics
 from llamasup.proxy.sockets import listening, listening_privately
+from llamasup.proxy.traffic import Traffic
 from llamasup.spec.access import Access
 from llamasup.spec.fleet import FleetSpec
 from llamasup.spec.planner import Planner
-from llamasup.supervisor.fleet import Changes, Fleet
-from llamasup.supervisor.journal import Journal
+from llamasup.supervisor.changes import Changes
+from llamasup.supervisor.fleet import Fleet
+from llamasup.supervisor.log_buffer import LogBuffer
 from llamasup.system.tasks import in_thread, to_the_end
 
-# They are in use from the start: as sockets, as a TLS context, or as the log.
+# These are in use from the start: as sockets, as a TLS context, or as the log.
 _FIXED = roles.LOG | {"host", "port", "reuse_port", "api_prefix", "ssl_key_file", "ssl_cert_file"}
 
 
 class Service:
     def __init__(self, spec: FleetSpec, planner: Planner, listener: Listener) -> None:
         self.url = ""
+        self.traffic = Traffic()
         self._planner = planner
-        self._journal, self._metrics, self._budget = Journal(), Metrics(), Budget()
         self._listener = listener
-        self._reloading = asyncio.Lock()
-        self.fleet = Fleet(spec, self.tell)
-        self._admin = Admin(self.fleet, self._journal, self._metrics, self.reload)
+        self._log = LogBuffer()
+        self.fleet = Fleet(spec, self.emit)
+        self._backend = FleetBackend(self.fleet, self.traffic, self._log, self.reload, self.emit)
         self.http = HttpServer(self.app(), spec.access.tls)
 
-    def tell(self, event: Event) -> None:
+    def emit(self, event: Event) -> None:
         self._listener(event)
-        self._journal.record(event)
-        if isinstance(event, Notice):
-            self._metrics.record(event)
+        self._log.record(event)
+        self.traffic.metrics.record(event)
 
     def app(self, adjust: Callable[[Access], Access] = lambda access: access) -> ProxyApp:
-        return ProxyApp(self.fleet, self._admin, self._metrics, self._budget, adjust)
+        return ProxyApp(self._backend, self.traffic, adjust)
 
     async def reload(
         self, dry_run: bool = False, planner: Planner | None = None, *, restart_all: bool = False
     ) -> Changes:
-        """Make the plan again, or another one, and apply what has changed."""
-        async with self._reloading:
+        """Make the spec again, or another one, and apply all that has changed or none of it."""
+        fleet = self.fleet
+        if dry_run:
+            spec = await self._plan(planner or self._planner, restart_all)
+            return fleet.changes(spec, restart_all=restart_all)
+        async with fleet.turn_to_reload():
             try:
-                planner = planner or self._planner
-                spec = await in_thread(lambda emit: planner(emit, self.fleet.spec), self.tell)
-                _refuse_changes_that_need_a_restart(self.fleet.spec, spec)
-                changes = self.fleet.changes(spec, restart_all=restart_all)
-                if not dry_run:
-                    await self.fleet.reload(spec, changes)
-                    self._planner = planner
-                    self.tell(Notice(f"Reloaded: {changes}"))
+                spec = await self._plan(planner or self._planner, restart_all)
+                changes = await fleet.reload(spec, restart_all=restart_all)
             except LlamasupError as error:
-                if not dry_run:
-                    self.tell(Notice(f"The reload failed. {error}", Level.WARNING))
+                self.emit(Notice(f"The reload failed. {error}", Level.WARNING))
                 raise
-            return changes
+            self._planner = planner or self._planner
+            retried = [one for one in fleet.models.values() if one.lacks_workers]
+        # The reload has taken effect, so these can no longer fail it or hold up the next one.
+        await fleet.until_started(retried)
+        failed = (one.name for one in retried if one.lacks_workers)
+        changes.failed = list(dict.fromkeys([*changes.failed, *failed]))
+        self.emit(Notice(f"Reloaded: {changes}"))
+        return changes
+
+    async def drain(self) -> None:
+        """Admit no more requests, let the open ones finish in time, and save the prompt caches."""
+        await self.traffic.drain(self.fleet.spec.settings.drain_timeout)
+        await self.fleet.save_prompts()
+
+    async def stop(self) -> None:
+        self.traffic.is_closed = True
+        await self.fleet.stop()
+
+    async def _plan(self, planner: Planner, restart_all: bool) -> FleetSpec:
+        running = self.fleet.spec
+        spec = await in_thread(lambda emit: planner(emit, running), self.emit)
+        _refuse_changes_that_need_a_restart(running, spec)
+        changes = dataclasses.replace(self.fleet.changes(spec), failed=[])
+        # A model's fault must not hold up other changes. With none, it is all there is to say.
+        fault = next((model.fault for model in spec.models if model.fault), None)
+        if fault and (restart_all or changes == Changes()):
+            raise fault
+        return spec
 
 
 @contextlib.asynccontextmanager
 async def serving(
     spec: FleetSpec, planner: Planner, listener: Listener, inherited: Sequence[socket.socket] = ()
 ) -> AsyncIterator[Service]:
-    """Ready on entry, and with every worker reaped on every way out."""
+    """Give a service that is ready, and reap every worker on every way out."""
     service = Service(spec, planner, listener)
     stack = contextlib.AsyncExitStack()
     try:
@@ -80,14 +102,13 @@ async def serving(
         service.url = _url(spec.access, sockets[0])
         servers = {service.http: sockets}
         if path := spec.settings.control_socket:
-            control = HttpServer(service.app(_for_its_owner), tls=None)
+            control = HttpServer(service.app(_for_its_owner), tls=None, uses_the_reserve=True)
             servers[control] = [stack.enter_context(listening_privately(path))]
-        for server in servers:
-            stack.push_async_callback(server.close)
-        # The proxy outlasts the workers, so that cut requests get their errors.
-        stack.push_async_callback(service.fleet.stop)
         for server, its_sockets in servers.items():
-            await server.open(its_sockets)
+            stack.push_async_callback(server.close)
+            server.open(its_sockets)
+        # The proxy outlasts the workers, so that cut requests get their errors.
+        stack.push_async_callback(service.stop)
         await service.fleet.start()
         yield service
     finally:

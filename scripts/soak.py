@@ -24,8 +24,8 @@ import uvloop
 
 import llamasup
 from faults import freeze_inference
-from llamasup.proxy.exchange import COMPLETED
-from llamasup.supervisor.link import IDLE_SECONDS
+from llamasup.proxy.forward import COMPLETED
+from llamasup.supervisor.pool import IDLE_SECONDS
 from soak_requests import Outcome, Question, ask, ask_and_leave, questions
 from tiny_model import write_tiny_model
 

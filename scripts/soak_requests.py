@@ -8,14 +8,14 @@ from typing import Any
 
 import httpx
 
-from llamasup.channel import request_head
+from llamasup.supervisor.connection import request_head
 
 
 class Outcome(StrEnum):
     WHOLE = "whole and right"
     STREAM_ERROR = "chat or text stream ended by an error event"
     OTHER_STREAM_ERROR = "messages or responses stream ended by an error event"
-    HIT_TWICE = "failed, after two faults hit it"
+    HIT_THRICE = "failed, after three faults hit it"
     FAILED = "failed otherwise"
     WRONG = "wrong"
     SILENTLY_CUT = "silently cut"
@@ -63,8 +63,8 @@ async def ask(http: httpx.AsyncClient, question: Question) -> tuple[Outcome, str
     except httpx.HTTPError as error:
         return Outcome.FAILED, repr(error)
     if not response.is_success:
-        twice = "twice in a row" in response.text
-        return Outcome.HIT_TWICE if twice else Outcome.FAILED, response.text
+        thrice = "times in a row" in response.text
+        return Outcome.HIT_THRICE if thrice else Outcome.FAILED, response.text
     if not question.stream:
         return Outcome.WHOLE, _text(response.json())
     payloads = [line[6:] for line in response.text.splitlines() if line.startswith("data: ")]

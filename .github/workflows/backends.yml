@@ -35,7 +35,7 @@ jobs:
           server=$(llamasup build --backend "$BACKEND")
           echo "SERVER=$server" >> "$GITHUB_ENV"
       - name: Smoke-test
-        run: pytest tests/test_backend.py --backend "$BACKEND" --server "$SERVER"
+        run: pytest tests/integration/test_backend.py --backend "$BACKEND" --server "$SERVER"
       - name: Assert that Metal is absent
         if: runner.os == 'macOS' && matrix.backend == 'cpu'
         run: |

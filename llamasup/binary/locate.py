@@ -10,9 +10,10 @@ from pathlib import Path
 from llamasup.binary import probe
 from llamasup.binary.backend import Backend
 from llamasup.binary.build import BINARY_NAME, BuildRequest, build, default_build, make_default
+from llamasup.binary.capabilities import Capability, capabilities_of
 from llamasup.binary.manifest import Manifest, intact_manifest
 from llamasup.binary.pin import load_pin
-from llamasup.errors import InputError
+from llamasup.errors import Fault, InputError
 from llamasup.events import Listener, Notice
 from llamasup.options.flags import Flags
 
@@ -32,16 +33,13 @@ class Binary:
     flags: Flags
     devices: probe.Devices
     manifest: Manifest | None
+    capabilities: Capability
 
     @property
     def is_gpu_build(self) -> bool:
         if self.manifest:
             return self.manifest.backend is not Backend.CPU
         return self.devices.gpu_backend
-
-    @property
-    def has_heartbeat(self) -> bool:
-        return self.has_patch("heartbeat")
 
     def has_patch(self, word: str) -> bool:
         return self.manifest is not None and any(word in name for name in self.manifest.patches)
@@ -54,7 +52,8 @@ class Binary:
 def describe(path: Path, variables: Mapping[str, str] | None = None) -> Binary:
     """`variables` are added to its environment, where they may choose its GPUs or libraries."""
     flags, devices = probe.read_flags(path, variables), probe.read_devices(path, variables)
-    return Binary(path, flags, devices, intact_manifest(path))
+    manifest = intact_manifest(path)
+    return Binary(path, flags, devices, manifest, capabilities_of(manifest))
 
 
 def find_server(named: Path | None) -> tuple[Path, Origin] | None:
@@ -73,7 +72,8 @@ def executable(name: Path, origin: str) -> Path:
     path = Path(os.path.expanduser(name))
     found = shutil.which(path.absolute()) or shutil.which(path)
     if found is None:
-        raise InputError(f"{path}, {origin}, is not an executable file. Name a llama-server.")
+        text = f"{path}, {origin}, is not an executable file. Name a llama-server."
+        raise InputError(Fault(text, "server"))
     return Path(found).absolute()
 
 

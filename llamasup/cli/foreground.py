@@ -101,10 +101,10 @@ async def _serve(
             if inherited:  # systemd keeps them open, and their clients waiting, for the next start
                 await service.http.hand_over()
             seconds = fleet.spec.settings.drain_timeout
-            if running := fleet.admitted.count:
+            if running := service.traffic.open_requests:
                 waiting = f"Finishing {running} running request(s), for up to {seconds:g} s"
                 console(Notice(f"{waiting}; Ctrl-C again stops at once"))
-            await first_of(fleet.drain(seconds), fleet.watch())
+            await first_of(service.drain(), fleet.watch())
 
 
 async def _reload_on(hung_up: asyncio.Event, service: Service) -> None:
@@ -134,7 +134,7 @@ def _announcement(service: Service) -> str:
     route, body = _EXAMPLES[first.kind]
     facts: dict[str, object]
     if spec.catch_all:
-        facts = {"device": (device := service.fleet.only.workers[0].device)}
+        facts = {"device": (device := next(service.fleet.state.workers()).runner.device)}
         lines = [f"Device: {device}"]
     else:
         facts, body = {"models": list(service.fleet.models)}, {"model": first.name, **body}

@@ -24,7 +24,6 @@ from llamasup.client.parameters import (
 )
 from llamasup.client.replies import ChatReply, Completion
 from llamasup.client.stream import Chunk, Stream, Whole
-from llamasup.client.transport import LEAN
 from llamasup.errors import InputError, RequestError
 
 Result = TypeVar("Result")
@@ -298,9 +297,7 @@ class Client:
     ) -> AsyncIterator[Stream[Chunk, Whole]]:
         fields = self._body({**body, "stream": True})
         async with (
-            self._connection.exchange(
-                "POST", path, json=fields, extensions={LEAN: True}
-            ) as response,
+            self._connection.exchange("POST", path, json=fields) as response,
             contextlib.aclosing(Stream(response, chunk, join)) as stream,
         ):
             yield stream

@@ -11,7 +11,6 @@ from typing import Any
 
 import httpx
 
-from llamasup.client.transport import Transport
 from llamasup.errors import (
     ContextExceededError,
     InputError,
@@ -62,7 +61,6 @@ class Connection:
     def _http(self) -> httpx.AsyncClient:
         verify = self._verify
         tls = verify if isinstance(verify, ssl.SSLContext) else httpx.create_ssl_context(verify)
-        is_tls = self.url.startswith("https:")
         # Without a transport of ours, httpx obeys HTTP_PROXY, which is for other machines.
         has_proxy = not self._is_local and urllib.request.getproxies()
         return httpx.AsyncClient(
@@ -73,7 +71,7 @@ class Connection:
             verify=tls,
             transport=None
             if has_proxy
-            else Transport(tls if is_tls else None, self._socket, _LIMITS),
+            else httpx.AsyncHTTPTransport(verify=tls, uds=self._socket, limits=_LIMITS),
         )
 
     @contextlib.asynccontextmanager

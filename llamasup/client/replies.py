@@ -276,4 +276,6 @@ class Changes(Reply):
     updated: list[str]
     """Only their aliases or policies differ."""
     settings: list[str]
-    """The server's own that differ."""
+    """The server's own settings that differ."""
+    failed: list[str] = Field(default_factory=list)
+    """They are unchanged but cannot be loaded now, which did not stop the reload."""

@@ -1,183 +1,125 @@
-"""The ASGI application: guard, then our own routes or a model's worker."""
+"""The ASGI application. It checks access, and then answers a request itself or forwards it."""
 
 import asyncio
-import contextlib
 import time
-from collections.abc import AsyncIterator, Callable
-from urllib.parse import quote, unquote
+from collections.abc import Callable
+from urllib.parse import unquote
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from llamasup.channel import Cut, NotSent
-from llamasup.events import State
-from llamasup.proxy import routes
-from llamasup.proxy.admin import Admin
-from llamasup.proxy.body import Budget, read_body
-from llamasup.proxy.content import content_of
-from llamasup.proxy.delivery import Delivery
-from llamasup.proxy.exchange import Exchange
-from llamasup.proxy.guard import Guard
-from llamasup.proxy.metrics import Metrics
-from llamasup.proxy.relay import Request, relay
-from llamasup.proxy.reply import Refusal, Reply
-from llamasup.proxy.routing import model_for, named
-from llamasup.proxy.websocket import relay_websocket
+from llamasup.proxy import listing, paths
+from llamasup.proxy.access import Guard
+from llamasup.proxy.backend import Backend, Handler
+from llamasup.proxy.dialects.base import Role
+from llamasup.proxy.forward import ProxiedRequest
+from llamasup.proxy.request import Request
+from llamasup.proxy.response import HTTPError, ResponseWriter
+from llamasup.proxy.traffic import Traffic
 from llamasup.spec.access import Access
-from llamasup.supervisor.affinity import NO_HINT
-from llamasup.supervisor.fleet import Fleet
-from llamasup.supervisor.gate import SHUTTING_DOWN, Lease, Unavailable
-from llamasup.supervisor.model import Model
-from llamasup.supervisor.worker import Worker
+from llamasup.supervisor.queue import SHUTTING_DOWN, Unavailable
 from llamasup.system.tasks import unless
 
-STARTS_AT_ONCE = 8  # in one turn of the event loop, so that a burst holds up no stream or probe
 CLIENT_LEFT = 499  # in the metrics, as nginx has it
 
 
 class ProxyApp:
     def __init__(
         self,
-        fleet: Fleet,
-        admin: Admin,
-        metrics: Metrics,
-        budget: Budget,
+        backend: Backend,
+        traffic: Traffic,
         adjust: Callable[[Access], Access] = lambda access: access,
     ) -> None:
-        """`adjust` suits the fleet's rules of access to the way by which this app is reached."""
-        self._fleet = fleet
-        self._admin = admin
-        self._metrics = metrics
-        self._budget = budget
+        """`adjust` suits the backend's rules of access to the way by which this app is reached."""
+        self._backend = backend
+        self._traffic = traffic
         self._adjust = adjust
-        self._starts = asyncio.Semaphore(STARTS_AT_ONCE)
-        self._guarded = fleet.spec.access
+        self._guarded = backend.access
         self._guard = Guard(adjust(self._guarded))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            return  # which tells the server that we have none
-        if self._guarded is not self._fleet.spec.access:  # a reload may change the keys
-            self._guarded = self._fleet.spec.access
+            return  # This tells the server that we have none.
+        if self._guarded is not self._backend.access:  # A reload may change the keys.
+            self._guarded = self._backend.access
             self._guard = Guard(self._adjust(self._guarded))
-        method, headers = scope.get("method", "GET"), dict(scope["headers"])
-        full_path, prefix = raw_path(scope), self._guard.access.prefix
-        path = full_path.removeprefix(prefix) or "/"
-        request = Request(method, path, scope["query_string"], scope["headers"])
-        reply = Reply(scope, send, path, self._guard.cors_headers(method, headers))
+        prefix = self._guard.access.prefix
+        request = Request(scope, receive, prefix)
+        cors = self._guard.cors_headers(request.method, request.headers)
+        writer = ResponseWriter(scope, send, request.dialect, cors)
         try:
-            if prefix and not f"{full_path}/".startswith(f"{prefix}/"):
-                raise Refusal(404, f"Every route is under {prefix}/ (--api-prefix).")
-            self._guard.admit(method, path, headers)
-            if scope["type"] == "websocket":
-                model = named(self._fleet, request.parameter("model"))
-                with self._fleet.admit():
-                    async with _worker_of(model) as worker:
-                        await relay_websocket(scope, receive, send, request.target, worker, reply)
-            elif method == "OPTIONS":
-                await reply.whole(200, b"", kind="text/html")  # as llama-server's
-            elif handler := self._admin.handler(request):
-                await handler(request, reply)
-            elif request.route == routes.STATUS_FEED:
-                await self._pass_feed(request, receive, reply)
-            else:
-                await self._forward(request, headers, receive, reply)
-        except Refusal as refusal:
-            await reply.fail(refusal)
+            if not request.has_prefix:
+                raise HTTPError(404, f"Every route is under {prefix}/ (--api-prefix).")
+            self._guard.admit(request.method, request.path, request.headers)
+            await self._handler(request)(request, writer)
+        except HTTPError as error:
+            await writer.fail(error)
         except Unavailable as error:
-            await reply.fail(Refusal(503, str(error)))
+            await writer.fail(HTTPError(503, str(error)))
         except ClientDisconnect:
             pass
         except asyncio.CancelledError:
-            # Unless the client left, the HTTP server is done waiting. It would answer a bare 500.
-            if not reply.started:
-                await reply.fail(Refusal(503, SHUTTING_DOWN))
+            # The HTTP server is done waiting, and would answer a bare 500.
+            if not writer.started:
+                await writer.fail(HTTPError(503, SHUTTING_DOWN))
             raise
 
-    async def _forward(
-        self, request: Request, headers: dict[bytes, bytes], receive: Receive, reply: Reply
-    ) -> None:
-        declared = int(headers.get(b"content-length", 0))
-        name, status, body, arrived, exchange = "", 0, b"", 0.0, None
+    def _handler(self, request: Request) -> Handler:
+        path, reads = request.path, request.method in ("GET", "HEAD")
+        if request.method == "OPTIONS":
+            return _preflight
+        if path in paths.HEALTH:
+            return self._health
+        if reads and path in paths.MODEL_LISTS:
+            return self._models
+        if reads and path.startswith(paths.MODEL_PREFIXES) and request.route.role is not Role.FEED:
+            return self._model
+        return self._backend.handler(request) or self._forward
+
+    async def _health(self, _: Request, writer: ResponseWriter) -> None:
+        if self._traffic.is_closed:
+            raise HTTPError(503, SHUTTING_DOWN)
+        if not self._backend.is_healthy:
+            raise HTTPError(503, "Loading model")
+        await writer.whole(200, b'{"status":"ok"}')
+
+    async def _models(self, _: Request, writer: ResponseWriter) -> None:
+        details = await self._backend.listing()
+        await writer.json(listing.model_list(self._backend.catalog.models, details))
+
+    async def _model(self, request: Request, writer: ResponseWriter) -> None:
+        details = await self._backend.listing()
+        model = self._backend.catalog.named(unquote(request.path.partition("/models/")[2]))
+        await writer.json(listing.model_entry(model, details))
+
+    async def _forward(self, request: Request, writer: ResponseWriter) -> None:
+        traffic = self._traffic
+        name, status, arrived, proxied = "", 0, 0.0, None
         try:
-            with self._fleet.admit():
-                if self._fleet.admitted.count > STARTS_AT_ONCE:
-                    await self._starts.acquire()
-                    asyncio.get_running_loop().call_soon(self._starts.release)
-                body = await read_body(receive, declared, self._budget, reply.shortcuts)
+            with traffic.admit(request):
+                await request.read_body(traffic.budget)
                 arrived = time.monotonic()
-                content = await content_of(body, headers.get(b"content-type", b""))
-                model = model_for(request, content, self._fleet)
-                name = model.spec.name
-                if request.is_a_look and _a_request_would_load(model):
-                    return await reply.json([])
-                _guard_slot_files(request, model)
-                exchange = Exchange(request, content, model, reply, self._budget)
-                if exchange.is_resumable:
-                    await exchange.run()
-                elif reply.shortcuts:
-                    reply.shortcuts.cancel_at_departure()
-                    await exchange.run()
-                else:  # after the body, all that can arrive is the client's leaving
-                    await unless(_departure(receive), exchange.run())
-        except (Refusal, Unavailable) as error:
-            status = error.status if isinstance(error, Refusal) else 503
+                model = self._backend.catalog.route(request)
+                name = model.name
+                proxied = ProxiedRequest(request, writer, model, self._backend, traffic.budget)
+                if request.is_resumable:
+                    await proxied.run()
+                else:
+                    await unless(request.departure(), proxied.run())
+        except (HTTPError, Unavailable) as error:
+            status = error.status if isinstance(error, HTTPError) else 503
             raise
         finally:
-            self._budget.give_back(len(body))
-            self._metrics.count(
+            traffic.budget.give_back(len(request.body))
+            leased_at = proxied.upstream.leased_at if proxied else None
+            traffic.metrics.count(
                 name,
-                routes.label(request.route),
-                status or reply.status or CLIENT_LEFT,
-                exchange.sent_at - arrived if exchange and exchange.sent_at else None,
-                reply.started_at - arrived if reply.started else None,
+                request.route,
+                status or writer.status or CLIENT_LEFT,
+                leased_at - arrived if leased_at else None,
+                writer.started_at - arrived if writer.started else None,
             )
 
-    async def _pass_feed(self, request: Request, receive: Receive, reply: Reply) -> None:
-        """It never ends, so it holds no lease."""
-        with self._fleet.admit():
-            async with _worker_of(named(self._fleet, request.parameter("model"))) as worker:
-                pass
-        try:
-            await unless(_departure(receive), relay(request, [], worker, Delivery(reply)))
-        except (Cut, NotSent):
-            gone = "The worker that this feed followed is gone. Connect again."
-            raise Refusal(502, gone) from None
 
-
-def raw_path(scope: Scope) -> str:
-    """Below a mount. Undecoded, so that the guard and the worker cannot read it in two ways."""
-    raw = scope.get("raw_path")
-    path: str = raw.decode("latin-1") if raw else quote(scope["path"])
-    root = scope.get("root_path")
-    if root and unquote(path).startswith(root):
-        return "/" + "".join(path.split("/", root.count("/") + 1)[root.count("/") + 1 :])
-    return path
-
-
-async def _departure(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-
-
-@contextlib.asynccontextmanager
-async def _worker_of(model: Model) -> AsyncIterator[Worker]:
-    replica, lease = await model.enter(NO_HINT), Lease()
-    try:
-        yield await replica.gate.borrow(lease)
-    finally:
-        replica.gate.release(lease)
-        model.leave(replica)
-
-
-def _a_request_would_load(model: Model) -> bool:
-    is_leaving = model.state in (State.DRAINING, State.UNLOADING) and not model.spec.policy.pinned
-    return is_leaving or model.state is State.UNLOADED
-
-
-def _guard_slot_files(request: Request, model: Model) -> None:
-    """--keep-cache gives the worker a folder for slots, which is not for clients to fill."""
-    spec = model.spec.replicas[0]
-    ours = spec.settings.keep_cache and not spec.options.slot_save_path
-    if ours and request.method == "POST" and "slots" in unquote(request.route):
-        raise Refusal(501, "This server does not support slot actions. Add --slot-save-path.")
+async def _preflight(_: Request, writer: ResponseWriter) -> None:
+    await writer.whole(200, b"", kind="text/html")  # as llama-server does

@@ -1,48 +1,40 @@
 """/v1/models, in a shape that the openai and anthropic SDKs both read."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
-from typing import Any
 
-from llamasup.supervisor.fleet import Fleet
-from llamasup.supervisor.model import Model
+from llamasup.proxy.dialects.base import Json
+from llamasup.proxy.routing import ModelInfo
 
 _STARTED = int(time.time())
 
 
-def model_list(fleet: Fleet) -> dict[str, Any]:
-    # llama-server adds these for clients of Ollama.
-    ollamas = [one for model in fleet.models.values() for one in _own(model, "models")]
-    return {"models": ollamas, **listed([model_entry(one, fleet) for one in fleet.models.values()])}
-
-
-def model_entry(model: Model, fleet: Fleet) -> dict[str, Any]:
-    """With all that its latest worker said of itself."""
-    ours = entry_for(model.spec.name, model.spec.policy.aliases)
-    own = next(iter(_own(model, "data")), {})
-    entry = ours | own if fleet.spec.catch_all else own | ours
-    return entry | {"kind": model.spec.kind, "state": model.state}
-
-
-def listed(entries: list[dict[str, Any]]) -> dict[str, Any]:
-    ends = {"first_id": entries[0]["id"], "last_id": entries[-1]["id"]}
-    return {"object": "list", "data": entries, "has_more": False, **ends}
-
-
-def entry_for(name: str, aliases: Sequence[str]) -> dict[str, Any]:
+def model_list(models: Sequence[ModelInfo], details: Mapping[str, Json]) -> Json:
+    entries = [model_entry(model, details) for model in models]
     return {
-        "id": name,
-        "aliases": [name, *aliases],
+        # llama-server adds these for clients of Ollama.
+        "models": [one for known in details.values() for one in known.get("models") or ()],
+        "object": "list",
+        "data": entries,
+        "has_more": False,
+        "first_id": entries[0]["id"],
+        "last_id": entries[-1]["id"],
+    }
+
+
+def model_entry(model: ModelInfo, details: Mapping[str, Json]) -> Json:
+    """Join our names for a model with what its latest worker said of itself."""
+    ours = {
+        "id": model.name,
+        "aliases": [model.name, *model.aliases],
         "object": "model",
         "created": _STARTED,
         "owned_by": "llamacpp",
         "type": "model",
-        "display_name": name,
+        "display_name": model.name,
         "created_at": datetime.fromtimestamp(_STARTED, UTC).isoformat(),
     }
-
-
-def _own(model: Model, key: str) -> list[dict[str, Any]]:
-    worker = model.crew.replicas[0].worker if model.crew else None
-    return list(worker.loaded.listing.get(key) or ()) if worker and worker.loaded else []
+    theirs: Json = next(iter(details.get(model.name, {}).get("data") or ()), {})
+    # A model that answers to any name goes by its worker's, as on a bare llama-server.
+    return ours | theirs if model.catch_all else theirs | ours

@@ -10,10 +10,12 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, gen
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from llamasup.events import Notice, State, WorkerDied, WorkerReady
+from llamasup.binary.capabilities import Capability
+from llamasup.events import Event, State, WorkerDied, WorkerReady
+from llamasup.proxy.dialects.base import Route
 from llamasup.spec.budget import in_bytes
 from llamasup.supervisor.fleet import Fleet
-from llamasup.supervisor.replica import Replica
+from llamasup.supervisor.state import Worker
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 SCRAPE_SECONDS = 2
@@ -32,16 +34,17 @@ class Metrics:
         self._loads = self._histogram("load", "From a worker's start to its readiness")
         self._series = functools.lru_cache(256)(self._find_series)  # `labels` is slow
 
-    def record(self, event: Notice) -> None:
+    def record(self, event: Event) -> None:
         if isinstance(event, WorkerDied):
             self._restarts.labels(event.model, event.cause).inc()
         elif isinstance(event, WorkerReady):
             self._loads.labels(event.model).observe(event.seconds)
 
     def count(
-        self, model: str, route: str, status: int, wait: float | None, first_byte: float | None
+        self, model: str, route: Route, status: int, wait: float | None, first_byte: float | None
     ) -> None:
-        requests, waits, first_bytes = self._series(model, route, status)
+        label = route.path.removeprefix("/v1") if route.is_pure else "other"
+        requests, waits, first_bytes = self._series(model, label, status)
         requests.inc()
         if wait is not None:
             waits.observe(wait)
@@ -49,13 +52,13 @@ class Metrics:
             first_bytes.observe(first_byte)
 
     async def text(self, fleet: Fleet) -> bytes:
-        replicas = {
-            f'model="{_escaped(name)}",replica="{index}"': replica
+        workers = {
+            f'model="{_escaped(name)}",replica="{worker.replica.index}"': worker
             for name, model in fleet.models.items()
-            for index, replica in enumerate(model.replicas)
+            for worker in fleet.state.shown_workers(model)
         }
-        texts = await asyncio.gather(*map(_scrape, replicas.values()))
-        theirs = _merged(dict(zip(replicas, texts, strict=True)))
+        texts = await asyncio.gather(*map(_scrape, workers.values()))
+        theirs = _merged(dict(zip(workers, texts, strict=True)))
         return generate_latest(self._registry) + generate_latest(_Gauges(fleet)) + theirs.encode()
 
     def _find_series(
@@ -78,18 +81,18 @@ class _Gauges(Collector):
 
     def collect(self) -> Iterator[Metric]:
         states = _gauge("model_state", "1 for the state that a model is in", "model", "state")
-        running = _gauge("requests_running", "Requests that have a replica", "model")
-        waiting = _gauge("requests_waiting", "Requests that wait for a load", "model")
+        running = _gauge("requests_running", "Requests that a worker is answering", "model")
+        waiting = _gauge("requests_waiting", "Requests that wait for a load or a slot", "model")
         held = _gauge("memory_bytes", "What a model holds of the budget", "model", "memory")
         room = _gauge("memory_budget_bytes", "What all models may hold", "memory")
         for name, model in self._fleet.models.items():
             for state in State:
-                states.add_metric([name, state], model.state is state)
-            running.add_metric([name], model.running)
-            waiting.add_metric([name], len(model.line))
-            for memory, size in in_bytes(model.holds).items():
+                states.add_metric([name, state], self._fleet.state_of(model) is state)
+            for gauge, count in zip((running, waiting), model.queue.counts(), strict=True):
+                gauge.add_metric([name], count)
+            for memory, size in in_bytes(self._fleet.state.holds(model)).items():
                 held.add_metric([name, memory], size)
-        for memory, size in in_bytes(self._fleet.scheduler.budget.room).items():
+        for memory, size in in_bytes(self._fleet.state.budget.room).items():
             room.add_metric([memory], size)
         yield from (states, running, waiting, held, room)
 
@@ -98,21 +101,22 @@ def _gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
     return GaugeMetricFamily(f"llamasup_{name}", text, labels=labels)
 
 
-async def _scrape(replica: Replica) -> str:
-    # Only the pin is known to answer without waking.
-    may_wake = (replica.spec.options.sleep_idle_seconds or 0) > 0 and not (
-        replica.spec.binary.manifest or replica.users
-    )
-    if replica.worker and replica.gate.is_serving and not may_wake:
+async def _scrape(worker: Worker) -> str:
+    spec, deployment = worker.replica.spec, worker.replica.deployment
+    may_sleep = (spec.options.sleep_idle_seconds or 0) > 0 and not worker.leases
+    may_wake = may_sleep and Capability.METRICS_WHILE_ASLEEP not in spec.binary.capabilities
+    if worker.runner.process and worker.is_serving and not may_wake:
+        # Autoscalers go by the length of its queue. That is with us, so each worker gets a share.
+        serving = [one for one in deployment.workers if one.is_serving]
+        waiting = deployment.model.queue.waiting[serving.index(worker) :: len(serving)]
         with contextlib.suppress(OSError):
-            text = (await replica.worker.link.ask("/metrics", SCRAPE_SECONDS)).decode()
-            # Autoscalers go by the length of its queue, and the rest of that is with us.
-            return _DEFERRED.sub(lambda count: str(int(count[0]) + replica.backlog.waiting), text)
+            text = (await worker.runner.process.pool.request("/metrics", SCRAPE_SECONDS)).decode()
+            return _DEFERRED.sub(lambda count: str(int(count[0]) + len(waiting)), text)
     return ""
 
 
 def _merged(texts: dict[str, str]) -> str:
-    """Each text under its labels. A metric's lines have to stand together."""
+    """Join the texts, each under its labels. A metric's lines have to stand together."""
     families: dict[str, dict[str, None]] = {}
     for labels, text in texts.items():
         for line in text.splitlines():

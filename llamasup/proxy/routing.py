@@ -1,95 +1,101 @@
-"""Which model a request is for, and what tells which replica should get it."""
+"""Which model a request is for, and the hints by which it finds the replica with its cache."""
 
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from llamasup.proxy import routes
-from llamasup.proxy.content import Content
-from llamasup.proxy.relay import Request
-from llamasup.proxy.reply import Refusal
+from llamasup.proxy.dialects import UNKNOWN, USUAL_PATHS
+from llamasup.proxy.dialects.base import Role
+from llamasup.proxy.fields import NO_FIELDS, Fields, beginning
+from llamasup.proxy.request import Request
+from llamasup.proxy.response import HTTPError
 from llamasup.spec.kinds import Kind
 from llamasup.supervisor.affinity import Hint
-from llamasup.supervisor.fleet import Fleet
-from llamasup.supervisor.model import Model
 
 PREFIX_LENGTHS = (4096, 1024, 256, 64)  # in characters; a shorter prefix is cheap to read again
-_ROUTES = {
-    Kind.CHAT: ("a chat model", "/v1/chat/completions"),
-    Kind.EMBEDDING: ("an embedding model", "/v1/embeddings"),
-    Kind.RERANK: ("a rerank model", "/v1/rerank"),
-}
-_KINDS = {
-    **dict.fromkeys(routes.GENERATING, Kind.CHAT),
-    **dict.fromkeys(routes.EMBEDDING, Kind.EMBEDDING),
-    **dict.fromkeys(routes.RERANKING, Kind.RERANK),
+_NOUNS = {
+    Kind.CHAT: "a chat model",
+    Kind.EMBEDDING: "an embedding model",
+    Kind.RERANK: "a rerank model",
 }
 
 
-def model_for(request: Request, content: Content, fleet: Fleet) -> Model:
-    """Raises a Refusal before anything is loaded for a request that cannot be answered."""
-    if fleet.spec.catch_all:
-        return fleet.only
-    if not routes.is_on_the_pin(request.route) and _has_only_the_pins_routes(fleet):
-        raise Refusal(404, f"There is no route {request.path[:200]}. Check its spelling.")
-    name = request.parameter("model") or content.get("model")
-    if not name and len(fleet.models) > 1 and content.data[:1] == b"{" and content.fields is None:
-        raise Refusal(400, "The request's body is not valid JSON. Check its quoting.")
-    model = named(fleet, name)
-    wanted = _KINDS.get(request.route) if request.method == "POST" else None
-    if wanted and wanted is not model.spec.kind:
-        noun, route = _ROUTES[model.spec.kind]
-        others = [name for name, other in fleet.models.items() if other.spec.kind is wanted]
-        advice = f", or name one of: {', '.join(others)}" if others else ""
-        raise Refusal(
-            400,
-            f"{model.spec.name} is {noun}, and this route needs {_ROUTES[wanted][0]}. "
-            f"Use {route}{advice}.",
+@dataclass(frozen=True)
+class ModelInfo:
+    name: str
+    aliases: Sequence[str]
+    replay: bool
+    seed: int | None  # the one that its options set
+    kind: Kind | None = None  # None where only its workers know
+    has_other_routes: bool = True  # than those that our dialects list
+    catch_all: bool = False
+
+
+class Catalog:
+    def __init__(self, models: Sequence[ModelInfo]) -> None:
+        self.models = models
+        self._by_name = {name: one for one in models for name in (one.name, *one.aliases)}
+        self._catch_all = next((one for one in models if one.catch_all), None)
+
+    def find(self, name: object) -> ModelInfo | None:
+        if not name and len(self.models) == 1:
+            return self.models[0]
+        return self._catch_all or self._by_name.get(str(name) if name else "")
+
+    def named(self, name: object) -> ModelInfo:
+        if model := self.find(name):
+            return model
+        known = ", ".join(
+            f"{one.name} ({', '.join(one.aliases)})" if one.aliases else one.name
+            for one in self.models
         )
-    return model
+        if name:
+            raise HTTPError(404, f"There is no model {str(name)[:200]!r}. Choose from: {known}.")
+        raise HTTPError(400, f'No model is named. Set "model", or add ?model=, to one of: {known}.')
 
-
-def _has_only_the_pins_routes(fleet: Fleet) -> bool:
-    specs = (model.spec.replicas[0] for model in fleet.models.values())
-    return all(spec.binary.manifest and not spec.options.path for spec in specs)
-
-
-def named(fleet: Fleet, name: object) -> Model:
-    if model := fleet.find(str(name) if name else None):
+    def route(self, request: Request) -> ModelInfo:
+        """Choose a request's model, or refuse it before anything is loaded for it in vain."""
+        if self._catch_all:
+            return self._catch_all
+        if request.route is UNKNOWN and not any(one.has_other_routes for one in self.models):
+            raise HTTPError(404, f"There is no route {request.path[:200]}. Check its spelling.")
+        name = request.parameter("model") or request.fields.model
+        is_malformed = request.body[:1] == b"{" and request.fields is NO_FIELDS
+        if is_malformed and not self.find(name) and not name:
+            raise HTTPError(400, "The request's body is not valid JSON. Check its quoting.")
+        model = self.named(name)
+        if request.kind and model.kind and request.kind is not model.kind:
+            others = [one.name for one in self.models if one.kind is request.kind]
+            advice = f", or name one of: {', '.join(others)}" if others else ""
+            raise HTTPError(
+                400,
+                f"{model.name} is {_NOUNS[model.kind]}, and this route needs "
+                f"{_NOUNS[request.kind]}. Use {USUAL_PATHS[model.kind]}{advice}.",
+            )
         return model
-    raise no_such_model(name, {key: one.spec.policy.aliases for key, one in fleet.models.items()})
 
 
-def no_such_model(name: object, aliases: Mapping[str, Sequence[str]]) -> Refusal:
-    known = ", ".join(
-        f"{key} ({', '.join(more)})" if more else key for key, more in aliases.items()
-    )
-    if name:
-        return Refusal(404, f"There is no model {str(name)[:200]!r}. Choose from: {known}.")
-    return Refusal(400, f'No model is named. Set "model", or add ?model=, to one of: {known}.')
-
-
-def hint_for(request: Request, content: Content) -> Hint:
-    if request.route == "/stream":
+def hint_for(request: Request) -> Hint:
+    if request.route.role is Role.RESUME:
         conversation = (request.parameter("conv_id") or "").encode()
         return Hint((hash(conversation),), binding=True)
-    if request.route.startswith("/slots"):  # so that a slot's number always means the same slot
-        return Hint((hash("slots"),), binding=True)
+    if request.route.role in (Role.SLOTS, Role.SLOT_ACTION):
+        return Hint((hash("slots"),), binding=True)  # A slot's number must always mean one slot.
     marks = [hash(request.conversation)] if request.conversation else []
-    if request.route in routes.GENERATING and content.fields:
-        setting, opening = _beginning(content.fields)
+    if request.kind is Kind.CHAT:
+        setting, opening = _opening(request.fields)
         lengths = [length for length in PREFIX_LENGTHS if length <= len(opening)] or [len(opening)]
         marks += [hash((setting, opening[:length])) for length in lengths]
     return Hint(tuple(marks))
 
 
-def _beginning(fields: dict[str, Any]) -> tuple[int, str]:
-    """A digest of a conversation's setting, and its first words, which all its turns repeat.
+def _opening(fields: Fields) -> tuple[int, str]:
+    """Return a digest of a conversation's setting, and its first words. All its turns repeat both.
 
-    The system prompt alone is no mark: it would send every conversation to one replica.
+    The system prompt alone is no mark, as it would send every conversation to one replica.
     """
-    setting = [fields.get(key) for key in ("system", "instructions")]
-    opening = next((fields[key] for key in ("messages", "input", "prompt") if key in fields), "")
+    setting = [beginning(fields.system), beginning(fields.instructions)]
+    opening = beginning(fields.messages) or beginning(fields.input) or beginning(fields.prompt)
     for message in opening if isinstance(opening, list) else ():
         if not isinstance(message, dict):
             break

@@ -1,47 +1,41 @@
 """What /llamasup/status and /llamasup/logs say. Looking touches no worker."""
 
-import time
-from typing import Any
-
 from llamasup.events import Notice
-from llamasup.spec.budget import MODELS, in_bytes
+from llamasup.proxy.dialects.base import Json
+from llamasup.spec.budget import MODELS, in_bytes, total
 from llamasup.supervisor.fleet import Fleet
-from llamasup.supervisor.journal import Entry
-from llamasup.supervisor.model import Model
-from llamasup.supervisor.replica import Replica
+from llamasup.supervisor.log_buffer import Entry
+from llamasup.supervisor.state import Model, Worker
 
 
-def status(fleet: Fleet) -> dict[str, Any]:
-    budget, held = fleet.scheduler.budget, fleet.scheduler.held()
+def status(fleet: Fleet, *, is_healthy: bool) -> Json:
+    budget, held = fleet.state.budget, total(one.holds for one in fleet.state.deployments)
     return {
-        "healthy": fleet.why_unhealthy is None,
+        "healthy": is_healthy,
         "max_loaded": budget.limits.get(MODELS),
         "memory": [
             {"name": name, "used": held[name], "budget": size, "is_limit": name in budget.limits}
             for name, size in sorted(in_bytes(budget.room).items())
         ],
-        "models": [model_status(model) for model in fleet.models.values()],
+        "models": [model_status(fleet, model) for model in fleet.models.values()],
     }
 
 
-def model_status(model: Model) -> dict[str, Any]:
-    policy = model.spec.policy
-    held_back = sum(one.backlog.waiting + one.gate.waiting for one in model.replicas)
-    memory = model.holds or model.needs
-    workers = [_worker(replica) for replica in model.replicas if replica.worker]
+def model_status(fleet: Fleet, model: Model) -> Json:
+    running, waiting = model.queue.counts()
+    workers = [_worker(one) for one in fleet.state.shown_workers(model)]
+    is_idle = model.deployment and model.deployment.has_loaded and not model.queue.tickets
     return {
-        "name": model.spec.name,
-        "aliases": policy.aliases,
+        "name": model.name,
+        "aliases": model.spec.policy.aliases,
         "kind": model.spec.kind,
-        "pinned": policy.pinned,
-        "state": model.state,
+        "pinned": model.spec.policy.pinned,
+        "state": fleet.state_of(model),
         "progress": model.progress,
-        "memory": in_bytes(memory),
-        "running": model.running - held_back,
-        "waiting": len(model.line) + held_back,
-        "idle_seconds": (
-            time.monotonic() - model.last_used if model.is_loaded and not model.running else None
-        ),
+        "memory": in_bytes(fleet.state.holds(model) or total(model.needs)),
+        "running": running,
+        "waiting": waiting,
+        "idle_seconds": fleet.now() - model.last_used if is_idle else None,
         "restarts": model.restarts,
         "last_error": model.last_error,
         "command": workers[0]["command"] if workers else model.spec.replicas[0].argv,
@@ -49,7 +43,7 @@ def model_status(model: Model) -> dict[str, Any]:
     }
 
 
-def log_entry(entry: Entry) -> dict[str, Any]:
+def log_entry(entry: Entry) -> Json:
     number, moment, event = entry
     return {
         "number": number,
@@ -61,16 +55,15 @@ def log_entry(entry: Entry) -> dict[str, Any]:
     }
 
 
-def _worker(replica: Replica) -> dict[str, Any]:
-    worker = replica.worker
-    assert worker is not None
+def _worker(worker: Worker) -> Json:
+    assert worker.runner.process is not None
     return {
-        "pid": worker.pid,
-        "serving": replica.gate.is_serving,
-        "device": worker.device,
-        "slots": worker.slots,
-        "requests": replica.users,
-        "cache_ram": replica.cache_ram,
-        "env": replica.spec.env,
-        "command": worker.argv,
+        "pid": worker.runner.pid,
+        "serving": worker.is_serving,
+        "device": worker.runner.device,
+        "slots": worker.runner.slots,
+        "requests": len(worker.leases),
+        "cache_ram": worker.replica.cache_ram,
+        "env": worker.replica.spec.env,
+        "command": worker.runner.process.argv,
     }

@@ -1,15 +1,17 @@
 """Passing a WebSocket (/v1/realtime) to a worker, message by message."""
 
 import contextlib
+from collections.abc import Callable
 
-from starlette.types import Receive, Scope, Send
+from starlette.types import Receive, Send
 from websockets.asyncio.client import ClientConnection, unix_connect
 from websockets.exceptions import ConnectionClosed, InvalidHandshake, InvalidStatus
 from websockets.frames import CloseCode
 
-from llamasup.proxy.relay import forwarded
-from llamasup.proxy.reply import Refusal, Reply
-from llamasup.supervisor.worker import Worker
+from llamasup.proxy.request import Request
+from llamasup.proxy.response import HTTPError, ResponseWriter
+from llamasup.supervisor.process import WorkerProcess
+from llamasup.supervisor.queue import Ticket
 from llamasup.system.tasks import first_of
 
 MAX_MESSAGE_BYTES = 16 << 20
@@ -17,17 +19,17 @@ CLOSE_SECONDS = 1
 
 
 async def relay_websocket(
-    scope: Scope, receive: Receive, send: Send, target: bytes, worker: Worker, refusal: Reply
+    request: Request, writer: ResponseWriter, ticket: Ticket, on_message: Callable[[], None]
 ) -> None:
-    headers = [
-        (name.decode(), value.decode("latin-1")) for name, value in forwarded(scope["headers"])
-    ]
+    assert ticket.worker is not None and ticket.worker.runner.process is not None
+    process = ticket.worker.runner.process
+    headers = [(name.decode(), one.decode("latin-1")) for name, one in request.forwarded_headers]
     try:
         upstream = await unix_connect(
-            worker.link.path,
-            f"ws://localhost{target.decode('latin-1')}",
+            process.pool.path,
+            f"ws://localhost{request.target.decode('latin-1')}",
             additional_headers=headers,
-            subprotocols=scope["subprotocols"] or None,
+            subprotocols=request.scope["subprotocols"] or None,
             user_agent_header=None,
             compression=None,
             ping_interval=None,
@@ -35,42 +37,57 @@ async def relay_websocket(
             close_timeout=CLOSE_SECONDS,
         )
     except InvalidStatus as error:
-        await refusal.whole(error.response.status_code, bytes(error.response.body))
+        await writer.whole(error.response.status_code, bytes(error.response.body))
         return
     except (OSError, InvalidHandshake):
-        raise Refusal(502, await _why_closed(worker)) from None
+        raise HTTPError(502, await _why_closed(process, ticket)) from None
+
+    async def to_the_client() -> None:
+        with contextlib.suppress(OSError):  # The client has left.
+            code, reason = await _pass_answers(upstream, writer.send, on_message)
+            if code == CloseCode.ABNORMAL_CLOSURE:  # This code and the next may not be sent.
+                code, reason = CloseCode.INTERNAL_ERROR, await _why_closed(process, ticket)
+            elif code == CloseCode.NO_STATUS_RCVD:
+                code = CloseCode.NORMAL_CLOSURE
+            await writer.send({"type": "websocket.close", "code": code, "reason": reason})
+
     async with upstream:
-        worker.link.transports.add(upstream.transport)
+        process.pool.transports.add(upstream.transport)
+        ticket.on_revoked = upstream.transport.abort
         try:
-            await receive()  # the client's "connect"
-            await send({"type": "websocket.accept", "subprotocol": upstream.subprotocol})
-            await first_of(_to_worker(receive, upstream), _to_client(upstream, send, worker))
+            await request.receive()  # the client's "connect"
+            await writer.send({"type": "websocket.accept", "subprotocol": upstream.subprotocol})
+            on_message()
+            await first_of(_pass_requests(request.receive, upstream, on_message), to_the_client())
         finally:
-            worker.link.transports.discard(upstream.transport)
+            process.pool.transports.discard(upstream.transport)
 
 
-async def _to_worker(receive: Receive, upstream: ClientConnection) -> None:
+async def _pass_requests(
+    receive: Receive, upstream: ClientConnection, on_message: Callable[[], None]
+) -> None:
     while (message := await receive())["type"] == "websocket.receive":
+        on_message()
         text = message.get("text")
-        with contextlib.suppress(ConnectionClosed):  # the other direction reports it
+        with contextlib.suppress(ConnectionClosed):  # The other direction reports it.
             await upstream.send(message["bytes"] if text is None else text)
 
 
-async def _to_client(upstream: ClientConnection, send: Send, worker: Worker) -> None:
-    with contextlib.suppress(OSError):  # the client has left
-        with contextlib.suppress(ConnectionClosed):
-            async for data in upstream:
-                await send(
-                    {"type": "websocket.send", "text" if isinstance(data, str) else "bytes": data}
-                )
-        code, reason = upstream.close_code, upstream.close_reason
-        if code == CloseCode.ABNORMAL_CLOSURE:  # this one and the next may not be sent
-            code, reason = CloseCode.INTERNAL_ERROR, await _why_closed(worker)
-        elif code == CloseCode.NO_STATUS_RCVD:
-            code = CloseCode.NORMAL_CLOSURE
-        await send({"type": "websocket.close", "code": code, "reason": reason})
+async def _pass_answers(
+    upstream: ClientConnection, send: Send, on_message: Callable[[], None]
+) -> tuple[int | None, str | None]:
+    """Return the code and the reason with which the worker's side was closed."""
+    with contextlib.suppress(ConnectionClosed):
+        async for data in upstream:
+            on_message()
+            await send(
+                {"type": "websocket.send", "text" if isinstance(data, str) else "bytes": data}
+            )
+    return upstream.close_code, upstream.close_reason
 
 
-async def _why_closed(worker: Worker) -> str:
-    how = await worker.death()
+async def _why_closed(process: WorkerProcess, ticket: Ticket) -> str:
+    if ticket.error:
+        return "It was idle while others waited for its worker."
+    how = await process.death()
     return f"llama-server died ({how})." if how else "llama-server closed the connection."

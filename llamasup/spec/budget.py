@@ -21,6 +21,7 @@ class Resident:
     busy: bool = False  # it cannot be unloaded now
     draining: bool = False
     pinned: bool = False
+    obsolete: bool = False  # A reload is about to replace or remove it.
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Budget:
         return {name for name, size in self.room.items() if held[name] > size}
 
     def refusal(self, needs: Memory, pinned: Memory) -> str | None:
-        """Why a model can never be loaded beside the pinned ones."""
+        """Say why a model can never be loaded beside the pinned ones."""
         for name, limit in self.limits.items():
             if needs[name] and needs[name] + pinned[name] > limit:
                 if name == MODELS:
@@ -56,9 +57,9 @@ class Budget:
         return None
 
     def victims(self, needs: Memory, residents: Sequence[Resident]) -> list[Resident]:
-        """The fewest that must go: idle before busy, and the least recently used first.
+        """Choose the fewest that must go: idle before busy, and the least recently used first.
 
-        For a model that fits nowhere, that is all who share its memory, so that it loads alone.
+        For a model that fits nowhere, all that share its memory go, so that it loads alone.
         """
 
         def short(gone: Sequence[Resident]) -> set[str]:
@@ -66,8 +67,7 @@ class Budget:
             return self.shortages(needs + held) & needs.keys()
 
         chosen: list[Resident] = []
-        # One that drains already comes first, so that a second one is not held up for nothing.
-        for one in sorted(residents, key=lambda one: (one.busy, not one.draining, one.last_used)):
+        for one in sorted(residents, key=_eviction_order):
             if not one.pinned and short(chosen) & one.holds.keys():
                 chosen.append(one)
         if not short(chosen):
@@ -77,11 +77,11 @@ class Budget:
         return chosen
 
     def cache_size(self, held: Memory, workers: int, others: Iterable[tuple[Memory, int]]) -> int:
-        """The --cache-ram, in bytes, for each of a model's workers. `held` includes that model.
+        """Size --cache-ram, in bytes, for each of a model's workers. `held` includes that model.
 
-        `others` are the unloaded models, each with its number of workers that keep prompts. Room
-        is first set aside for those that could join, and half of the rest is shared out. The other
-        half is for the estimates' error and for the rest of the machine.
+        `others` are the unloaded models, each with its number of workers that keep prompts. Those
+        that would fit too are counted as loaded. Half of the host memory that is then left is
+        divided among the workers; the other half is for the estimates' error and other programs.
         """
         for needs, more in sorted(others, key=lambda other: -other[0][HOST]):
             if not self.shortages(held + needs):
@@ -90,8 +90,13 @@ class Budget:
         return int(min(DEFAULT_CACHE_RAM, max(left, 0) / 2 / max(workers, 1)))
 
 
+def _eviction_order(one: Resident) -> tuple[bool, bool, bool, float]:
+    # One that drains already comes early, so that a second one is not held up for nothing.
+    return not one.obsolete, one.busy, not one.draining, one.last_used
+
+
 def in_bytes(sizes: Mapping[str, int]) -> dict[str, int]:
-    """Without what is only counted as if it were memory."""
+    """Leave out the counts of models and of RPC clients, which are budgeted like memory."""
     return {
         name: sizes[name] for name in sizes if not (name == MODELS or name.startswith(RPC_PREFIX))
     }

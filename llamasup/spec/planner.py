@@ -153,12 +153,9 @@ class _ConfigPlanner:
     def _drafts(self, entry: Entry) -> Sequence[Draft]:
         envs = entry.policy.env
         with self._collecting_faults(entry):
-            try:
-                if self._faults and find_server(entry.settings.server) is None:
-                    return []  # Nobody should wait for a build to learn of a typo.
-                path = obtain_server(entry.settings.server, functools.partial(self._emit, None))
-            except InputError as error:
-                raise InputError(*(Fault(one, "server") for one in error.faults)) from error
+            if self._faults and find_server(entry.settings.server) is None:
+                return []  # Nobody should wait for a build to learn of a typo.
+            path = obtain_server(entry.settings.server, functools.partial(self._emit, None))
             drafts = [
                 make_draft(entry.options, self._binary(path, env), entry.settings, env=env)
                 for env in envs

@@ -1,7 +1,6 @@
 """Checking one model's options, and making the `WorkerSpec` that runs exactly those."""
 
 import json
-import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -32,6 +31,7 @@ from llamasup.spec.doctor import Severity, limits, stray_inputs
 from llamasup.spec.files import file_faults, without_byte_order_marks
 from llamasup.spec.kinds import suited_to_its_kind
 from llamasup.spec.parser import parser_faults
+from llamasup.system.files import Stamp, stamp
 
 SHORTEST_SECRET = 8  # shorter strings of a secret setting are words such as "stdio"
 
@@ -52,7 +52,7 @@ class WorkerSpec:
     placement: Placement
     access: Access
     files: tuple[object, ...]  # the version of each file that the worker reads, when it was checked
-    weights: Mapping[Path, os.stat_result]  # the GGUF files, which the worker may map
+    weights: Mapping[Path, Stamp | None]  # the GGUF files, which the worker may map
 
     def runs_the_same_as(self, other: "WorkerSpec") -> bool:
         mine = (self.argv, self.environment, self.files)
@@ -187,7 +187,7 @@ def complete(
         placement=draft.placement,
         access=draft.access,
         files=tuple(map(file_version, files_in_use(binary, model, read))),
-        weights={path: path.stat() for path in _gguf_files(options)},
+        weights={path: stamp(path) for path in _gguf_files(options)},
     )
 
 

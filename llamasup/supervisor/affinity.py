@@ -1,11 +1,13 @@
-"""Which replica gets a request: the one that holds its prefix, or else the least busy."""
+"""Which replica gets a request: the one that has its prefix in the cache, or the least busy."""
 
 import itertools
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from llamasup.supervisor.replica import Replica
+if TYPE_CHECKING:
+    from llamasup.supervisor.state import Deployment, Worker
 
 MAX_MARKS = 16384
 
@@ -13,43 +15,46 @@ MAX_MARKS = 16384
 @dataclass(frozen=True)
 class Hint:
     marks: tuple[int, ...] = ()  # digests of what the request starts with, the longest first
-    binding: bool = False  # only the replica that knows a mark can answer
+    binding: bool = False  # Only the replica that knows a mark can answer.
 
 
 NO_HINT = Hint()
 
 
 class Affinity:
-    """For one set of replicas."""
+    """One model's memory of where its conversations ran.
 
-    def __init__(self, replicas: Sequence[Replica]) -> None:
-        self._replicas = replicas
-        self._holders: OrderedDict[int, Replica] = OrderedDict()
+    It goes by a replica's index, as saved prompt caches do, so it holds across loads.
+    """
+
+    def __init__(self) -> None:
+        self._holders: OrderedDict[int, int] = OrderedDict()
         self._turns = itertools.count()
-        self._last_turn = dict.fromkeys(replicas, -1)
+        self._last_turn: dict[int, int] = {}
 
-    def choose(self, hint: Hint) -> Replica:
-        if len(self._replicas) == 1:
-            return self._replicas[0]
-        chosen = min(self._replicas, key=lambda one: (*_load(one), self._last_turn[one]))
-        holder = next((self._holders[mark] for mark in hint.marks if mark in self._holders), None)
-        if holder and not holder.failure and (hint.binding or _suits(holder, chosen)):
-            chosen = holder
+    def choose(
+        self, hint: Hint, deployment: "Deployment", choices: Sequence["Worker"], may_move: bool
+    ) -> "Worker | None":
+        """Return one of the choices, or None if the request should wait for another worker."""
+        replicas = deployment.replicas
+        if len(replicas) == 1:
+            return choices[0]
+        index = next((self._holders[mark] for mark in hint.marks if mark in self._holders), None)
+        holder = replicas[index] if index is not None and index < len(replicas) else None
+        if holder and holder.worker and holder.worker in choices:
+            chosen = holder.worker
+        elif holder and not holder.is_down and (hint.binding or not may_move):
+            return None
         else:
-            self._last_turn[chosen] = next(self._turns)
+            chosen = min(choices, key=self._load)
+            self._last_turn[chosen.replica.index] = next(self._turns)
         for mark in hint.marks:
-            self._holders[mark] = chosen
+            self._holders[mark] = chosen.replica.index
             self._holders.move_to_end(mark)
         while len(self._holders) > MAX_MARKS:
             self._holders.popitem(last=False)
         return chosen
 
-
-def _load(replica: Replica) -> tuple[bool, bool, float]:
-    slots = replica.worker.slots if replica.worker else 0
-    return bool(replica.failure), not replica.gate.is_serving, replica.users / max(slots, 1)
-
-
-def _suits(holder: Replica, least_busy: Replica) -> bool:
-    """It has a free slot, or waiting would be no shorter elsewhere."""
-    return _load(holder) < (False, False, 1) or _load(holder) <= _load(least_busy)
+    def _load(self, worker: "Worker") -> tuple[float, int]:
+        share = len(worker.leases) / worker.runner.slots
+        return share, self._last_turn.get(worker.replica.index, -1)

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
+from llamasup.binary.capabilities import Capability
 from llamasup.options.model import flag_name
 from llamasup.spec.worker import WorkerSpec
-from llamasup.supervisor.link import Link
+from llamasup.supervisor.pool import ConnectionPool
 from llamasup.supervisor.readiness import Loaded
 
 # By option: the setting in a reply, and its value if the option had no effect.
@@ -34,13 +35,13 @@ def differences(spec: WorkerSpec, loaded: Loaded) -> Iterator[str]:
                 yield f"--device {name} was asked for, but holds no part of the model."
 
 
-async def dropped_sampling(spec: WorkerSpec, link: Link) -> list[str]:
+async def dropped_sampling(spec: WorkerSpec, pool: ConnectionPool) -> list[str]:
     """Older binaries parse some sampling options and never apply them. One token shows which."""
     asked = [name for name in _WHEN_DROPPED if getattr(spec.options, name)]
-    if spec.binary.manifest or not asked:
+    if Capability.APPLIES_ALL_SAMPLING in spec.binary.capabilities or not asked:
         return []
     try:
-        reply = await link.ask_json("/completion", None, {"prompt": "a", "n_predict": 1})
+        reply = await pool.request_json("/completion", None, {"prompt": "a", "n_predict": 1})
     except OSError:
         return []  # it generates nothing; or it died, which says more
     used = reply.get("generation_settings", {})

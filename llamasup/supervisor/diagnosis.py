@@ -13,6 +13,7 @@ from llamasup.supervisor.log import ABORT
 
 SHOWN_LINES = 12
 RECENT_LINES = 20
+NOT_STARTED = "could not start"
 
 _READ_THE_LOG = "Read the log lines below; --verbose gives more of them."
 _LESS_MEMORY = "Lower --ctx-size, quantize the cache (-ctk q8_0), or use a smaller model."
@@ -24,7 +25,8 @@ class Diagnosis:
     next_step: str
     is_lasting: bool = False  # another start would end the same way
     kind: Cause = Cause.CRASH
-    awaits_a_peer: bool = False  # no start can work before an RPC worker is back
+    is_transient: bool = False  # another start may well work, so even a first load is retried
+    is_external: bool = False  # an RPC worker or a file is at fault, which the next start waits for
 
 
 class WorkerError(ServerError):
@@ -32,14 +34,16 @@ class WorkerError(ServerError):
         self, what: str, diagnosis: Diagnosis, argv: Sequence[str], log: Sequence[WorkerLine]
     ) -> None:
         self.diagnosis = diagnosis
-        self.summary = f"llama-server {what}: {diagnosis.cause}."
         lines = [line.text[:300] for line in log][-SHOWN_LINES:] or ["(none)"]
         super().__init__(
-            f"{self.summary}\n{diagnosis.next_step}\n"
+            f"llama-server {what}: {diagnosis.cause}.\n{diagnosis.next_step}\n"
             f"Command: {shlex.join(argv)}\nLast log lines:\n{quoted(lines)}"
         )
 
 
+FAILS_TO_COMPUTE = Diagnosis(
+    'it answers every request with "Compute error."', "Check the GPU's driver and its free memory."
+)
 # By a pattern in the log, whose groups fill in the cause.
 _SIGNATURES = {
     r"unknown model architecture: ('.*')": Diagnosis(
@@ -104,7 +108,10 @@ def diagnose(
     found = _OUT_OF_MEMORY if killed_for_memory else _ENDINGS.get(status) or _from_log(status, log)
     # After a death, only the next start can show that no start will work.
     cause = f"{found.cause} ({describe_exit(status)})"
-    return dataclasses.replace(found, cause=cause, is_lasting=found.is_lasting and not served)
+    is_lasting = found.is_lasting and not served
+    # An abort is the server's own verdict, as an exit status is. Other signals come from outside.
+    is_transient = status <= 0 and status != -signal.SIGABRT and not is_lasting
+    return dataclasses.replace(found, cause=cause, is_lasting=is_lasting, is_transient=is_transient)
 
 
 def _from_log(status: int, log: Sequence[WorkerLine]) -> Diagnosis:

@@ -4,7 +4,6 @@ import asyncio
 import re
 import time
 from collections import deque
-from collections.abc import Callable
 from typing import cast
 
 from llamasup.events import Level, Listener, WorkerLine
@@ -15,6 +14,7 @@ LINE_BYTES = 16 << 10  # the rest of a longer line is dropped
 REST_SECONDS = 0.02  # between two reads
 BUSY_BYTES = 16 << 10  # the least that a pipe holds; after so much, more is read at once
 
+WITHHELD = "[The rest is not logged, as it may quote a prompt. The client got it; -v logs it.]"
 ABORT = re.compile(r"GGML_ASSERT|^\S+\.(?:c|cpp|cu):\d+: |^ +what\(\): ")
 # After these, a warning or an error quotes a request or an answer, maybe over several lines.
 _QUOTING = re.compile(
@@ -25,22 +25,22 @@ _QUOTING = re.compile(
 _LINE = re.compile(r"^(?:\d+\.\d\d\.\d{3}\.\d{3} ([DIWE]) )?(.*)", re.MULTILINE)
 _COLOUR = re.compile(r"\033\[[\d;]*m")
 _LEVELS = {"D": Level.DEBUG, "": Level.INFO, "W": Level.WARNING, "E": Level.ERROR}
-# Untrue of the list options that we repeat: their values add up.
+# This warning is untrue of the list options that we repeat, whose values add up.
 _FALSE_ALARM = "specified multiple times, use comma-separated values"
 # It warns of these whenever a prompt was cached whole.
 _ROUTINE = re.compile("need to evaluate at least 1 token|n_past was set to")
 
 
 class WorkerLog(asyncio.Protocol):
-    def __init__(self, spec: WorkerSpec, listener: Listener, on_output: Callable[[], None]) -> None:
+    def __init__(self, spec: WorkerSpec, model: str, listener: Listener) -> None:
         self.tail: deque[WorkerLine] = deque(maxlen=TAIL_LINES)
         self.ended = asyncio.Event()
         self.missed_a_peer = False
         self._secrets = spec.secrets
-        # Only such a log may hold what clients sent.
+        # Only a verbose log may hold what clients sent.
         self._verbose = spec.options.verbose or (spec.options.verbosity or 0) >= Level.DEBUG
         self._listener = listener
-        self._on_output = on_output
+        self._model = model
         self._partial = b""
         self._in_a_quote = False
         self._last_read = 0.0
@@ -49,7 +49,7 @@ class WorkerLog(asyncio.Protocol):
         self._rest: asyncio.TimerHandle | None = None
 
     def read_to_the_end(self) -> None:
-        """With no more rests, since the next worker's start may be waiting for that."""
+        """Read without pauses from now on, since the next worker's start may wait for the end."""
         self._may_rest = False
         self._read_on()
 
@@ -57,7 +57,6 @@ class WorkerLog(asyncio.Protocol):
         self._pipe = cast(asyncio.ReadTransport, transport)
 
     def data_received(self, data: bytes) -> None:
-        self._on_output()
         *lines, partial = (self._partial + data).split(b"\n")
         self._partial = partial[:LINE_BYTES]
         if lines:
@@ -80,7 +79,7 @@ class WorkerLog(asyncio.Protocol):
         self._rest = None
 
     def _read(self, raw: bytes) -> None:
-        """Whole lines. They are cleaned together, which costs less than one by one."""
+        """Pass on whole lines. They are cleaned together, which costs less than one by one."""
         lines = raw.decode(errors="replace")
         if "\033" in lines:
             lines = _COLOUR.sub("", lines)
@@ -91,7 +90,7 @@ class WorkerLog(asyncio.Protocol):
             if not (text := text.rstrip()) or _FALSE_ALARM in text:
                 continue
             if letter == "I":
-                line, self._in_a_quote = WorkerLine(text, Level.INFO), False
+                line, self._in_a_quote = WorkerLine(text, Level.INFO, model=self._model), False
             elif letter or not self._in_a_quote or ABORT.search(text):
                 line = self._without_quotes(text, _LEVELS[letter], has_prefix=bool(letter))
             else:
@@ -105,4 +104,5 @@ class WorkerLog(asyncio.Protocol):
         may_quote = not (self._verbose or (has_prefix and level >= Level.INFO))
         quote = _QUOTING.search(text) if may_quote else None
         self._in_a_quote = quote is not None
-        return WorkerLine(f"{text[: quote.end()]} (left out)" if quote else text, level)
+        text = f"{text[: quote.end()]} {WITHHELD}" if quote else text
+        return WorkerLine(text, level, model=self._model)

@@ -5,35 +5,42 @@ import contextlib
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from llamasup.channel import NotSent
 from llamasup.events import Level, Listener, Notice
-from llamasup.supervisor.gate import Gate
-from llamasup.supervisor.link import Refused
+from llamasup.supervisor.connection import NotSent
+from llamasup.supervisor.pool import Refused
+from llamasup.supervisor.process import WorkerProcess
 from llamasup.supervisor.prompt_store import PromptStore
-from llamasup.supervisor.worker import Worker
+
+if TYPE_CHECKING:
+    from llamasup.supervisor.state import Worker
 
 IDLE_SECONDS = 1.0
+SAVE_SECONDS = 20
 SLOT_SECONDS = 120  # to write or read one slot
 
 
 class PromptCache:
     """One worker's slots, and their files."""
 
-    def __init__(self, worker: Worker, store: PromptStore, gate: Gate, listener: Listener) -> None:
+    def __init__(
+        self, worker: "Worker", process: WorkerProcess, store: PromptStore, listener: Listener
+    ) -> None:
         self._worker = worker
+        self._process = process
         self._store = store
-        self._gate = gate
         self._listener = listener
+        self._slot_count = 0
         self._saved: dict[int, object] = {}  # each slot as it looked when its file was made
-        self._uses = gate.uses  # at the last save of all slots
+        self._saved_use = worker.used_at  # the last use that a save of all slots has covered
         self._saving = asyncio.Lock()
 
-    async def restore(self) -> None:
+    async def restore(self, slot_count: int) -> None:
+        self._slot_count = slot_count
         with self._survivable("restored"):
-            await asyncio.to_thread(self._store.evict)  # the limit may be lower than it was
-        for slot in range(self._worker.slots):
+            await asyncio.to_thread(self._store.open)
+        for slot in range(self._slot_count):
             for path in self._store.files(slot)[:1]:
                 with self._survivable("restored"), self._staged() as staged:
                     try:
@@ -51,23 +58,32 @@ class PromptCache:
 
     async def save_when_idle(self) -> None:
         """Save after each spell of requests, and before the server would fall asleep."""
-        sleep = self._worker.spec.options.sleep_idle_seconds or -1
+        sleep = self._process.spec.options.sleep_idle_seconds or -1
         quiet = min(IDLE_SECONDS, sleep / 3) if sleep > 0 else IDLE_SECONDS
         while True:
-            await self._gate.until(lambda: self._is_idle() and self._gate.uses != self._uses)
-            uses = self._gate.uses
-            await asyncio.sleep(quiet)
-            if self._gate.uses == uses:
-                await self.save()
+            await asyncio.sleep(quiet / 2)
+            is_quiet = asyncio.get_running_loop().time() - self._worker.used_at >= quiet
+            # A worker that a reload has replaced would overwrite its successor's files.
+            if is_quiet and self._is_idle() and not self._worker.replica.deployment.is_superseded:
+                await self._save_changes()
 
     async def save(self) -> None:
+        """Save now, for a stop or a successor, which wait only so long."""
+        try:
+            async with asyncio.timeout(SAVE_SECONDS):
+                await self._save_changes()
+        except TimeoutError:
+            text = f"The prompt cache was not saved within {SAVE_SECONDS} s"
+            self._listener(Notice(text, Level.WARNING))
+
+    async def _save_changes(self) -> None:
         """Save the idle slots that changed. With no request since the last save, ask nothing."""
         async with self._saving:
-            if self._gate.uses == self._uses or self._worker.has_ended:
-                return
             idle = self._is_idle()
+            if (idle and self._saved_use == self._worker.used_at) or self._process.has_ended:
+                return
             if idle:
-                self._uses = self._gate.uses
+                self._saved_use = self._worker.used_at
             with self._survivable("saved"):
                 for slot, state in (await self._changed_slots(idle)).items():
                     with self._survivable("saved"):
@@ -75,12 +91,12 @@ class PromptCache:
                         self._saved[slot] = state
 
     async def _changed_slots(self, idle: bool) -> dict[int, object]:
-        if (await self._worker.link.ask_json("/props", SLOT_SECONDS)).get("is_sleeping"):
+        if (await self._process.pool.request_json("/props", SLOT_SECONDS)).get("is_sleeping"):
             return {}  # its slots are empty, and asking for them would wake it
         if slots := await self._slots():
             free = {slot: state for slot, state in slots.items() if not state["is_processing"]}
             return {slot: state for slot, state in free.items() if state != self._saved.get(slot)}
-        return dict.fromkeys(range(self._worker.slots)) if idle else {}
+        return dict.fromkeys(range(self._slot_count)) if idle else {}
 
     async def _save(self, slot: int) -> None:
         with self._staged() as staged:
@@ -93,29 +109,31 @@ class PromptCache:
                 await asyncio.to_thread(self._store.put, slot, staged)
 
     async def _slots(self) -> dict[int, Any]:
-        """Empty where /slots is off."""
+        """Return each slot's state, or nothing where /slots is off."""
         try:
-            slots = await self._worker.link.ask_json("/slots", SLOT_SECONDS)
+            slots = await self._process.pool.request_json("/slots", SLOT_SECONDS)
         except Refused:
             return {}
         return {slot["id"]: slot for slot in slots}
 
     async def _act(self, action: str, slot: int, file: Path) -> Any:
-        self._worker.is_saving = True
+        self._process.is_saving = True
         try:
             path = f"/slots/{slot}?action={action}"
-            return await self._worker.link.ask_json(path, SLOT_SECONDS, {"filename": file.name})
+            return await self._process.pool.request_json(
+                path, SLOT_SECONDS, {"filename": file.name}
+            )
         finally:
-            self._worker.is_saving = False
+            self._process.is_saving = False
 
     def _is_idle(self) -> bool:
-        return not self._gate.is_using(self._worker)
+        return all(ticket.is_read_only for ticket in self._worker.leases)
 
     @contextlib.contextmanager
     def _staged(self) -> Iterator[Path]:
-        """A name in the only folder where the server reads and writes slots."""
-        assert self._worker.slot_folder is not None
-        path = self._worker.slot_folder / f"llamasup-{secrets.token_hex(8)}"
+        """Give a name in the only folder where the server reads and writes slots."""
+        assert self._process.slot_folder is not None
+        path = self._process.slot_folder / f"llamasup-{secrets.token_hex(8)}"
         try:
             yield path
         finally:

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from llamasup.channel import request_head
 from llamasup.options.settings import HOST
-from llamasup.supervisor.link import Link
+from llamasup.supervisor.connection import request_head
+from llamasup.supervisor.pool import ConnectionPool
 
 POLL_SECONDS = 0.01
 
@@ -24,32 +24,37 @@ class Loaded:
     context: int | None  # for one request
     memory: dict[str, int] | None  # the bytes of its buffers, by HOST or a device's name
     listing: dict[str, Any]  # its own /v1/models
+    has_heartbeat: bool  # which our patch adds to /health
 
 
-async def wait_until_loaded(link: Link, on_progress: Callable[[float], None]) -> Loaded:
-    """Never gives up: the caller watches for the worker's exit, and for a stall."""
+async def wait_until_loaded(pool: ConnectionPool, on_progress: Callable[[float], None]) -> Loaded:
+    """This never gives up: the caller watches for the worker's exit, and for a stall."""
     while True:
         with contextlib.suppress(OSError):  # it is exiting; or it is older, and still loading
-            event = await _follow_events(link, on_progress)
-            if not event:
-                await link.ask("/health", None)
-            props = await link.ask_json("/props", None)
+            event = await _follow_events(pool, on_progress)
+            health = await pool.request_json("/health", None)
+            props = await pool.request_json("/props", None)
             return Loaded(
                 devices=_devices_in_use(event.get("memory")),
                 slots=props.get("total_slots"),
                 context=props.get("default_generation_settings", {}).get("n_ctx"),
                 memory=_memory(event.get("memory")),
-                listing=await link.ask_json("/v1/models", None),
+                listing=await pool.request_json("/v1/models", None),
+                has_heartbeat="heartbeat" in health,
             )
         await asyncio.sleep(POLL_SECONDS)
 
 
-async def _follow_events(link: Link, on_progress: Callable[[float], None]) -> dict[str, Any]:
-    """The event that ends the load; empty if none came, as from an older binary."""
-    with contextlib.closing(await link.open([request_head("GET", b"/models/sse", 0)])) as channel:
+async def _follow_events(
+    pool: ConnectionPool, on_progress: Callable[[float], None]
+) -> dict[str, Any]:
+    """Return the event that ends the load, or nothing if the binary is too old to send one."""
+    with contextlib.closing(
+        await pool.open([request_head("GET", b"/models/sse", 0)])
+    ) as connection:
         rest = b""
-        while not channel.is_complete:
-            *lines, rest = (rest + await channel.read()).split(b"\n")
+        while not connection.is_complete:
+            *lines, rest = (rest + await connection.read()).split(b"\n")
             for line in filter(lambda line: line.startswith(b"data: "), lines):
                 data: dict[str, Any] = json.loads(line[6:]).get("data") or {}
                 if data.get("status") == "loaded":

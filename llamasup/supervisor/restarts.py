@@ -10,18 +10,23 @@ class Restarts:
         self.failures = 0
         self._blamed: set[int] = set()
 
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether the next worker has to show that it can compute, before it gets requests."""
+        return self.failures > 1 or bool(self._blamed)
+
     def clear(self) -> None:
         self.failures = 0
         self._blamed.clear()
 
     def blame(self, request: int) -> None:
-        """The last deaths were this request's fault, unless one request after another has them."""
+        """Excuse the last deaths as this request's fault, unless many different ones had them."""
         self._blamed.add(request)
         if len(self._blamed) < MAX_FAILURES:
             self.failures = 0
 
     def delay_after(self, lifetime: float) -> float | None:
-        """Count a failure. The seconds to wait before the next start, or None to give up."""
+        """Count a failure. Return the seconds until the next start, or None to give up."""
         self.failures = 1 if lifetime >= SETTLED_SECONDS else self.failures + 1
         if self.failures >= MAX_FAILURES:
             return None

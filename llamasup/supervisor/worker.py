@@ -1,255 +1,246 @@
-"""One llama-server process with one life. It never restarts."""
+"""The I/O of one worker's life: waiting until it can start, loading, verifying and watching it.
+
+A runner decides nothing about the fleet. It keeps what it observes in its attributes, which the
+reconciler reads, and it kills its own process once that can no longer be trusted.
+"""
 
 import asyncio
 import contextlib
-import dataclasses
-import shutil
-import tempfile
-import threading
-import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-import psutil
-
-from llamasup.events import Cause, Level, Listener, Notice, Progress
-from llamasup.spec.needs import DEFAULT_CACHE_RAM, wants_a_cache_size
-from llamasup.spec.worker import WorkerSpec
-from llamasup.supervisor import remote
+from llamasup.events import Event, Level, Listener, Notice, Progress
+from llamasup.spec.needs import Memory, reported_needs
+from llamasup.supervisor import health, rpc_peers, weights
 from llamasup.supervisor.comparison import device_in_use, differences, dropped_sampling
-from llamasup.supervisor.diagnosis import Diagnosis, WorkerError, describe_exit, diagnose
-from llamasup.supervisor.link import Link
-from llamasup.supervisor.log import WorkerLog
+from llamasup.supervisor.diagnosis import FAILS_TO_COMPUTE, NOT_STARTED, Diagnosis, WorkerError
+from llamasup.supervisor.pool import Refused
+from llamasup.supervisor.process import WorkerProcess
+from llamasup.supervisor.prompt_cache import PromptCache
+from llamasup.supervisor.prompt_store import CacheOwner, PromptStore
 from llamasup.supervisor.readiness import Loaded, wait_until_loaded
-from llamasup.system import machine
-from llamasup.system.process import GuardedProcess
+from llamasup.supervisor.weights import BeingWritten, Change, Weights
+from llamasup.system import descriptors
+from llamasup.system.folders import cache_folder
 from llamasup.system.tasks import first_of
 
-LOAD_STALL_SECONDS = 600  # with neither output nor progress
-STOP_SECONDS = 5  # from SIGTERM to SIGKILL
-EXIT_SECONDS = 1  # for an exit, and the log's last lines, to follow a closed socket or pipe
-REAP_SECONDS = 30  # a killed process may take a while to give back a GPU's memory
-_LONGEST_SOCKET_FOLDER = 60  # macOS allows 104 bytes for the whole path
-_NOT_STARTED = "could not start"
+if TYPE_CHECKING:
+    from llamasup.supervisor.state import Worker
+
+POLL_SECONDS = 0.5  # for an obstacle to go, and for signs of a load's progress
+DESCRIPTORS_TO_START = 12
+_CHECK_THE_DISK = "Check the disk and the GPU driver."
 
 
-class Worker:
-    """Start it once, and stop it whatever came of that."""
-
+class WorkerRunner:
     def __init__(
-        self, spec: WorkerSpec, listener: Listener, cache_ram: int, cache_root: Path | None
+        self, worker: "Worker", listener: Listener, wake: Callable[[], None], owner: CacheOwner
     ) -> None:
-        """`cache_ram` is in bytes, and counts unless the plan has its own.
-
-        With a `cache_root`, it can save its slots to a folder on that disk.
-        """
-        self.spec = spec
-        self.device, self.slots = "", 0  # known once it has started
-        self.loaded: Loaded | None = None
-        self.is_saving = False
+        self.process: WorkerProcess | None = None
+        self.obstacle: str | None = None  # why the process cannot be started yet
+        self.active_at = worker.since  # when its load last showed progress
+        self.weights: Weights = {}  # the files that it loaded
+        self.is_stale = False  # It must be replaced, but may finish its requests.
+        self.is_corrupt = False  # Nothing that it has computed may be passed on any more.
+        # These are known once it has loaded.
+        self.device, self.slots = "", 0
+        self.needs: Memory | None = None
+        self.listing: dict[str, Any] = {}
+        self._worker = worker
+        self._spec = worker.replica.spec
         self._listener = listener
-        self._born = time.monotonic()
-        self._log = WorkerLog(spec, listener, self._note_progress)
-        self._exited = asyncio.Event()  # the process is gone
-        self._ended = asyncio.Event()  # or is about to be: it is being stopped or killed
-        self._stopped = False
-        self._verdict: Diagnosis | None = None  # why we killed it
-        self._stall: asyncio.Timeout | None = None
-        self._folders: list[Path] = []
-        self.note_out_of_memory_kills()
-        self.slot_folder = spec.options.slot_save_path
-        try:
-            self._socket_file = self._private_folder(_socket_parent()) / "worker.sock"
-            if cache_root and not self.slot_folder:
-                with contextlib.suppress(OSError):  # a full disk must not stop the start
-                    self.slot_folder = self._private_folder(cache_root)
-            self.argv = self._argv(cache_ram)
-            self._process = GuardedProcess(self.argv, spec.environment, self._folders)
-        except OSError as error:
-            self._remove_folders()
-            advice = "Check the binary, the free disk space and the process limit."
-            raise self._error(Diagnosis(str(error), advice), _NOT_STARTED) from error
-        advice = "Stop llamasup, not its worker."
-        self.link = Link(
-            self._socket_file,
-            lambda: self.condemn("it stopped listening", advice),
-            reuses=spec.binary.manifest is not None,
-        )
-        loop = asyncio.get_running_loop()
-        # asyncio's own wait does not return while a grandchild holds the pipe.
-        threading.Thread(target=self._reap, args=(loop,), daemon=True).start()
-        self._reading = loop.create_task(
-            loop.connect_read_pipe(lambda: self._log, self._process.output)
-        )
-
-    @property
-    def has_ended(self) -> bool:
-        return self._ended.is_set()
+        self._wake = wake
+        self._owner = owner
+        self._now = asyncio.get_running_loop().time
+        self._verdict: Diagnosis | None = None  # why it is not to be started at all
+        self._prompts: PromptCache | None = None
+        self._heard_at = worker.since  # when it last logged or reported progress
+        self._has_heartbeat = False
+        self._reported: set[Path] = set()
 
     @property
     def pid(self) -> int:
-        return self._process.child.pid
+        return self.process.pid if self.process else 0
 
     @property
-    def lifetime(self) -> float:
-        return time.monotonic() - self._born
+    def has_ended(self) -> bool:
+        return self.process.has_ended if self.process else self._verdict is not None
 
     async def start(self) -> None:
-        """Return once it can serve, or raise with the cause."""
+        """Return once the worker can serve, or raise with the cause."""
+        await self._wait_for_obstacles()
+        for predecessor in self._predecessors():
+            await predecessor.save_prompts()
+        self.process = process = self._spawn()
+        await first_of(self._load(process), self._watch_the_load(process), process.wait())
+        if process.has_ended:
+            raise await process.diagnose(NOT_STARTED)
+
+    async def watch(self) -> None:
+        """Return once the worker has ended, by itself or because it was found faulty."""
+        assert self.process is not None
+        process, worker = self.process, self._worker
+        chores = [self._prompts.save_when_idle()] if self._prompts else []
+        hangs = health.watch(process, self._has_heartbeat, worker.leases, self.check_weights)
+        await first_of(process.wait(), hangs, *chores)
+
+    async def diagnose(self) -> WorkerError:
+        assert self.process is not None
+        return await self.process.diagnose("died")
+
+    async def stop(self, *, gently: bool) -> None:
+        if self.process:
+            await self.process.stop(gently=gently)
+
+    def abort(self) -> None:
+        """Kill the process, without counting that as its failure."""
+        if self.process:
+            self.process.abort()
+
+    def give_up(self, cause: str) -> None:
+        """End a load that has stalled."""
+        self._verdict = Diagnosis(self.obstacle or cause, _CHECK_THE_DISK, is_lasting=True)
+        if self.process:
+            self.process.kill(self._verdict)
+
+    async def save_prompts(self) -> None:
+        if self._prompts:
+            await self._prompts.save()
+
+    async def set_adapter_scales(self, scales: bytes) -> None:
+        assert self.process is not None
+        while not self.process.has_ended:
+            try:
+                await self.process.pool.request("/lora-adapters", None, scales)
+                return
+            except Refused as error:
+                self._listener(Notice(f"Adapter scales were not set: {error}", Level.WARNING))
+                return
+            except OSError:
+                await asyncio.sleep(POLL_SECONDS)
+
+    async def check_computation(self) -> None:
+        """Kill the worker if it fails a small request of our own. A client's proves nothing."""
+        assert self.process is not None
+        if await health.fails_to_compute(self.process):
+            self.process.kill(FAILS_TO_COMPUTE)
+
+    def check_weights(self) -> None:
+        """Kill the worker if its files were written to, and report any other change once."""
+        assert self.process is not None
+        for path, change in weights.changes(self.weights).items():
+            may_sleep = (self._spec.options.sleep_idle_seconds or 0) > 0  # and wake to a new file
+            if change is Change.OVERWRITTEN:
+                self.is_corrupt = True
+                self.process.kill(_changed(path))
+            elif change is Change.TOUCHED or (change is Change.REPLACED and may_sleep):
+                if not self.is_stale:
+                    self._listener(Notice(f"{path} has changed, so its worker is replaced"))
+                self.is_stale = True
+                self._wake()
+            elif path not in self._reported:
+                self._reported.add(path)
+                text = (
+                    f"{path} was {change.name.lower()}. The worker keeps the old weights until "
+                    "`llamasup reload`, or until it is next started."
+                )
+                self._listener(Notice(text, Level.WARNING))
+
+    async def _wait_for_obstacles(self) -> None:
+        while obstacle := await self._find_obstacle():
+            if obstacle != self.obstacle:
+                self._listener(Notice(f"Waiting to start a worker, as {obstacle}", Level.WARNING))
+            self.obstacle = obstacle
+            await asyncio.sleep(POLL_SECONDS)
+            if self._verdict:
+                break
+        self.obstacle, self.active_at = None, self._now()
+
+    async def _find_obstacle(self) -> str | None:
+        if not descriptors.can_open(DESCRIPTORS_TO_START):
+            return descriptors.SHORTAGE
+        # llama-server would wait for ever for an RPC worker that does not answer, and say nothing.
+        if trouble := await rpc_peers.trouble(self._spec.options.rpc or ()):
+            if not self._worker.replica.deployment.has_loaded:
+                raise WorkerError("was not started", trouble, self._spec.argv, ())
+            return trouble.cause
         try:
-            async with asyncio.timeout(LOAD_STALL_SECONDS) as self._stall:
-                await first_of(self._load(), self.end())
-        except TimeoutError:
-            cause = f"its load made no progress for {LOAD_STALL_SECONDS} s"
-            self.condemn(cause, "Check the disk and the GPU driver.")
-        finally:
-            self._stall = None
-        await self.raise_if_ended()
+            self.weights = await asyncio.to_thread(weights.settled, self._spec.weights)
+        except BeingWritten as error:
+            return f"{error} is being written"
+        return None
 
-    async def raise_if_ended(self) -> None:
-        """For as long as it has not served anyone."""
-        if self.has_ended and (failure := await self.failure(_NOT_STARTED)):
-            raise failure
-
-    async def end(self) -> None:
-        await self._ended.wait()
-
-    async def failure(self, what: str = "died") -> WorkerError | None:
-        """Why it ended; None if we stopped it."""
-        if self._stopped:
-            return None
-        if self.spec.options.rpc:  # the cause is more likely there than in anything that it said
-            await _happens(self._exited, REAP_SECONDS)
-            if found := await remote.trouble(self.spec.options.rpc):
-                kind = self._verdict.kind if self._verdict else found.kind
-                return self._error(dataclasses.replace(found, kind=kind), what)
-        if self._verdict:
-            return self._error(self._verdict, what)
-        out_of_memory = machine.out_of_memory_kills() > self._out_of_memory_kills
-        await _happens(self._log.ended, EXIT_SECONDS)
-        status, log = self._process.child.returncode, self._log.tail
-        return self._error(diagnose(status, log, out_of_memory, served=what != _NOT_STARTED), what)
-
-    async def death(self) -> str | None:
-        """After a broken connection: how it died, in words for a client. None if it did not."""
-        if not await _happens(self._ended, EXIT_SECONDS) or self._stopped:
-            return None
+    def _predecessors(self) -> list["WorkerRunner"]:
+        """Return the runners that a reload starts this one beside, and whose caches it takes."""
+        deployment = self._worker.replica.deployment
+        serving = deployment.model.deployment
         return (
-            self._verdict.cause if self._verdict else describe_exit(self._process.child.returncode)
+            [one.runner for one in serving.workers if serving is not deployment] if serving else []
         )
 
-    def condemn(self, cause: str, next_step: str, kind: Cause = Cause.CRASH) -> None:
-        if not self.has_ended:
-            self._verdict = Diagnosis(cause, next_step, kind=kind)
-            self._end()
-            self._process.kill()
+    def _spawn(self) -> WorkerProcess:
+        if self._verdict:
+            raise WorkerError("was not started", self._verdict, self._spec.argv, ())
+        replica, store = self._worker.replica, None
+        name = replica.deployment.model.name
+        if self._spec.settings.keep_cache:
+            with contextlib.suppress(OSError):
+                store = PromptStore(self._spec, self._owner.name_for(name, replica.index))
+        root = store.root if store else None
+        process = WorkerProcess(self._spec, name, replica.cache_ram, root, self._hear)
+        if store and process.slot_folder:
+            self._prompts = PromptCache(self._worker, process, store, self._listener)
+        elif self._spec.settings.keep_cache:
+            text = f"Prompt caches cannot be kept: no folder can be made in {cache_folder()}"
+            self._listener(Notice(text, Level.WARNING))
+        return process
 
-    async def stop(self) -> None:
-        """One signal, then SIGKILL. Cancelling this goes straight to the SIGKILL."""
-        try:
-            if not self.has_ended:
-                self._stopped = True
-                self._end()
-                self._process.child.terminate()
-                if not await _happens(self._exited, STOP_SECONDS):
-                    text = f"llama-server did not stop within {STOP_SECONDS} s, so it is killed"
-                    self._listener(Notice(text, Level.WARNING))
-            elif self._stopped:  # by another caller, whose signal should have its time
-                await _happens(self._exited, STOP_SECONDS + EXIT_SECONDS)
-        finally:
-            self._process.kill()
-            self._remove_folders()
-            await _happens(self._exited, REAP_SECONDS)
-            await _happens(self._log.ended, EXIT_SECONDS)
-            (await asyncio.shield(self._reading))[0].close()
+    def _hear(self, event: Event) -> None:
+        self.active_at = self._heard_at = self._now()
+        self._listener(event)
 
-    def kill(self) -> None:
-        """So that `stop` has nothing to wait for."""
-        self._stopped |= not self.has_ended
-        self._end()
-        self._process.kill()
+    async def _load(self, process: WorkerProcess) -> None:
+        def show(fraction: float) -> None:
+            self._hear(Progress("Loading the model", fraction))
 
-    def cpu_seconds(self) -> float:
-        with contextlib.suppress(psutil.Error, OSError):
-            return float(sum(psutil.Process(self.pid).cpu_times()[:2]))
-        return 0
-
-    def note_out_of_memory_kills(self) -> None:
-        """While it lives, the kernel's kills were of other processes."""
-        self._out_of_memory_kills = machine.out_of_memory_kills()
-
-    def _argv(self, cache_ram: int) -> list[str]:
-        # CORS is the proxy's job, and older binaries show a log line's level only when asked.
-        own = [["--cors-origins", "localhost"], ["--log-prefix"], ["--log-timestamps"]]
-        if not self.spec.options.metrics:
-            own += [["--metrics"]]
-        if wants_a_cache_size(self.spec) and cache_ram < DEFAULT_CACHE_RAM:
-            own += [["--cache-ram", str(cache_ram >> 20)]]
-            if not cache_ram >> 20 and self.spec.options.cache_idle_slots is None:
-                own += [["--no-cache-idle-slots"]]  # or it would warn that it has no cache for them
-        if self.slot_folder != self.spec.options.slot_save_path:
-            own += [["--slot-save-path", str(self.slot_folder)]]
-        words = [word for use in own if use[0] in self.spec.binary.flags for word in use]
-        return [*self.spec.argv, "--host", str(self._socket_file), *words]
-
-    def _private_folder(self, parent: Path) -> Path:
-        """Only we may enter it, so nobody can reach the worker around the proxy."""
-        self._folders.append(Path(tempfile.mkdtemp(prefix="llamasup-", dir=parent)))
-        return self._folders[-1]
-
-    def _remove_folders(self) -> None:
-        for folder in self._folders:
-            shutil.rmtree(folder, ignore_errors=True)
-
-    def _end(self) -> None:
-        self._ended.set()
-        self.link.close()
-
-    def _reap(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._process.child.wait()
-        with contextlib.suppress(RuntimeError):  # the loop is closed
-            loop.call_soon_threadsafe(self._note_exit)
-
-    def _note_exit(self) -> None:
-        self._exited.set()
-        self._log.read_to_the_end()
-        self._ended.set()
-        self.link.refuse_more()  # answers that it finished may still be on their way
-
-    def _show_progress(self, fraction: float) -> None:
-        self._note_progress()
-        self._listener(Progress("Loading the model", fraction))
-
-    def _note_progress(self) -> None:
-        if self._stall and not self._stall.expired():
-            self._stall.reschedule(asyncio.get_running_loop().time() + LOAD_STALL_SECONDS)
-
-    async def _load(self) -> None:
-        self.loaded = loaded = await wait_until_loaded(self.link, self._show_progress)
-        self._show_progress(1)
-        if self._log.missed_a_peer:  # it would go on without that one, and report itself healthy
-            self.condemn("it could not reach an RPC worker", "Check those that --rpc names.")
+        loaded = await wait_until_loaded(process.pool, show)
+        show(1)
+        if fault := self._fault_in(loaded, process):
+            process.kill(fault)
             return
-        if self.spec.placement.required and loaded.devices == ():
-            advice = "Check the devices' free memory, or add --allow-cpu."
-            self.condemn("it loaded the model on the CPU alone", advice)
-            return
-        self.device, self.slots = device_in_use(self.spec, loaded), loaded.slots or 1
-        dropped = await dropped_sampling(self.spec, self.link)
-        for difference in (*differences(self.spec, loaded), *dropped):
+        self.device, self.slots = device_in_use(self._spec, loaded), loaded.slots or 1
+        self.listing, self._has_heartbeat = loaded.listing, loaded.has_heartbeat
+        self.needs = reported_needs(self._spec, loaded.memory) if loaded.memory else None
+        dropped = await dropped_sampling(self._spec, process.pool)
+        for difference in (*differences(self._spec, loaded), *dropped):
             self._listener(Notice(difference, Level.WARNING))
+        if self._worker.replica.restarts.is_in_doubt:
+            await self.check_computation()
+        if self._prompts:
+            await self._prompts.restore(self.slots)
 
-    def _error(self, diagnosis: Diagnosis, what: str) -> WorkerError:
-        return WorkerError(what, diagnosis, self.spec.argv, self._log.tail)
+    def _fault_in(self, loaded: Loaded, process: WorkerProcess) -> Diagnosis | None:
+        """Find what a worker that reports itself healthy has got wrong."""
+        if process.log.missed_a_peer:
+            return Diagnosis("it could not reach an RPC worker", "Check those that --rpc names.")
+        if self._spec.placement.required and loaded.devices == ():
+            advice = "Check the devices' free memory, or add --allow-cpu."
+            return Diagnosis("it loaded the model on the CPU alone", advice)
+        return next(map(_changed, weights.changes(self.weights)), None)
+
+    async def _watch_the_load(self, process: WorkerProcess) -> None:
+        """Count CPU time as activity, but not for ever, since a hung thread may spin."""
+        cpu_seconds, self._heard_at = process.cpu_seconds(), self._now()
+        while self._now() - self._heard_at < health.LOAD_STALL_SECONDS:
+            await asyncio.sleep(POLL_SECONDS)
+            earlier, cpu_seconds = cpu_seconds, process.cpu_seconds()
+            if cpu_seconds - earlier > health.WORKING_SHARE * POLL_SECONDS:
+                self.active_at = self._now()
+        cause = f"its load made no progress for {health.LOAD_STALL_SECONDS} s"
+        process.kill(Diagnosis(cause, _CHECK_THE_DISK))
 
 
-async def _happens(event: asyncio.Event, seconds: float) -> bool:
-    with contextlib.suppress(TimeoutError):
-        await asyncio.wait_for(event.wait(), seconds)
-    return event.is_set()
-
-
-def _socket_parent() -> Path:
-    parent = tempfile.gettempdir()
-    # --host takes a comma-separated list.
-    usable = len(parent.encode()) <= _LONGEST_SOCKET_FOLDER and "," not in parent
-    return Path(parent if usable else "/tmp")
+def _changed(path: Path) -> Diagnosis:
+    advice = "Replace a model's file by renaming a new one over it, and then run `llamasup reload`."
+    return Diagnosis(f"{path} changed while in use", advice, is_transient=True, is_external=True)

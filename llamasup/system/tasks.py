@@ -104,7 +104,7 @@ async def in_thread(work: Callable[[Listener], Result], listener: Listener) -> R
 
 
 class Background:
-    """The tasks that one owner has started, and ends with itself."""
+    """The tasks that one owner has started, and whose errors go to it."""
 
     def __init__(self, on_error: Callable[[BaseException], None]) -> None:
         self._on_error = on_error
@@ -115,22 +115,7 @@ class Background:
         self._tasks.add(task)
         task.add_done_callback(self._finished)
 
-    async def run(self, work: Coroutine[None, None, None]) -> bool:
-        """Wait for it, and raise its error. False if `cancel` ended it."""
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        try:
-            await task
-        except asyncio.CancelledError:
-            if (caller := asyncio.current_task()) and caller.cancelling():
-                raise
-            return False
-        return True
-
-    async def cancel(self) -> None:
-        for task in self._tasks:
-            task.cancel()
+    async def wait(self) -> None:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     def _finished(self, task: asyncio.Task[None]) -> None:

@@ -13,9 +13,10 @@ from llamasup.events import Level, Notice, log_event
 from llamasup.integrations.ray.demands import demands_of
 from llamasup.integrations.ray.ingress import Ingress
 from llamasup.integrations.ray.replica import ModelReplica
+from llamasup.proxy.fleet_backend import MAX_REQUESTS
+from llamasup.proxy.routing import ModelInfo
 from llamasup.spec.access import Access, check_access, tools_in
 from llamasup.spec.config.config import FILE_NAME, ParsedConfig, read_config
-from llamasup.supervisor.fleet import MAX_REQUESTS
 
 INGRESS = "llamasup"
 _HEAD_NODE = "node:__internal_head__"
@@ -47,12 +48,16 @@ def app(arguments: Mapping[str, Any]) -> serve.Application:
         models[entry.name] = deployment.bind(config.document, entry.name, demands.allowance)
     ingress = serve.deployment(
         name=INGRESS,
-        max_ongoing_requests=MAX_REQUESTS,
+        max_ongoing_requests=MAX_REQUESTS * len(models),
         graceful_shutdown_timeout_s=config.settings.drain_timeout,
         # It has to outlive a model's node, to tell that node's clients what happened.
         ray_actor_options={"num_cpus": 0, "resources": {_HEAD_NODE: 0.001}},
     )(Ingress)
-    return ingress.bind(access, {one.name: one.policy.aliases for one in config.entries}, models)
+    infos = [
+        ModelInfo(one.name, one.policy.aliases, one.settings.replay, one.options.seed)
+        for one in config.entries
+    ]
+    return ingress.bind(access, infos, models)
 
 
 def _access(config: ParsedConfig) -> Access:

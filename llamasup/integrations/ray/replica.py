@@ -43,14 +43,14 @@ class ModelReplica:
 
         self._service: Service | None = None
         try:
-            self._service = Service(await in_thread(planner, _log), planner, _log)
+            self._service = Service(await in_thread(planner, log), planner, log)
             await self._service.fleet.start()
         except LlamasupError as error:
             raise ServerError(f"On the node {socket.gethostname()}: {error}") from None
         self._app = self._service.app(_behind_the_ingress)
 
     async def answer(self, scope: Scope, body: bytes) -> AsyncIterator[list[Message]]:
-        """The ASGI messages of the response, as many at a time as have gathered."""
+        """Yield the ASGI messages of the response, as many at a time as have gathered."""
         messages: asyncio.Queue[Message | None] = asyncio.Queue(QUEUED_MESSAGES)
         request: asyncio.Queue[Message] = asyncio.Queue()
         request.put_nowait({"type": "http.request", "body": body})
@@ -79,13 +79,14 @@ class ModelReplica:
 
     def check_health(self) -> None:
         """Once llamasup gives up on the worker, Ray replaces the replica, maybe elsewhere."""
-        if self._service and (failure := self._service.fleet.only.failure):
-            raise failure
+        for model in self._service.fleet.models.values() if self._service else ():
+            if model.failure:
+                raise model.failure
 
     async def __del__(self) -> None:
         if self._service:
-            await self._service.fleet.drain(0)  # Ray has waited for the requests
-            await self._service.fleet.stop()
+            await self._service.fleet.save_prompts()  # Ray has waited for the requests.
+            await self._service.stop()
 
 
 def _for_one_replica(document: Document, name: str, allowance: Allowance) -> ParsedConfig:
@@ -107,7 +108,7 @@ def _behind_the_ingress(access: Access) -> Access:
     return dataclasses.replace(access, keys=())
 
 
-def _log(event: Event) -> None:
+def log(event: Event) -> None:
     if isinstance(event, Notice) or (isinstance(event, WorkerLine) and event.level < Level.INFO):
         level = logging.getLevelNamesMapping()[event.level.name]
         logging.getLogger("ray.serve").log(level, "%s", event.text)

@@ -1,0 +1,55 @@
+"""What the proxy needs of whatever runs the models: a fleet of our own workers, or Ray."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, Protocol
+
+from llamasup.events import Notice
+from llamasup.proxy.request import Request
+from llamasup.proxy.response import Headers, ResponseWriter
+from llamasup.proxy.routing import Catalog, ModelInfo
+from llamasup.spec.access import Access
+
+Handler = Callable[[Request, ResponseWriter], Awaitable[None]]
+
+
+class Upstream(Protocol):
+    """One request's way to its model, over all of its attempts. `close` must follow."""
+
+    leased_at: float | None  # when it first got a worker, on the monotonic clock
+
+    async def send(self, body: Sequence[bytes]) -> tuple[int, Headers]:
+        """Wait for a worker, and return the head of its answer. Raise `Cut` if none comes."""
+
+    async def read(self) -> tuple[bytes, bool]:
+        """Return more of the answer, and whether that was the last; or raise `Cut`."""
+
+    async def explain_cut(self) -> str:
+        """Say what died. Raise HTTPError if nothing did, as another attempt would not help."""
+
+    def blame(self) -> None:
+        """Note that the deaths which this request saw were its own doing."""
+
+    def close(self, *, answered: bool) -> None:
+        """End the worker's work on the request, if it is still going on."""
+
+
+class Backend(Protocol):
+    @property
+    def access(self) -> Access: ...
+
+    @property
+    def catalog(self) -> Catalog: ...
+
+    @property
+    def is_healthy(self) -> bool: ...
+
+    async def listing(self) -> dict[str, dict[str, Any]]:
+        """Return what is known of each model beyond the catalog, in the shape of /v1/models."""
+
+    def handler(self, request: Request) -> Handler | None:
+        """Return the handler of a request that the backend answers in a way of its own."""
+
+    def connect(self, request: Request, model: ModelInfo) -> Upstream:
+        """Raise HTTPError if the model cannot take the request."""
+
+    def emit(self, notice: Notice) -> None: ...

@@ -1,0 +1,26 @@
+"""The APIs that a worker speaks. Each module knows its routes, errors, stream endings and ids."""
+
+from llamasup.proxy.dialects import anthropic, native, openai, responses
+from llamasup.proxy.dialects.base import Dialect, Route
+from llamasup.spec.kinds import Kind
+
+UNKNOWN = Route("")
+USUAL_PATHS = {
+    Kind.CHAT: "/v1/chat/completions",
+    Kind.EMBEDDING: "/v1/embeddings",
+    Kind.RERANK: "/v1/rerank",
+}
+_ROUTES = {
+    route.path: (module.DIALECT, route)
+    for module in (anthropic, native, openai, responses)
+    for route in module.DIALECT.routes
+}
+
+
+def find_route(path: str) -> tuple[Dialect, Route]:
+    """Look a decoded path up. Most routes are served both with and without /v1."""
+    parent = path.rpartition("/")[0]
+    for known in (path, f"/v1{path}", path.removeprefix("/v1"), f"{parent}/*"):
+        if found := _ROUTES.get(known):
+            return found
+    return _ROUTES[parent][0] if parent in _ROUTES else native.DIALECT, UNKNOWN

@@ -1,0 +1,40 @@
+"""llama-server's own API."""
+
+import re
+
+from llamasup.proxy.dialects import openai
+from llamasup.proxy.dialects.base import ChunkFormat, Dialect, Role, Route
+from llamasup.spec.kinds import Kind
+
+DIALECT = Dialect(
+    routes=(
+        Route("/completion", Kind.CHAT, is_pure=True, takes_prompts=True),
+        Route("/completions", Kind.CHAT, is_pure=True, takes_prompts=True),
+        Route("/infill", Kind.CHAT, is_pure=True, takes_prompts=True),
+        Route("/embedding", Kind.EMBEDDING, is_pure=True),
+        Route("/embeddings", Kind.EMBEDDING, is_pure=True),
+        Route("/rerank", Kind.RERANK, is_pure=True),
+        Route("/reranking", Kind.RERANK, is_pure=True),
+        Route("/tokenize", is_pure=True),
+        Route("/detokenize", is_pure=True),
+        Route("/apply-template", is_pure=True),
+        Route("/tts", is_pure=True),
+        Route("/v1/systemone", is_pure=True),
+        Route("/v1/streams/lookup", is_pure=True),
+        Route("/v1/stream", role=Role.RESUME),
+        Route("/lora-adapters", is_pure=True, role=Role.ADAPTERS),
+        Route("/slots", role=Role.SLOTS),
+        Route("/slots/*", role=Role.SLOT_ACTION),
+        Route("/models/sse", role=Role.FEED),
+        Route("/props"),
+        Route("/tools"),
+        Route("/cors-proxy", role=Role.FETCH),
+    ),
+    error=openai.error,
+    ending=re.compile(rb'"stop":true'),
+    chunks=ChunkFormat(
+        lane=lambda event: event.get("index"),
+        substance=lambda event: [event.get(key) for key in ("content", "tokens", "stop", "error")],
+        ids=lambda event: iter(()),
+    ),
+)

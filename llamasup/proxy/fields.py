@@ -1,0 +1,79 @@
+"""The few fields of a request's body that the proxy needs, read without building the rest."""
+
+import asyncio
+import codecs
+import contextlib
+import math
+from typing import Any
+
+import msgspec
+from pydantic_core import from_json
+
+BEGINNING_BYTES = 1 << 20  # Parsing more of one value could take tens of milliseconds.
+_NULL = msgspec.Raw(b"null")
+
+
+class Fields(msgspec.Struct, frozen=True):
+    """Values are left unchecked, as it is for the worker to say what is wrong with them."""
+
+    model: Any = None
+    stream: Any = None
+    seed: Any = None
+    id_slot: Any = None
+    n: Any = None
+    n_cmpl: Any = None
+    # These may be large, and are parsed only on demand.
+    prompt: msgspec.Raw = _NULL
+    input: msgspec.Raw = _NULL
+    messages: msgspec.Raw = _NULL
+    system: msgspec.Raw = _NULL
+    instructions: msgspec.Raw = _NULL
+
+    @property
+    def choices(self) -> int:
+        count = self.n_cmpl or self.n
+        return max(count, 1) if isinstance(count, int) else 1
+
+    @property
+    def prompts(self) -> int:
+        """Count the prompts. A list that is too long to look through counts as at least two."""
+        if memoryview(self.prompt)[0] != ord("["):
+            return 1
+        count = sum(not isinstance(part, int) for part in beginning(self.prompt) or ())
+        return max(count, 2 if len(self.prompt) > BEGINNING_BYTES else 1)
+
+
+NO_FIELDS = Fields()  # those of a body that is neither a JSON object nor a form
+_DECODER = msgspec.json.Decoder(Fields)
+
+
+async def read_fields(body: bytes, content_type: bytes) -> Fields:
+    if content_type[:10].lower() == b"multipart/":
+        return Fields(model=await asyncio.to_thread(_model_of_form, body, content_type))
+    try:
+        return _DECODER.decode(body.removeprefix(codecs.BOM_UTF8))
+    except (ValueError, RecursionError):
+        return NO_FIELDS
+
+
+def beginning(value: msgspec.Raw) -> Any:
+    """Parse a value as far as its first `BEGINNING_BYTES`."""
+    with contextlib.suppress(ValueError):
+        start = bytes(memoryview(value)[:BEGINNING_BYTES])
+        return from_json(start, allow_partial="trailing-strings")
+    return None
+
+
+def _model_of_form(body: bytes, content_type: bytes) -> str | None:
+    from python_multipart import create_form_parser  # Few requests need it, and it slows a start.
+
+    names = []
+
+    def on_field(field: Any) -> None:
+        if field.field_name == b"model":
+            names.append((field.value or b"").decode(errors="replace"))
+
+    with contextlib.suppress(ValueError):
+        in_memory: Any = {"MAX_MEMORY_FILE_SIZE": math.inf}
+        create_form_parser({"Content-Type": content_type}, on_field, None, in_memory).write(body)
+    return names[0] if names else None

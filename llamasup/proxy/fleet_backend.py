@@ -1,0 +1,169 @@
+"""The backend of `run` and `serve`, whose models are a fleet of our own workers."""
+
+import contextlib
+import functools
+from collections.abc import AsyncIterator
+
+from llamasup.binary.capabilities import Capability
+from llamasup.events import Listener, State
+from llamasup.proxy.admin import Admin, Reload
+from llamasup.proxy.backend import Handler
+from llamasup.proxy.dialects.base import Json, Role
+from llamasup.proxy.request import Request
+from llamasup.proxy.response import HTTPError, ResponseWriter
+from llamasup.proxy.routing import Catalog, ModelInfo
+from llamasup.proxy.stream import Passthrough
+from llamasup.proxy.traffic import Traffic
+from llamasup.proxy.upstream import FleetUpstream
+from llamasup.proxy.websocket import relay_websocket
+from llamasup.spec.access import Access
+from llamasup.spec.fleet import FleetSpec, ModelSpec
+from llamasup.supervisor.connection import request_head
+from llamasup.supervisor.fleet import Fleet
+from llamasup.supervisor.log_buffer import LogBuffer
+from llamasup.supervisor.queue import Ticket
+from llamasup.supervisor.state import Model
+from llamasup.system import descriptors
+from llamasup.system.tasks import unless
+
+MAX_REQUESTS = 1000  # for one model; llama-server may get a thread for each, and starves soon after
+
+
+class FleetBackend:
+    """A `Backend`."""
+
+    def __init__(
+        self, fleet: Fleet, traffic: Traffic, log: LogBuffer, reload: Reload, emit: Listener
+    ) -> None:
+        self.emit = emit
+        self._fleet = fleet
+        self._traffic = traffic
+        self._admin = Admin(fleet, traffic, log, reload, self._named)
+        self._spec: FleetSpec | None = None  # the one that the catalog was made from
+
+    @property
+    def access(self) -> Access:
+        return self._fleet.spec.access
+
+    @property
+    def catalog(self) -> Catalog:
+        if self._spec is not self._fleet.spec:
+            self._spec, self._models = self._fleet.spec, self._fleet.models
+            self._catalog = Catalog([_info(model) for model in self._spec.models])
+        return self._catalog
+
+    @property
+    def is_healthy(self) -> bool:
+        return self._fleet.is_healthy
+
+    async def listing(self) -> dict[str, Json]:
+        fleet, details = self._fleet, {}
+        if fleet.spec.catch_all and not (only := self._named(None)).listing:
+            # Only its worker knows its name, and clients poll for that to see it ready.
+            await fleet.until(lambda: fleet.state_of(only) not in (State.WAITING, State.LOADING))
+        for name, model in fleet.models.items():
+            entry: Json = next(iter(model.listing.get("data") or ()), {})
+            ours = {"kind": model.spec.kind, "state": fleet.state_of(model)}
+            details[name] = model.listing | {"data": [entry | ours]}
+        return details
+
+    def handler(self, request: Request) -> Handler | None:
+        if request.scope["type"] == "websocket":
+            return self._websocket
+        if request.route.role is Role.FEED:
+            return self._feed
+        if request.route.role is Role.SLOTS and request.method == "GET":
+            found = self.catalog.find(request.parameter("model"))
+            if found and self._a_request_would_load(self._models[found.name]):
+                return _no_slots
+        return self._admin.handler(request)
+
+    def connect(self, request: Request, model: ModelInfo) -> FleetUpstream:
+        found = self._models[model.name]
+        spec = found.spec.replicas[0]
+        # --keep-cache gives the worker a folder for slots, which is not for clients to fill.
+        is_ours = spec.settings.keep_cache and not spec.options.slot_save_path
+        if is_ours and request.route.role is Role.SLOT_ACTION and request.method == "POST":
+            raise HTTPError(501, "This server does not support slot actions. Add --slot-save-path.")
+        self._check_share(found)
+        return FleetUpstream(self._fleet, found, request)
+
+    def _named(self, name: str | None) -> Model:
+        found = self.catalog.named(name)
+        return self._models[found.name]
+
+    def _check_share(self, model: Model) -> None:
+        """Refuse a model more of the connections or of the body memory than is still free."""
+        count, models = len(model.queue.tickets), self._fleet.state.models
+        is_full = count >= MAX_REQUESTS
+        if count and len(models) > 1:
+            free = descriptors.limit_for_clients() - self._traffic.open_requests
+            is_full = is_full or count >= free or model.queue.size >= self._traffic.budget.free
+        if is_full:
+            text = f"{count} requests for {model.name} are running or waiting. Try again soon."
+            raise HTTPError(503, text)
+
+    def _a_request_would_load(self, model: Model) -> bool:
+        state = self._fleet.state_of(model)
+        if state in (State.DRAINING, State.UNLOADING):
+            return not model.spec.policy.pinned
+        return state in (State.UNLOADED, State.FAILED) and model.retry_at <= self._fleet.now()
+
+    @contextlib.asynccontextmanager
+    async def _leased(self, request: Request) -> AsyncIterator[tuple[Model, Ticket]]:
+        model, ticket = self._named(request.parameter("model")), Ticket()
+        with self._traffic.admit(request):
+            self._check_share(model)
+            try:
+                self._fleet.submit(model, ticket)
+                await ticket.lease()
+                yield model, ticket
+            finally:
+                self._fleet.release(model, ticket)
+
+    async def _websocket(self, request: Request, writer: ResponseWriter) -> None:
+        async with self._leased(request) as (model, ticket):
+            # Between two messages it waits for its client, and so may be ended to make room.
+            on_message = functools.partial(self._fleet.set_stalled, model, ticket, True)
+            await relay_websocket(request, writer, ticket, on_message)
+
+    async def _feed(self, request: Request, writer: ResponseWriter) -> None:
+        """Pass on a worker's status events. They never end, so this holds no lease."""
+        async with self._leased(request) as (_, ticket):
+            assert ticket.worker is not None and ticket.worker.runner.process is not None
+            pool = ticket.worker.runner.process.pool
+
+        async def follow() -> None:
+            head = request_head(request.method, request.target, 0)
+            with contextlib.closing(await pool.open([head])) as connection:
+                await connection.head()
+                sink = Passthrough(writer, request.dialect)
+                sink.start(connection.status, connection.headers)
+                while True:
+                    await sink.write(await connection.read(), last=connection.is_complete)
+                    if connection.is_complete:
+                        return
+
+        try:
+            await unless(request.departure(), follow())
+        except OSError:
+            gone = "The worker that this feed followed is gone. Connect again."
+            raise HTTPError(502, gone) from None
+
+
+async def _no_slots(_: Request, writer: ResponseWriter) -> None:
+    await writer.json([])
+
+
+def _info(model: ModelSpec) -> ModelInfo:
+    spec = model.replicas[0]
+    has_known_routes = Capability.KNOWN_ROUTES in spec.binary.capabilities and not spec.options.path
+    return ModelInfo(
+        model.name,
+        model.policy.aliases,
+        spec.settings.replay,
+        spec.options.seed,
+        model.kind,
+        has_other_routes=not has_known_routes,
+        catch_all=model.policy.catch_all,
+    )

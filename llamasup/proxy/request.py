@@ -1,0 +1,149 @@
+"""A client's request, and reading its body within bounds."""
+
+import asyncio
+import time
+from urllib.parse import parse_qsl, quote, unquote
+
+from starlette.requests import ClientDisconnect
+from starlette.types import Message, Receive, Scope
+
+from llamasup.proxy.dialects import find_route
+from llamasup.proxy.dialects.base import Role
+from llamasup.proxy.fields import NO_FIELDS, read_fields
+from llamasup.proxy.response import Headers, HTTPError
+from llamasup.spec.kinds import Kind
+
+MAX_BODY_BYTES = 100 << 20  # llama-server's own limit
+MAX_TOTAL_BYTES = 1 << 30
+SILENCE_SECONDS = 60
+UPLOAD_SECONDS = 600
+
+HOP_BY_HOP = {
+    *(b"connection", b"keep-alive", b"proxy-authorization", b"proxy-connection"),
+    *(b"te", b"trailer", b"transfer-encoding", b"upgrade"),
+}
+# We have acted on these. Keys in particular must not reach a process that may log them.
+_NOT_FORWARDED = HOP_BY_HOP | {
+    *(b"host", b"content-length", b"expect", b"authorization", b"x-api-key", b"origin")
+}
+
+
+class ByteBudget:
+    """The bytes that all requests' bodies and streams' transcripts may hold together."""
+
+    def __init__(self) -> None:
+        self._held = 0
+
+    @property
+    def free(self) -> int:
+        return MAX_TOTAL_BYTES - self._held
+
+    def take(self, size: int) -> bool:
+        if fits := size <= self.free:
+            self._held += size
+        return fits
+
+    def give_back(self, size: int) -> None:
+        self._held -= size
+
+
+class Request:
+    def __init__(self, scope: Scope, receive: Receive, prefix: str) -> None:
+        self.scope = scope
+        self.receive = receive
+        self.method: str = scope.get("method", "GET")
+        self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        self.query: bytes = scope["query_string"]
+        full_path = _raw_path(scope)
+        self.has_prefix = f"{full_path}/".startswith(f"{prefix}/") or not prefix
+        self.path = full_path.removeprefix(prefix) or "/"  # still encoded as the client sent it
+        self.dialect, self.route = find_route(unquote(self.path))
+        self.kind = self.route.kind if self.method == "POST" else None  # None if it takes no slot
+        self.body, self.fields = b"", NO_FIELDS
+
+    @property
+    def target(self) -> bytes:
+        return self.path.encode("latin-1") + (b"?" + self.query if self.query else b"")
+
+    @property
+    def forwarded_headers(self) -> Headers:
+        headers = self.scope["headers"]
+        return [one for one in headers if one[0] not in _NOT_FORWARDED and one[0][:4] != b"sec-"]
+
+    @property
+    def conversation(self) -> bytes | None:
+        """The id under which the worker keeps a stream, so that its client can resume it."""
+        return self.headers.get(b"x-conversation-id")
+
+    @property
+    def streams(self) -> bool:
+        return self.kind is Kind.CHAT and self.fields.stream is True
+
+    @property
+    def is_resumable(self) -> bool:
+        """Whether the worker goes on with it when its client has left."""
+        return self.streams and bool(self.conversation)
+
+    @property
+    def is_repeatable(self) -> bool:
+        if self.method in ("GET", "HEAD"):
+            return self.route.role is not Role.FETCH
+        return self.method == "POST" and self.route.is_pure
+
+    def parameter(self, name: str) -> str | None:
+        return (
+            dict(parse_qsl(self.query.decode(errors="replace"))).get(name) if self.query else None
+        )
+
+    async def read_body(self, budget: ByteBudget) -> None:
+        """Read it whole, so that it can be sent again and a client's leaving is seen.
+
+        The length of `body` is taken from the budget, and is the caller's to give back.
+        """
+        _check_size(int(self.headers.get(b"content-length", 0)))
+        pieces: list[bytes] = []
+        size, more = 0, True
+        deadline = time.monotonic() + UPLOAD_SECONDS
+        try:
+            while more:
+                message = await self._receive_before(deadline)
+                if message["type"] == "http.disconnect":
+                    raise ClientDisconnect
+                piece, more = message.get("body", b""), message.get("more_body", False)
+                _check_size(size + len(piece))
+                if not budget.take(len(piece)):
+                    raise HTTPError(503, "Too many large requests are open. Try again soon.")
+                pieces.append(piece)
+                size += len(piece)
+        except BaseException:
+            budget.give_back(size)
+            raise
+        self.body = b"".join(pieces)
+        self.fields = await read_fields(self.body, self.headers.get(b"content-type", b""))
+
+    async def departure(self) -> None:
+        """Return when the client leaves. After the body, nothing else can arrive."""
+        while (await self.receive())["type"] != "http.disconnect":
+            pass
+
+    async def _receive_before(self, deadline: float) -> Message:
+        try:
+            async with asyncio.timeout(min(SILENCE_SECONDS, deadline - time.monotonic())):
+                return await self.receive()
+        except TimeoutError:
+            raise HTTPError(408, "The request's body came too slowly. Send it again.") from None
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise HTTPError(413, f"The request is over {MAX_BODY_BYTES >> 20} MiB. Send less.")
+
+
+def _raw_path(scope: Scope) -> str:
+    """Return the path below a mount, undecoded, so that we and the worker read it alike."""
+    raw = scope.get("raw_path")
+    path: str = raw.decode("latin-1") if raw else quote(scope["path"])
+    root = scope.get("root_path")
+    if root and unquote(path).startswith(root):
+        return "/" + "".join(path.split("/", root.count("/") + 1)[root.count("/") + 1 :])
+    return path

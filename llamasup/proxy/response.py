@@ -1,0 +1,90 @@
+"""Writing a response to a client, and failing it in the dialect of its route."""
+
+import json
+import time
+from collections.abc import Sequence
+
+from starlette.types import Scope, Send
+
+from llamasup.proxy.dialects.base import Dialect
+
+Headers = list[tuple[bytes, bytes]]
+
+JSON = "application/json; charset=utf-8"
+
+
+class HTTPError(Exception):
+    """Ends a request with this error. If it is `final`, the SDKs are told not to retry."""
+
+    def __init__(self, status: int, message: str, *, final: bool = False) -> None:
+        super().__init__(message)
+        self.status = status
+        self.headers = [(b"retry-after", b"1")] if status == 503 else []
+        if final:
+            self.headers.append((b"x-should-retry", b"false"))
+
+    def body(self, dialect: Dialect) -> bytes:
+        return json.dumps(dialect.error(self.status, str(self))).encode()
+
+
+def is_event_stream(headers: Sequence[tuple[bytes, bytes]]) -> bool:
+    return dict(headers).get(b"content-type", b"").startswith(b"text/event-stream")
+
+
+class ResponseWriter:
+    """One response on its way to a client. It can be made to fail at any point."""
+
+    def __init__(self, scope: Scope, send: Send, dialect: Dialect, extra_headers: Headers) -> None:
+        self.send = send
+        self.status = 0
+        self.started_at = 0.0  # on the monotonic clock
+        self._dialect = dialect
+        self._extra_headers = extra_headers
+        # A WebSocket's handshake is refused with "websocket.http" messages.
+        self._kind = "http" if scope["type"] == "http" else "websocket.http"
+        self._headers: Headers = []
+        self._ends_an_event = True
+
+    @property
+    def started(self) -> bool:
+        return self.status != 0
+
+    @property
+    def is_between_events(self) -> bool:
+        return self._ends_an_event and is_event_stream(self._headers)
+
+    async def start(self, status: int, headers: Headers) -> None:
+        self.status, self.started_at = status, time.monotonic()
+        self._headers = headers + self._extra_headers
+        head = {"status": status, "headers": self._headers}
+        await self.send({"type": f"{self._kind}.response.start", **head})
+
+    async def write(self, data: bytes, *, last: bool = False) -> None:
+        """Return when the client can take more, which is what slows the worker down."""
+        self._ends_an_event = data.endswith(b"\n\n") and not last
+        await self.send(
+            {"type": f"{self._kind}.response.body", "body": data, "more_body": not last}
+        )
+
+    async def ping(self) -> None:
+        """Send a comment, which keeps a stream's connection open and which clients ignore."""
+        if self.is_between_events:
+            await self.write(b":\n\n")
+
+    async def whole(
+        self, status: int, body: bytes, headers: Headers | None = None, kind: str = JSON
+    ) -> None:
+        framing = [(b"content-type", kind.encode()), (b"content-length", b"%d" % len(body))]
+        await self.start(status, framing + (headers or []))
+        await self.write(body, last=True)
+
+    async def json(self, value: object) -> None:
+        await self.whole(200, json.dumps(value).encode(), [(b"cache-control", b"no-store")])
+
+    async def fail(self, error: HTTPError) -> None:
+        """Never let a cut answer pass for a whole one: the SDKs accept a stream that just ends."""
+        if not self.started:
+            await self.whole(error.status, error.body(self._dialect), error.headers)
+        elif self.is_between_events:
+            await self.write(self._dialect.error_event % error.body(self._dialect), last=True)
+        # Otherwise the response stays unfinished, and the HTTP server breaks the transfer.

@@ -1,0 +1,45 @@
+"""What all requests of a server share, by whichever socket or mount they came."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+
+from llamasup.proxy.metrics import Metrics
+from llamasup.proxy.request import ByteBudget, Request
+from llamasup.proxy.response import HTTPError
+from llamasup.supervisor.queue import SHUTTING_DOWN
+from llamasup.system.descriptors import SHORTAGE
+
+OVERFLOW = "llamasup.overflow"  # in a scope, if its connection has a descriptor from the reserve
+
+
+class Traffic:
+    def __init__(self) -> None:
+        self.budget = ByteBudget()
+        self.metrics = Metrics()
+        self.open_requests = 0
+        self.is_closed = False
+        self._none_left = asyncio.Event()
+
+    @contextlib.contextmanager
+    def admit(self, request: Request) -> Iterator[None]:
+        """Count a request that may take long as open, so that a stop waits for it."""
+        if self.is_closed:
+            raise HTTPError(503, SHUTTING_DOWN)
+        if request.scope.get(OVERFLOW):
+            raise HTTPError(503, f"{SHORTAGE}. Try again soon, or raise that limit.")
+        self.open_requests += 1
+        try:
+            yield
+        finally:
+            self.open_requests -= 1
+            if self.is_closed and not self.open_requests:
+                self._none_left.set()
+
+    async def drain(self, seconds: float) -> None:
+        """Admit no more requests, and give the open ones this long to finish."""
+        self.is_closed = True
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                if self.open_requests:
+                    await self._none_left.wait()

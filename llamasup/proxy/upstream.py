@@ -1,0 +1,136 @@
+"""A request's way through the fleet: a ticket in the queue, then a connection to a worker."""
+
+import time
+from collections.abc import Sequence
+
+from llamasup.proxy.dialects.base import Role
+from llamasup.proxy.request import Request
+from llamasup.proxy.response import Headers, HTTPError
+from llamasup.proxy.routing import hint_for
+from llamasup.supervisor.affinity import NO_HINT
+from llamasup.supervisor.connection import LOCALHOST, Connection, Cut, NotSent, request_head
+from llamasup.supervisor.fleet import Fleet
+from llamasup.supervisor.health import COMPUTE_ERROR
+from llamasup.supervisor.pool import ConnectionPool
+from llamasup.supervisor.queue import Ticket
+from llamasup.supervisor.state import Model, Worker
+from llamasup.system import descriptors
+
+JOINED_BYTES = 64 << 10  # A smaller body is sent in one piece with its head.
+
+
+class FleetUpstream:
+    """An `Upstream`."""
+
+    _worker: Worker  # of the latest attempt
+
+    def __init__(self, fleet: Fleet, model: Model, request: Request) -> None:
+        self.leased_at: float | None = None
+        self._fleet = fleet
+        self._model = model
+        self._request = request
+        self._connection: Connection | None = None
+        fields = request.fields
+        self._ticket = Ticket(
+            slots=fields.choices * fields.prompts if request.kind else 0,
+            # A client may look the first up at the worker, and the second waits for its own slot.
+            waits_for_slot=not request.is_resumable and fields.id_slot in (None, -1),
+            is_read_only=request.method != "POST",
+            counts_as_use=request.route.role is not Role.SLOTS,
+            size=len(request.body),
+            hint=hint_for(request) if len(model.spec.replicas) > 1 else NO_HINT,
+            on_revoked=self._disconnect,
+        )
+        fleet.submit(model, self._ticket)
+
+    async def send(self, body: Sequence[bytes]) -> tuple[int, Headers]:
+        if self.leased_at:
+            self._disconnect()
+            self._fleet.retry(self._model, self._ticket, after_a_death=True)
+        while True:
+            self._worker = await self._ticket.lease()
+            self.leased_at = self.leased_at or time.monotonic()
+            try:
+                self._connection = connection = await self._open(body)
+                break
+            except NotSent:
+                self._fleet.retry(self._model, self._ticket, after_a_death=False)
+        connection.on_ahead = self._note_lag
+        await connection.head()
+        return connection.status, connection.headers
+
+    async def read(self) -> tuple[bytes, bool]:
+        connection, runner, request = self._connection, self._worker.runner, self._request
+        if connection is None:
+            raise Cut("its lease was revoked")
+        self._fleet.set_stalled(self._model, self._ticket, False)
+        data = await connection.read()
+        is_last = connection.is_complete
+        if request.kind:
+            runner.check_weights()
+            if b"Compute error" in data and COMPUTE_ERROR.search(data):
+                await runner.check_computation()
+                if runner.has_ended:
+                    raise Cut("the worker fails every request")
+            if runner.is_corrupt:
+                raise Cut("its weights changed")
+        if is_last:
+            self._note_lag()
+            sets_scales = request.route.role is Role.ADAPTERS and request.method == "POST"
+            if sets_scales and connection.status == 200:
+                self._fleet.set_adapter_scales(self._model, self._ticket, request.body)
+        return data, is_last
+
+    async def explain_cut(self) -> str:
+        if self._ticket.error:
+            raise self._ticket.error
+        assert self._worker.runner.process is not None
+        if how := await self._worker.runner.process.death():
+            return f"llama-server died before it finished the answer ({how})"
+        if self._worker.runner.has_ended:
+            raise HTTPError(502, "llama-server was stopped before the answer was finished.")
+        raise HTTPError(502, "llama-server closed the connection before it finished the answer.")
+
+    def blame(self) -> None:
+        self._fleet.blame(self._worker, hash(self._request.body))
+
+    def close(self, *, answered: bool) -> None:
+        request, connection = self._request, self._connection
+        if connection and answered and request.kind and connection.status == 200:
+            self._fleet.note_success(self._worker)
+        # The server reads no other request's body, and would take it for the next request.
+        is_read = request.method == "POST" or (request.method == "GET" and not request.body)
+        if connection and is_read:
+            self._connection = None
+            self._pool.release(connection)
+        self._disconnect()
+        self._ticket.on_revoked = None  # A cycle would be left for the garbage collector.
+        self._fleet.release(self._model, self._ticket)
+
+    @property
+    def _pool(self) -> ConnectionPool:
+        assert self._worker.runner.process is not None
+        return self._worker.runner.process.pool
+
+    async def _open(self, body: Sequence[bytes]) -> Connection:
+        request, size = self._request, sum(map(len, body))
+        self._worker.runner.check_weights()
+        if self._worker.runner.is_stale:
+            raise NotSent("the worker is being replaced")
+        headers = [LOCALHOST, *request.forwarded_headers]
+        pieces = [request_head(request.method, request.target, size, headers), *body]
+        try:
+            pieces = pieces if size > JOINED_BYTES else [b"".join(pieces)]
+            return await self._pool.open(pieces, below=descriptors.limit_for_requests())
+        except NotSent:
+            raise
+        except OSError:
+            raise HTTPError(503, f"{descriptors.SHORTAGE}. Try again soon.") from None
+
+    def _note_lag(self) -> None:
+        self._fleet.set_stalled(self._model, self._ticket, True)
+
+    def _disconnect(self) -> None:
+        if self._connection:
+            self._connection.close()
+        self._connection = None

@@ -1,0 +1,58 @@
+"""What a new spec would change in a running fleet."""
+
+from dataclasses import dataclass, field
+
+from llamasup.spec.fleet import FleetSpec
+from llamasup.supervisor.state import FleetState, Model, Reload
+
+
+@dataclass
+class Changes:
+    """What a reload does: to models, by their names, and to the server's own settings."""
+
+    added: list[str] = field(default_factory=list)
+    removed: list[str] = field(default_factory=list)
+    restarted: list[str] = field(default_factory=list)  # Their workers differ, or one was down.
+    updated: list[str] = field(default_factory=list)  # Only their aliases or policies differ.
+    settings: list[str] = field(default_factory=list)
+    failed: list[str] = field(default_factory=list)  # They are untouched, but cannot be loaded.
+
+    def __str__(self) -> str:
+        parts = (f"{what} {', '.join(names)}" for what, names in vars(self).items() if names)
+        return "; ".join(parts) or "nothing had changed"
+
+
+def compare(
+    state: FleetState, spec: FleetSpec, now: float, *, restart_all: bool = False
+) -> tuple[Changes, Reload]:
+    """Return the report for the user, and the reload that the fleet would have to carry out."""
+    models = {model.name: model for model in state.models if not model.is_removed}
+    changes = Changes(settings=spec.settings_changed_from(state.spec))
+    reload = Reload(spec, {}, set(), [], now)
+    for new in spec.models:
+        old = models.pop(new.name, None)
+        model = old or Model(new, is_removed=True)  # No config that is in effect names it yet.
+        reload.specs[model] = new
+        load = model.deployment
+        replicas = load.replicas if load else []
+        cache_ram = max((replica.cache_ram for replica in replicas), default=0)
+        crowds_out = new.policy.pinned and cache_ram > max(spec.pinned_cache_limit(), 0)
+        is_touched = True
+        if new.fault:
+            changes.failed.append(new.name)
+            is_touched = False
+        elif old is None:
+            changes.added.append(new.name)
+        elif restart_all or crowds_out or not new.runs_the_same_as(old.spec):
+            changes.restarted.append(new.name)
+            reload.changed.add(model)
+        elif load and model.lacks_workers:
+            changes.restarted.append(new.name)
+        elif is_touched := new.policy != old.spec.policy:
+            changes.updated.append(new.name)
+        is_replaced = model in reload.changed
+        is_preloaded = (new.policy.preload or new.policy.pinned) and (is_replaced or not load)
+        if (is_touched and is_preloaded) or (is_replaced and load and load.has_loaded):
+            reload.unproven.append(model)
+    changes.removed = list(models)
+    return changes, reload

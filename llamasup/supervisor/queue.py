@@ -1,0 +1,186 @@
+"""The one place where a request waits: for a load, a restart, a swap or a free slot.
+
+A request is bound to a worker last, when it gets its lease. So one whose worker dies simply
+returns to its place here, and goes to whichever worker is free first.
+
+A request that was present at two deaths is quarantined: it gets a worker to itself, so that a
+third death is known to be its own. After each such run, all others who wait go first.
+"""
+
+import asyncio
+import bisect
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from llamasup.errors import LlamasupError, ServerError
+from llamasup.supervisor.affinity import NO_HINT, Affinity, Hint
+
+if TYPE_CHECKING:
+    from llamasup.supervisor.state import Deployment, Worker
+
+QUARANTINE_DEATHS = 2
+SHUTTING_DOWN = "The server is shutting down."
+
+_next_place = itertools.count().__next__
+
+
+class Unavailable(LlamasupError):
+    """The model cannot take this request. `diagnosis` has more than a client may be told."""
+
+    def __init__(self, message: str, diagnosis: ServerError | None = None) -> None:
+        super().__init__(message)
+        self.diagnosis = diagnosis
+
+
+@dataclass(eq=False)
+class Ticket:
+    """One request, from its arrival to its last byte. While it has a `worker`, it is a lease."""
+
+    slots: int = 0  # how many of a worker's slots it takes
+    waits_for_slot: bool = True  # Otherwise it is sent at once, and waits at the worker.
+    is_read_only: bool = True  # It changes nothing, so it may join a quarantined request.
+    counts_as_use: bool = True  # It keeps its model from idling.
+    size: int = 0  # of its body
+    hint: Hint = NO_HINT
+
+    arrived: float = 0
+    place: int = field(default_factory=_next_place)
+    deaths: int = 0  # of the workers that it was running on
+    worker: "Worker | None" = None
+    error: Unavailable | None = None  # why it was rejected, or lost its lease
+    has_lagged: bool = False  # The worker got ahead of its client, and may well have finished.
+    stalled_since: float | None = None  # Only its client keeps it from going on.
+    on_revoked: Callable[[], None] | None = None
+    _decided: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def is_quarantined(self) -> bool:
+        return self.deaths >= QUARANTINE_DEATHS and not self.is_read_only
+
+    @property
+    def holds_slots(self) -> int:
+        return 0 if self.has_lagged else self.slots
+
+    async def lease(self) -> "Worker":
+        """Wait for a worker, or raise `Unavailable`."""
+        await self._decided.wait()
+        if self.error:
+            raise self.error
+        assert self.worker is not None
+        return self.worker
+
+
+class RequestQueue:
+    """One model's requests."""
+
+    def __init__(self) -> None:
+        self.tickets: set[Ticket] = set()  # waiting or leased
+        self.waiting: list[Ticket] = []  # by their place
+        self.size = 0  # of all their bodies
+        self._affinity = Affinity()
+
+    def add(self, ticket: Ticket) -> None:
+        self.tickets.add(ticket)
+        self.size += ticket.size
+        self._enqueue(ticket)
+
+    def put_back(self, ticket: Ticket) -> None:
+        """End a lease, and let the request wait again at its old place."""
+        self._end_lease(ticket)
+        self._enqueue(ticket)
+
+    def remove(self, ticket: Ticket, error: Unavailable | None = None) -> None:
+        if ticket not in self.tickets:
+            return
+        self.tickets.remove(ticket)
+        self.size -= ticket.size
+        if ticket.worker is None:
+            self.waiting.remove(ticket)
+        else:
+            self._end_lease(ticket)
+            if ticket.is_quarantined:
+                self._send_quarantine_to_the_back()
+        ticket.error = error
+        ticket._decided.set()
+
+    def reject_waiting(self, reason: str, diagnosis: ServerError | None = None) -> None:
+        for ticket in list(self.waiting):
+            self.remove(ticket, Unavailable(reason, diagnosis))
+
+    def counts(self) -> tuple[int, int]:
+        """Return how many requests run and how many wait, here or at a worker."""
+        leased = {ticket.worker for ticket in self.tickets if ticket.worker}
+        waiting = len(self.waiting) + sum(
+            max(sum(bool(one.holds_slots) for one in worker.leases) - worker.runner.slots, 0)
+            for worker in leased
+        )
+        return len(self.tickets) - waiting, waiting
+
+    def dispatch(self, deployment: "Deployment") -> None:
+        """Give a lease to each request that can have one."""
+        workers = [worker for worker in deployment.workers if worker.takes_requests]
+        if len(workers) > 1:
+            # A free slot goes to a conversation that has its cache there, if one waits.
+            self._scan(deployment, workers, may_move=False)
+        if workers:
+            self._scan(deployment, workers, may_move=True)
+
+    def _scan(self, deployment: "Deployment", workers: list["Worker"], *, may_move: bool) -> None:
+        free = {one: _free_slots(one) for one in workers if not _runs_quarantined(one)}
+        is_isolating = len(free) < len(workers)
+        with_room = [one for one in free if free[one] > 0]
+        for ticket in list(self.waiting):
+            if ticket.deaths and ticket.is_quarantined:
+                if is_isolating or not deployment.admits(ticket):
+                    continue
+                # This worker is kept from all later requests, so that it falls idle.
+                is_isolating, worker = True, min(free, key=_active_leases)
+                del free[worker]
+                with_room = [one for one in with_room if one is not worker]
+                if not _active_leases(worker):
+                    self._grant(ticket, worker)
+                continue
+            needs_room = ticket.slots and ticket.waits_for_slot
+            choices = with_room if needs_room else workers if ticket.is_read_only else list(free)
+            if not (choices and deployment.admits(ticket)):
+                continue
+            if chosen := self._affinity.choose(ticket.hint, deployment, choices, may_move):
+                self._grant(ticket, chosen)
+                if needs_room:
+                    free[chosen] -= ticket.slots
+                    with_room = [one for one in with_room if free[one] > 0]
+
+    def _enqueue(self, ticket: Ticket) -> None:
+        ticket._decided.clear()
+        bisect.insort(self.waiting, ticket, key=lambda one: one.place)
+
+    def _grant(self, ticket: Ticket, worker: "Worker") -> None:
+        self.waiting.remove(ticket)
+        worker.leases.add(ticket)
+        ticket.worker = worker
+        ticket._decided.set()
+
+    def _end_lease(self, ticket: Ticket) -> None:
+        assert ticket.worker is not None
+        ticket.worker.leases.remove(ticket)
+        ticket.worker, ticket.has_lagged, ticket.stalled_since = None, False, None
+
+    def _send_quarantine_to_the_back(self) -> None:
+        for ticket in self.waiting:
+            if ticket.is_quarantined:
+                ticket.place = _next_place()
+        self.waiting.sort(key=lambda one: one.place)
+
+
+def _free_slots(worker: "Worker") -> int:
+    return worker.runner.slots - sum(one.holds_slots for one in worker.leases if one.waits_for_slot)
+
+
+def _active_leases(worker: "Worker") -> int:
+    return sum(not ticket.is_read_only for ticket in worker.leases)
+
+
+def _runs_quarantined(worker: "Worker") -> bool:
+    return any(ticket.is_quarantined for ticket in worker.leases)

@@ -1,0 +1,260 @@
+"""All that the fleet knows, as plain data. Only the fleet writes it, and the reconciler reads it.
+
+A `Model` is a name with a queue. A `Deployment` is one load of it, and holds its memory. Each
+`Replica` of a deployment has one `Worker` at a time, which is one process with one life.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Any
+
+from llamasup.errors import ServerError
+from llamasup.events import State
+from llamasup.options.settings import HOST
+from llamasup.spec.budget import MODELS, Budget, total
+from llamasup.spec.fleet import FleetSpec, ModelSpec
+from llamasup.spec.needs import Memory
+from llamasup.spec.worker import WorkerSpec
+from llamasup.supervisor.queue import RequestQueue, Ticket
+from llamasup.supervisor.restarts import Restarts
+from llamasup.supervisor.weights import Weights
+
+if TYPE_CHECKING:
+    from llamasup.supervisor.worker import WorkerRunner
+
+
+class WorkerState(Enum):
+    STARTING = auto()
+    READY = auto()
+    DRAINING = auto()  # It finishes its requests, and gets no new ones.
+    STOPPING = auto()
+    EXITED = auto()
+
+
+STARTING, READY, DRAINING, STOPPING, EXITED = WorkerState
+MOVES = {
+    STARTING: {READY, STOPPING},
+    READY: {DRAINING, STOPPING},
+    DRAINING: {READY, STOPPING},
+    STOPPING: {EXITED},
+    EXITED: set(),
+}
+
+
+@dataclass(eq=False)
+class Worker:
+    replica: "Replica"
+    since: float  # when it came to its present state
+    state: WorkerState = STARTING
+    leases: set[Ticket] = field(default_factory=set)
+    used_at: float = -math.inf  # when a request that may have changed a slot last ended
+    adapter_scales: bytes | None = None  # what it was last given
+    is_updating: bool = False  # It is being given other adapter scales.
+    runner: "WorkerRunner" = field(init=False)  # It does the I/O, and observes the process.
+
+    def move(self, state: WorkerState, now: float) -> None:
+        if state not in MOVES[self.state]:
+            raise RuntimeError(f"A worker cannot go from {self.state.name} to {state.name}.")
+        self.state, self.since = state, now
+
+    @property
+    def is_serving(self) -> bool:
+        return self.state in (READY, DRAINING) and not self.runner.has_ended
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether its model files may have changed, or a sibling has loaded newer ones."""
+        return self.runner.is_stale or self.runner.weights != self.replica.deployment.weights
+
+    @property
+    def wanted_scales(self) -> bytes | None:
+        return self.replica.deployment.model.adapter_scales.get(self.replica.adapters)
+
+    @property
+    def takes_requests(self) -> bool:
+        return (
+            self.state is READY
+            and not (self.runner.has_ended or self.is_stale)
+            and self.wanted_scales in (None, self.adapter_scales)
+        )
+
+
+@dataclass(eq=False)
+class Replica:
+    """A place for one worker, which outlasts the worker's crashes."""
+
+    deployment: "Deployment"
+    index: int
+    spec: WorkerSpec
+    needs: Memory  # an estimate, until a worker has reported
+    cache_ram: int
+    worker: Worker | None = None  # None once it has exited
+    restarts: Restarts = field(default_factory=Restarts)
+    start_at: float = -math.inf  # the end of the backoff
+    error: ServerError | None = None  # why its last worker ended
+    is_down: bool = False  # We have given up on it.
+
+    @property
+    def adapters(self) -> object:
+        return self.spec.options.lora, self.spec.options.lora_scaled
+
+
+@dataclass(eq=False)
+class Deployment:
+    model: "Model"
+    spec: ModelSpec
+    replicas: list[Replica] = field(default_factory=list)
+    has_loaded: bool = False  # All of its replicas have been ready.
+    weights: Weights = field(default_factory=dict)  # those of its newest worker
+    closed_at: float | None = None  # It is to be unloaded, so requests that came later wait.
+    is_superseded: bool = False  # A reload has put another in its place.
+
+    @property
+    def workers(self) -> list[Worker]:
+        return [replica.worker for replica in self.replicas if replica.worker]
+
+    @property
+    def holds(self) -> Memory:
+        return total(one.needs + Memory({HOST: one.cache_ram}) for one in self.replicas)
+
+    @property
+    def is_owed(self) -> bool:
+        """Whether a request waits that this deployment has to answer before it is unloaded."""
+        waiting = self.model.queue.waiting if self.model.deployment is self else ()
+        return any(map(self.admits, waiting))
+
+    @property
+    def is_busy(self) -> bool:
+        return not self.has_loaded or self.is_owed or any(one.leases for one in self.workers)
+
+    def admits(self, ticket: Ticket) -> bool:
+        return self.closed_at is None or ticket.arrived <= self.closed_at
+
+
+@dataclass(eq=False)
+class Model:
+    spec: ModelSpec
+    queue: RequestQueue = field(default_factory=RequestQueue)
+    deployment: Deployment | None = None  # the one that gets its requests
+    measured: list[Memory] | None = None  # what its replicas last reported
+    kept_since: float | None = None  # It is pinned, and nobody has unloaded it.
+    unloaders: int = 0  # how many `unload` commands wait for it
+    is_removed: bool = False  # No config names it, and it only answers the requests that it has.
+    failure: ServerError | None = None
+    retry_at: float = -math.inf
+    last_used: float = -math.inf
+    adapter_scales: dict[object, bytes] = field(default_factory=dict)  # by `Replica.adapters`
+    # These are only for reports.
+    progress: float = 0
+    restarts: int = 0
+    last_error: str | None = None
+    listing: dict[str, Any] = field(default_factory=dict)  # its last worker's /v1/models
+    weights: Weights = field(default_factory=dict)  # those that it last served
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+    @property
+    def needs(self) -> list[Memory]:
+        """What each replica needs for the next load."""
+        return self.measured or list(self.spec.estimates)
+
+    @property
+    def is_serving(self) -> bool:
+        load = self.deployment
+        return bool(load and load.has_loaded and any(one.is_serving for one in load.workers))
+
+    @property
+    def lacks_workers(self) -> bool:
+        """Whether a replica is down, or it is pinned and not loaded. A reload tries those again."""
+        if self.deployment:
+            return any(replica.is_down for replica in self.deployment.replicas)
+        return self.spec.policy.pinned
+
+    def wanted_since(self, now: float) -> float | None:
+        """Return since when it has waited to be loaded, or None if it does not wait."""
+        if self.deployment or self.unloaders or now < self.retry_at:
+            return None
+        if self.kept_since is not None:
+            return max(self.kept_since, self.retry_at)
+        return min((ticket.arrived for ticket in self.queue.waiting), default=None)
+
+
+@dataclass(eq=False)
+class Reload:
+    """A config on trial. It takes effect at once, when each `unproven` model has loaded."""
+
+    spec: FleetSpec
+    specs: dict[Model, ModelSpec]  # every model that it names
+    changed: set[Model]  # those whose workers differ
+    unproven: list[Model]  # They are loaded one after another.
+    since: float  # when the first unproven model's turn began
+    staged: dict[Model, Deployment] = field(default_factory=dict)  # not yet serving
+    must_swap: set[Model] = field(default_factory=set)  # They ran out of memory beside the old.
+    error: ServerError | None = None  # why it was abandoned
+
+
+@dataclass(eq=False)
+class FleetState:
+    spec: FleetSpec
+    models: list[Model] = field(default_factory=list)
+    deployments: list[Deployment] = field(default_factory=list)  # all that hold memory
+    reload: Reload | None = None
+    reloads: int = 0  # how many are under way or wait for their turn
+    capacity: dict[str, int] = field(default_factory=dict)  # what each memory had free at first
+    free_memory: int = 0  # the host's, kept current during a reload
+
+    @property
+    def target(self) -> FleetSpec:
+        """The spec whose limits apply to a load that begins now."""
+        return self.reload.spec if self.reload else self.spec
+
+    @property
+    def budget(self) -> Budget:
+        return Budget(self.target.limits, self.capacity)
+
+    def target_of(self, model: Model) -> ModelSpec | None:
+        """Return the spec that a model has once the reload on trial is in effect, if any."""
+        if self.reload:
+            return self.reload.specs.get(model)
+        return None if model.is_removed else model.spec
+
+    def workers(self) -> Iterator[Worker]:
+        return (worker for deployment in self.deployments for worker in deployment.workers)
+
+    def deployments_of(self, model: Model) -> list[Deployment]:
+        return [one for one in self.deployments if one.model is model]
+
+    def holds(self, model: Model) -> Memory:
+        own = self.deployments_of(model)
+        return total([*(one.holds for one in own), Memory({MODELS: bool(own)})])
+
+    def shown_workers(self, model: Model) -> list[Worker]:
+        """Return the processes that a report shows: those that serve, or else the model's last."""
+        shown = model.deployment or next(reversed(self.deployments_of(model)), None)
+        return [one for one in shown.workers if one.runner.process] if shown else []
+
+    def is_staged(self, deployment: Deployment) -> bool:
+        return self.reload is not None and self.reload.staged.get(deployment.model) is deployment
+
+    def is_retired(self, deployment: Deployment) -> bool:
+        """Whether it only waits for its workers to finish and exit."""
+        return deployment is not deployment.model.deployment and not self.is_staged(deployment)
+
+    def state_of(self, model: Model, now: float) -> State:
+        if deployment := model.deployment:
+            if not deployment.has_loaded:
+                return State.LOADING
+            if deployment.closed_at is not None:
+                return State.DRAINING
+            return State.READY if model.is_serving else State.RESTARTING
+        if self.reload and model in self.reload.staged:
+            return State.LOADING
+        if any(one.has_loaded and not one.is_superseded for one in self.deployments_of(model)):
+            return State.UNLOADING
+        if model.wanted_since(now) is not None:
+            return State.WAITING
+        return State.FAILED if model.failure else State.UNLOADED

@@ -1,0 +1,43 @@
+"""The docs' examples and links hold."""
+
+import ast
+import asyncio
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+from llamasup.spec.config.command import plan_serve_command
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.fixture
+def readers_folder(tmp_path, monkeypatch, tiny, embedder, reranker):
+    for name, model in {"model": tiny, "embed": embedder, "rerank": reranker}.items():
+        (tmp_path / f"{name}.gguf").symlink_to(model)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_run_and_links_lead_somewhere(page, readers_folder):
+    names = {}
+    for example in blocks(page, "python"):
+        code = compile(example, page.name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+        if inspect.iscoroutine(result := eval(code, names)):
+            asyncio.run(result)
+    for config in blocks(page, "toml"):
+        Path("llamasup.toml").write_text(config)
+        assert plan_serve_command([], print).models
+    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_readmes_error_is_the_real_one(refusal, tiny):
+    assert refusal(tiny, "--no-mmap", "--temp", "0,7") in PAGES[0].read_text()

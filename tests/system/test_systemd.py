@@ -1,0 +1,183 @@
+"""`llamasup service`, under a real systemd."""
+
+import concurrent.futures
+import json
+import re
+import shutil
+import time
+
+import httpx
+import pytest
+
+from real_systemd import booted
+from running import CHAT, LLAMASUP, chat, free_port, llamasup, until
+
+
+@pytest.fixture(scope="module")
+def systemd():
+    with booted() as systemd:
+        yield systemd
+
+
+class Unit:
+    def __init__(self, systemd, folder, scope):
+        self.port = free_port()
+        self.config = folder / "llamasup.toml"
+        self.http = httpx.Client(base_url=f"http://127.0.0.1:{self.port}", timeout=60)
+        self._systemd, self._scope = systemd, scope
+        self.write()
+
+    def write(self, more=""):
+        model = 'model = "tiny.gguf"\nthreads = 1\npinned = true'
+        self.config.write_text(f"port = {self.port}\n[models.a]\n{model}\n{more}")
+
+    def service(self, *words, check=True):
+        return self._systemd.run(*LLAMASUP, "service", *words, *self._scope, check=check)
+
+    def control(self, *words, check=True):
+        return self._systemd.run("systemctl", *self._scope, *words, check=check)
+
+    def show(self, name):
+        return self.control("show", "llamasup", "--value", "-p", name).stdout.strip()
+
+    def override(self, text):
+        folder = "/run/config/systemd/user" if self._scope else "/etc/systemd/system"
+        script = 'mkdir -p "$0" && printf "[Service]\\n%s\\n" "$1" >"$0/test.conf"'
+        self._systemd.run("sh", "-c", script, f"{folder}/llamasup.service.d", text)
+        self.control("daemon-reload")
+
+
+@pytest.fixture(params=["--user", "system"])
+def unit(request, systemd, tmp_path, tiny):
+    folder = tmp_path / """100%n $HOME "a": b\\c'ä"""
+    folder.mkdir(mode=0o755)
+    shutil.copy(tiny, folder / "tiny.gguf")
+    unit = Unit(systemd, folder, ["--user"] if request.param == "--user" else [])
+    yield unit
+    unit.http.close()
+    unit.override("")
+    unit.service("uninstall")
+    unit.control("reset-failed")
+    assert unit.show("LoadState") == "not-found"
+    assert systemd.find("--host") == []
+
+
+only_system = pytest.mark.parametrize("unit", ["system"], indirect=True)
+only_user = pytest.mark.parametrize("unit", ["--user"], indirect=True)
+
+
+def test_from_install_to_stop(unit, systemd, tmp_path):
+    (tmp_path / "keys %i").write_text("secret\n")
+    (tmp_path / "keys %i").chmod(0o600)
+    unit.service("install", unit.config, "--api-key-file", tmp_path / "keys %i")
+    assert unit.show("ActiveState") == "inactive"
+
+    unit.control("start", "llamasup")
+    assert unit.http.get("/health").status_code == 200
+    assert unit.show("StatusText").endswith("; a ready")
+    assert unit.http.post(CHAT, json=chat(1)).status_code == 401
+    unit.http.headers["x-api-key"] = "secret"
+
+    main, (worker,) = unit.show("MainPID"), systemd.find("--host")
+    worker.kill()
+    assert unit.http.post(CHAT, json=chat(1)).status_code == 200
+    assert (unit.show("MainPID"), unit.show("OOMPolicy")) == (main, "continue")
+
+    unit.write("ctx-size = 16384")
+    unit.control("reload", "llamasup")
+    assert unit.http.get("/slots").json()[0]["n_ctx"] == 16384
+    unit.write("ctx-size = 'much'")
+    assert unit.control("reload", "llamasup", check=False).returncode != 0
+    assert unit.show("ActiveState") == "active"
+
+    with unit.http.stream("POST", CHAT, json=chat(4000, stream=True)) as response:
+        unit.control("stop", "--no-block", "llamasup")
+        assert response.read().count(b'"content":" ') == 4000
+    until(lambda: unit.show("ActiveState") == "inactive")
+    assert unit.show("ExecMainStatus") == "0"
+
+
+@only_system
+def test_the_system_unit_is_unprivileged_sound_and_logs_with_priorities(unit, systemd):
+    assert unit.service("install", unit.config, "--now").stderr.count("warning") == 0
+    (worker,) = systemd.find("--host")
+    assert worker.uids().effective != 0
+    assert systemd.run("systemd-analyze", "verify", "llamasup.service").stderr == ""
+    report = systemd.run("systemd-analyze", "security", "llamasup.service").stdout
+    assert float(re.search(r"exposure level for \S+ ([\d.]+)", report)[1]) <= 2
+
+    worker.kill()
+    until(lambda: "llama-server died" in systemd.journal("-u", "llamasup", "-p", "warning"))
+    entries = map(json.loads, systemd.journal("-u", "llamasup", "-o", "json").splitlines())
+    assert {one["PRIORITY"] for one in entries if "Loaded in" in one["MESSAGE"]} == {"6"}
+
+
+@only_system
+def test_it_runs_as_the_owner_of_a_private_config(unit, systemd):
+    for path in (unit.config, unit.config.parent):
+        path.chmod(0o700)
+    assert "has no access" in unit.service("print", unit.config).stderr
+    for path in (unit.config, unit.config.parent):
+        shutil.chown(path, "nobody")
+    unit.service("install", unit.config, "--now")
+    assert [worker.username() for worker in systemd.find("--host")] == ["nobody"]
+
+
+@only_user
+def test_wrong_input_is_not_restarted(unit):
+    unit.service("install", unit.config)
+    unit.write("ctx-size = 'much'")
+    assert unit.control("start", "llamasup", check=False).returncode != 0
+    assert (unit.show("SubState"), unit.show("ExecMainStatus")) == ("failed", "2")
+    assert "--ctx-size" in unit.show("StatusText")
+    assert unit.service("install", unit.config, check=False).returncode == 2
+
+
+@only_user
+def test_a_slow_load_extends_the_start_and_a_frozen_loop_trips_the_watchdog(unit, systemd, wrapped):
+    slow = wrapped('[ "$1" = --model ] && sleep 8')
+    unit.write(f"server = '{slow}'")
+    unit.service("install", unit.config)
+    unit.override("TimeoutStartSec=7\nWatchdogSec=1\nWatchdogSignal=KILL\nRestart=no")
+    unit.control("start", "llamasup")
+    time.sleep(2)  # two of the watchdog's periods, in which nothing must happen
+    assert unit.show("ActiveState") == "active"
+    systemd.find("serve")[0].suspend()
+    until(lambda: unit.show("Result") == "watchdog")
+
+
+def test_with_a_socket_a_restart_refuses_no_connection(unit):
+    unit.service("install", unit.config, "--socket", "--now")
+    main, going = unit.show("MainPID"), True
+
+    def traffic():
+        while going:
+            unit.http.post(CHAT, json=chat(5), headers={"connection": "close"}).raise_for_status()
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        clients = [pool.submit(traffic) for _ in range(2)]
+        try:
+            unit.control("restart", "llamasup")
+        finally:
+            going = False
+        assert [client.exception() for client in clients] == [None, None]
+    assert unit.show("MainPID") != main
+
+
+@only_user
+def test_a_waiting_client_does_not_make_wrong_input_loop(unit):
+    unit.service("install", unit.config, "--socket")
+    unit.write("ctx-size = 'much'")
+    unit.control("start", "llamasup.socket")
+    with pytest.raises(httpx.TransportError):
+        unit.http.get("/health")
+    until(lambda: unit.show("SubState") == "failed")
+    assert unit.show("Result") == "exit-code"
+    unit.write()
+    assert unit.http.get("/v1/models").status_code == 200
+
+
+def test_a_key_in_the_environment_is_not_dropped_in_silence(config):
+    path = config("models.a.model = 'tiny.gguf'")
+    result = llamasup("service", "print", path, LLAMA_API_KEY="secret")
+    assert (result.returncode, result.stdout) == (2, "")

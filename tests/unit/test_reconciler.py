@@ -1,0 +1,221 @@
+"""The fleet's decisions, on a fake clock: named cases, and seeded sequences of events."""
+
+import asyncio
+import contextlib
+import functools
+import random
+
+import pytest
+
+from llamasup.errors import ServerError
+from llamasup.events import State
+from llamasup.supervisor.reconcile import reconcile
+from llamasup.supervisor.state import MOVES, Worker, WorkerState
+from llamasup.system import machine
+from simulation import World, config, model, simulate
+
+
+@pytest.fixture(autouse=True)
+def plenty_of_memory(monkeypatch):
+    monkeypatch.setattr(machine, "available_memory", lambda: 1000)
+
+
+def simulated(test):
+    return functools.wraps(test)(lambda **arguments: simulate(test(**arguments)))
+
+
+def start(coroutine):
+    return asyncio.create_task(coroutine)
+
+
+@pytest.mark.parametrize("state", WorkerState)
+def test_a_move_that_is_not_in_the_table_raises(state):
+    for other in set(WorkerState) - MOVES[state]:
+        with pytest.raises(RuntimeError, match="cannot go from"):
+            Worker(None, 0, state).move(other, 0)
+
+
+@simulated
+async def test_all_that_waited_for_a_load_are_answered_before_the_next_swap():
+    async with World(config(model("a"), model("b"), max_loaded=1, max_wait=0)) as world:
+        assert await asyncio.gather(*(world.ask(name) for name in "ab" * 10)) == [0] * 20
+        assert world.starts == ["a", "b"]
+
+
+@simulated
+async def test_a_busy_model_gives_way_after_max_wait_and_finishes_its_answers():
+    async with World(config(model("a", preload=True), model("b"), max_loaded=1)) as world:
+        long, other = start(world.ask("a", 100)), start(world.ask("b"))
+        await asyncio.sleep(15)
+        assert await world.ask("a") == 0
+        await asyncio.sleep(10)
+        late = start(world.ask("a"))
+        assert (await long, await other, late.done()) == (0, 0, False)
+        assert await late == 0
+
+
+@simulated
+async def test_others_wait_for_at_most_one_isolated_run():
+    async with World(config(model("a", pinned=True))) as world:
+        suspects = [start(world.ask("a", 100)) for _ in range(2)]
+        for _ in range(2):
+            await asyncio.sleep(5)
+            world.processes[0].die()
+        await asyncio.sleep(5)
+        assert await world.ask("a") == 0
+        assert sorted(one.done() for one in suspects) == [False, True]
+        assert await asyncio.gather(*suspects) == [0, 0]
+
+
+@simulated
+async def test_an_isolated_run_holds_up_only_one_replica():
+    async with World(config(model("a", pinned=True, replicas=2))) as world:
+        poison = start(world.ask("a", 50, is_poison=True))
+        await asyncio.sleep(110)
+        began = world.now()
+        assert await asyncio.gather(*(world.ask("a") for _ in range(4))) == [0] * 4
+        assert world.now() - began < 3
+        assert await poison == "it may be the cause"
+
+
+@simulated
+async def test_a_reload_that_runs_out_of_memory_beside_the_old_worker_swaps():
+    async with World(config(model("a", pinned=True))) as world:
+        await world.reload(config(model("a", pinned=True, version=1, load="crowds")))
+        assert (await world.ask("a"), world.starts) == (1, ["a"] * 3)
+
+
+@simulated
+async def test_models_that_no_longer_fit_together_can_be_reloaded():
+    async with World(config(model("a", 4), model("b", 4), memory=10)) as world:
+        await asyncio.gather(world.ask("a"), world.ask("b"))
+        await world.reload(config(model("a", 8, version=1), model("b", 8, version=1), memory=10))
+        assert [await world.ask(name) for name in "ab"] == [1, 1]
+
+
+@simulated
+async def test_a_reload_that_is_stuck_in_a_load_gives_way_to_the_next():
+    async with World(config(model("a", pinned=True))) as world:
+        stuck = start(world.reload(config(model("a", pinned=True, load="sticks"))))
+        await asyncio.sleep(1)
+        await world.reload(config(model("a", pinned=True, version=1)))
+        assert world.now() < 40
+        with pytest.raises(ServerError, match="no progress"):
+            await stuck
+
+
+@simulated
+async def test_a_client_that_reads_nothing_is_cut_off_only_if_others_wait():
+    async with World(config(model("a"), model("b"), max_loaded=1, max_wait=0)) as world:
+        assert await world.ask("a", 200, reads=False) == 0
+        unread, began = start(world.ask("a", 200, reads=False)), world.now()
+        await asyncio.sleep(0)
+        assert await world.ask("b") == 0
+        assert 10 < world.now() - began < 15
+        assert "read nothing" in await unread
+
+
+@simulated
+async def test_a_restart_that_sticks_gives_its_memory_to_a_model_that_waits():
+    async with World(config(model("a"), model("b"), max_loaded=1)) as world:
+        first = start(world.ask("a", 100))
+        await asyncio.sleep(5)
+        world.processes[0].worker.replica.spec.argv = ("a", 1, 0, "sticks")
+        world.processes[0].die()
+        assert await world.ask("b") == 0
+        assert world.now() < 45
+        assert "no progress" in await first
+
+
+EVENTS = {"ask": 20, "kill": 2, "leave": 2, "reload": 2}
+EVENTS |= dict.fromkeys(("poison", "unread", "unload", "load"), 1)
+
+
+def random_config(chance, version):
+    """One that the checks would pass: each model fits beside the pinned one."""
+    names = chance.sample("abcd", chance.randint(1, 4))
+    models = [
+        model(
+            name,
+            (same := random.Random(f"{name}{chance.choice([0, version])}")).randint(1, 3),
+            version=same.randrange(1000),
+            load=same.choices(["works", "fails", "sticks"], [12, 1, 1])[0] if version else "works",
+            replicas=same.choice([1, 1, 2]),
+            pinned=name == names[0] and chance.random() < 0.4,
+            idle_unload=chance.choice([0, 3]),
+        )
+        for name in names
+    ]
+    limits = {"memory": chance.choice([None, 12, 14]), "max_loaded": chance.choice([None, 2, 3])}
+    return config(*models, max_wait=chance.choice([0, 3]), **limits)
+
+
+@pytest.mark.parametrize("seed", range(60))
+@simulated
+async def test_no_sequence_of_events_breaks_a_promise(seed):
+    """`World` checks the limits, the slots, the quarantine, and that no stop cuts a request."""
+    chance, kills = random.Random(seed), 0
+
+    async def ask(name, **how):
+        if name not in fleet.models:
+            return
+        earlier_kills, versions = kills, {fleet.models[name].spec.replicas[0].argv[2]}
+        first = len(specs)
+        answer = await world.ask(name, chance.uniform(0, 4), **how)
+        versions |= {
+            one.replicas[0].argv[2]
+            for spec in specs[first:]
+            for one in spec.models
+            if one.name == name
+        }
+        if isinstance(answer, int):
+            assert answer in versions
+        elif answer == "it may be the cause":
+            assert how.get("is_poison") or kills > earlier_kills
+        else:
+            assert "The model is down" in answer or not how.get("reads", True)
+
+    async def reload(spec):
+        async with fleet.turn_to_reload():
+            before = fleet.spec
+            try:
+                await fleet.reload(spec)
+            except ServerError:
+                assert fleet.spec is before
+                assert [one.spec for one in fleet.models.values()] == list(before.models)
+            finally:
+                specs.append(fleet.spec)
+
+    async def command(verb, name):
+        with contextlib.suppress(ServerError, KeyError):
+            await verb(fleet.models[name])
+
+    async with World(random_config(chance, 0)) as world, asyncio.TaskGroup() as group:
+        fleet, specs, tasks = world.fleet, [], []
+        for step in range(1, 60):
+            name = chance.choice(list(fleet.models))
+            match chance.choices(list(EVENTS), EVENTS.values())[0]:
+                case "ask":
+                    work = ask(name)
+                case "poison":
+                    work = ask(name, is_poison=True)
+                case "unread":
+                    work = ask(name, reads=False)
+                case "reload":
+                    work = reload(random_config(chance, step))
+                case "unload" | "load" as verb:
+                    work = command(getattr(fleet, verb), name)
+                case "kill" if world.processes:
+                    kills, work = kills + 1, asyncio.sleep(0, chance.choice(world.processes).die())
+                case _:
+                    work = asyncio.sleep(0, tasks and chance.choice(tasks).cancel())
+            tasks.append(group.create_task(work))
+            await asyncio.sleep(chance.choice([0, 0, 0.1, 1]))
+        await asyncio.wait(tasks)
+        await asyncio.sleep(10)
+        assert reconcile(fleet.state, world.now()) == []
+        for one in fleet.models.values():
+            assert not one.queue.tickets
+            if one.spec.replicas[0].argv[3] == "works":
+                expected = (State.READY, State.FAILED) if one.kept_since is not None else State
+                assert fleet.state_of(one) in set(expected) - {State.WAITING, State.DRAINING}
