@@ -1,12 +1,14 @@
 # Each target sets up what it needs. `make run MODEL=model.gguf ARGS="-c 8k"` serves your own.
 PYTHON ?= python3
 MODEL ?= hf:HuggingFaceTB/SmolLM2-135M-Instruct
+# Most tests wait for processes much of the time, so this is more than two cores would suggest.
+JOBS ?= 4
 BIN := .venv/bin
 
 # Handed over in the environment, so that the shell never reads a file's name as code.
 export MODEL
 
-.PHONY: run build test lint bench
+.PHONY: run build test test-quick lint bench
 
 run: .venv/installed
 	@exec $(BIN)/llamasup run "$$MODEL" $(ARGS)
@@ -15,7 +17,10 @@ build: .venv/installed
 	@$(BIN)/python scripts/build.py $(ARGS)
 
 test: .venv/installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
+
+test-quick: .venv/installed-dev
+	$(BIN)/pytest -q tests/unit $(ARGS)
 
 bench: .venv/installed-dev
 	@$(BIN)/python scripts/benchmark.py $(ARGS)

@@ -17,9 +17,9 @@ from llamasup.proxy.traffic import Traffic
 from llamasup.spec.access import Access
 from llamasup.spec.fleet import FleetSpec
 from llamasup.spec.planner import Planner
-from llamasup.supervisor.changes import Changes
 from llamasup.supervisor.fleet import Fleet
 from llamasup.supervisor.log_buffer import LogBuffer
+from llamasup.supervisor.reload import Changes
 from llamasup.system.tasks import in_thread, to_the_end
 
 # These are in use from the start: as sockets, as a TLS context, or as the log.
@@ -56,15 +56,15 @@ class Service:
         async with fleet.turn_to_reload():
             try:
                 spec = await self._plan(planner or self._planner, restart_all)
+                retried = [one for one in fleet.models.values() if one.lacks_workers]
                 changes = await fleet.reload(spec, restart_all=restart_all)
             except LlamasupError as error:
                 self.emit(Notice(f"The reload failed. {error}", Level.WARNING))
                 raise
             self._planner = planner or self._planner
-            retried = [one for one in fleet.models.values() if one.lacks_workers]
         # The reload has taken effect, so these can no longer fail it or hold up the next one.
         await fleet.until_started(retried)
-        failed = (one.name for one in retried if one.lacks_workers)
+        failed = (one.name for one in retried if one.lacks_workers and not one.is_removed)
         changes.failed = list(dict.fromkeys([*changes.failed, *failed]))
         self.emit(Notice(f"Reloaded: {changes}"))
         return changes

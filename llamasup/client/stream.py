@@ -93,6 +93,8 @@ class Stream(Generic[Chunk, Whole]):
         except (httpx.TransportError, ValueError) as error:
             if not parser.has_ended:
                 cause = str(error) or type(error).__name__
+                if isinstance(error, httpx.ReadTimeout):
+                    cause = f"nothing came for {response.request.extensions['timeout']['read']:g} s"
                 raise StreamCutError(f"The stream broke off ({cause}). Ask again.") from error
         if parser.error:
             raise error_from(parser.error, default=StreamCutError)

@@ -15,9 +15,9 @@ from llamasup.proxy.request import Request
 from llamasup.proxy.response import HTTPError, ResponseWriter
 from llamasup.proxy.status import log_entry, model_status, status
 from llamasup.proxy.traffic import Traffic
-from llamasup.supervisor.changes import Changes
 from llamasup.supervisor.fleet import Fleet
 from llamasup.supervisor.log_buffer import KEPT_WORKER_LINES, LogBuffer
+from llamasup.supervisor.reload import Changes
 from llamasup.supervisor.state import Model
 
 Result = TypeVar("Result")

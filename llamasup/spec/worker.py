@@ -54,6 +54,10 @@ class WorkerSpec:
     files: tuple[object, ...]  # the version of each file that the worker reads, when it was checked
     weights: Mapping[Path, Stamp | None]  # the GGUF files, which the worker may map
 
+    @property
+    def adapters(self) -> object:
+        return self.options.lora, self.options.lora_scaled
+
     def runs_the_same_as(self, other: "WorkerSpec") -> bool:
         mine = (self.argv, self.environment, self.files)
         return mine == (other.argv, other.environment, other.files) and all(

@@ -1,16 +1,15 @@
 """What the reconciler can ask of the fleet."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from llamasup.errors import ServerError
 from llamasup.spec.fleet import ModelSpec
 from llamasup.spec.needs import Memory
 from llamasup.supervisor.queue import Ticket
-from llamasup.supervisor.state import Deployment, Model, Replica, Worker, WorkerState
+from llamasup.supervisor.state import Deployment, Model, Reload, Replica, Worker, WorkerState
 
 
-@dataclass(frozen=True)
-class Load:
+class Load(NamedTuple):
     """Set memory aside for a new deployment. One that is `staged` waits for its reload."""
 
     model: Model
@@ -20,109 +19,96 @@ class Load:
     staged: bool
 
 
-@dataclass(frozen=True)
-class Close:
+class Close(NamedTuple):
     """Hold a deployment's new requests back, so that it falls idle."""
 
     deployment: Deployment
-    is_a_swap: bool
 
 
-@dataclass(frozen=True)
-class Reopen:
+class Reopen(NamedTuple):
     deployment: Deployment
 
 
-@dataclass(frozen=True)
-class Unload:
+class Unload(NamedTuple):
     deployment: Deployment
     reason: str
 
 
-@dataclass(frozen=True)
-class Fail:
+class Fail(NamedTuple):
     """Unload a deployment that cannot serve, and refuse its model's requests for a while."""
 
     deployment: Deployment
     error: ServerError
 
 
-@dataclass(frozen=True)
-class Forget:
+class Forget(NamedTuple):
     """Drop a retired deployment whose workers have exited, or a removed model."""
 
     subject: Deployment | Model
 
 
-@dataclass(frozen=True)
-class Start:
+class Start(NamedTuple):
     replica: Replica
 
 
-@dataclass(frozen=True)
-class Move:
+class Move(NamedTuple):
     worker: Worker
     state: WorkerState
 
 
-@dataclass(frozen=True)
-class Kill:
+class Kill(NamedTuple):
     """End a load that has stalled, and do not retry it."""
 
     worker: Worker
     cause: str
 
 
-@dataclass(frozen=True)
-class SetScales:
+class SetScales(NamedTuple):
     worker: Worker
     scales: bytes
 
 
-@dataclass(frozen=True)
-class Reject:
+class Reject(NamedTuple):
     """Give an error to all requests that wait for a model."""
 
     model: Model
     reason: str
 
 
-@dataclass(frozen=True)
-class Refuse:
+class Refuse(NamedTuple):
     """Stop trying to load a model, since there is no room for it."""
 
     model: Model
     reason: str
 
 
-@dataclass(frozen=True)
-class Revoke:
+class Revoke(NamedTuple):
     model: Model
     ticket: Ticket
     reason: str
 
 
-@dataclass(frozen=True)
-class Swap:
+class Swap(NamedTuple):
     """Stage a model again, this time after its old deployment is gone."""
 
+    reload: Reload
     model: Model
 
 
-@dataclass(frozen=True)
-class Prove:
+class Prove(NamedTuple):
     """Note that a model of the reload has loaded."""
 
+    reload: Reload
     model: Model
 
 
-@dataclass(frozen=True)
-class Commit:
+class Commit(NamedTuple):
     """Put the reload into effect."""
 
+    reload: Reload
 
-@dataclass(frozen=True)
-class Abort:
+
+class Abort(NamedTuple):
     """Abandon the reload, because of this model."""
 
     model: Model

@@ -4,6 +4,7 @@ import dataclasses
 import re
 import shlex
 import signal
+import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -135,3 +136,9 @@ def describe_exit(status: int) -> str:
         return f"exit status {status}"
     names = (known.name for known in signal.Signals if known == -status)
     return f"killed by {next(names, f'signal {-status}')}"
+
+
+def unexpected(fault: BaseException) -> ServerError:
+    """Report an exception that we did not foresee, with its traceback."""
+    trace = "".join(traceback.format_exception(fault))
+    return ServerError(f"llamasup met an unexpected error: {fault!r}.\n{trace}")

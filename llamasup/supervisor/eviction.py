@@ -58,7 +58,7 @@ def share_memory(state: FleetState, now: float) -> Iterator[Action]:
     for deployment in (model.deployment for model in state.models if model.deployment):
         must_close = deployment in victims or deployment.model.unloaders > 0
         if must_close and deployment.closed_at is None:
-            yield do.Close(deployment, claim is not None and claim.model is deployment.model)
+            yield do.Close(deployment)
         elif not must_close and deployment.closed_at is not None:
             yield do.Reopen(deployment)
 

@@ -14,10 +14,10 @@ from llamasup.errors import ServerError
 from llamasup.events import Listener, State
 from llamasup.spec.fleet import FleetSpec, memory_warnings
 from llamasup.supervisor import eviction
-from llamasup.supervisor.changes import Changes, compare
 from llamasup.supervisor.loop import Loop, MakeRunner
 from llamasup.supervisor.prompt_store import CacheOwner
 from llamasup.supervisor.queue import SHUTTING_DOWN, Ticket, Unavailable
+from llamasup.supervisor.reload import Changes, compare
 from llamasup.supervisor.state import FleetState, Model, Worker
 from llamasup.supervisor.worker import WorkerRunner
 from llamasup.system.tasks import all_of
@@ -57,7 +57,7 @@ class Fleet:
 
     def submit(self, model: Model, ticket: Ticket) -> None:
         """Put a request in its model's queue. Whatever comes of that, `release` must follow."""
-        if self._loop.is_stopped:
+        if self.state.is_stopped:
             raise Unavailable(SHUTTING_DOWN)
         ticket.arrived = self.now()
         model.queue.add(ticket)
@@ -65,7 +65,7 @@ class Fleet:
 
     def retry(self, model: Model, ticket: Ticket, *, after_a_death: bool) -> None:
         """Give up a lease on a worker that cannot answer, and wait for another."""
-        if self._loop.is_stopped:
+        if self.state.is_stopped:
             raise Unavailable(SHUTTING_DOWN)
         if ticket.worker:
             ticket.deaths += after_a_death
@@ -100,7 +100,7 @@ class Fleet:
     def set_adapter_scales(self, model: Model, ticket: Ticket, scales: bytes) -> None:
         """Record scales that a client has set on one worker. They are meant for the model."""
         if worker := ticket.worker:
-            model.adapter_scales[worker.replica.adapters] = worker.adapter_scales = scales
+            model.adapter_scales[worker.replica.spec.adapters] = worker.adapter_scales = scales
             self._loop.wake()
 
     async def start(self) -> None:
@@ -118,7 +118,7 @@ class Fleet:
 
     async def watch(self) -> NoReturn:
         """Raise once the server has to end: it was stopped, or an essential model has failed."""
-        await self.until(lambda: self._loop.failure or self._loop.is_stopped)
+        await self.until(lambda: self._loop.failure or self.state.is_stopped)
         raise self._loop.failure or ServerError("The server was stopped.")
 
     async def load(self, model: Model) -> None:
@@ -170,7 +170,7 @@ class Fleet:
 
     async def reload(self, spec: FleetSpec, *, restart_all: bool = False) -> Changes:
         """Put all of a spec into effect, or raise and change nothing. It must have the turn."""
-        if self._loop.is_stopped:
+        if self.state.is_stopped:
             raise ServerError(f"It was not reloaded. {SHUTTING_DOWN}")
         changes, reload = compare(self.state, spec, self.now(), restart_all=restart_all)
         self._measure_capacity(spec)
@@ -194,7 +194,7 @@ class Fleet:
             workers = (replica.worker for replica in load.replicas if not replica.is_down)
             return not all(one and (one.is_serving or one.runner.obstacle) for one in workers)
 
-        await self.until(lambda: self._loop.is_stopped or not any(map(is_starting, models)))
+        await self.until(lambda: self.state.is_stopped or not any(map(is_starting, models)))
 
     async def save_prompts(self) -> None:
         loads = (model.deployment for model in self.state.models if model.deployment)

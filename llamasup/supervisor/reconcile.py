@@ -66,18 +66,18 @@ def _advance_reload(state: FleetState, now: float) -> Iterator[Action]:
     for model, staged in reload.staged.items():
         is_beside_the_old = len(state.deployments_of(model)) > 1 and model not in reload.must_swap
         if is_beside_the_old and not staged.has_loaded and _ran_out_of_memory(staged):
-            yield do.Swap(model)
+            yield do.Swap(reload, model)
         elif error := _failure(staged):
             yield do.Abort(model, error)
         elif obstacle := _lasting_obstacle(staged, now):
             yield do.Abort(model, ServerError(f"It cannot be loaded, as {obstacle}."))
         elif staged.has_loaded and model in reload.unproven:
-            yield do.Prove(model)
+            yield do.Prove(reload, model)
         else:
             continue
         return
     if not reload.unproven:
-        yield do.Commit()
+        yield do.Commit(reload)
 
 
 def _handle_failures(state: FleetState, now: float) -> Iterator[Action]:
@@ -87,8 +87,12 @@ def _handle_failures(state: FleetState, now: float) -> Iterator[Action]:
             yield do.Fail(deployment, error)
         elif model.queue.waiting and (reason := _why_down(model, now)):
             yield do.Reject(model, reason)
-        elif model.is_removed and not (model.queue.tickets or state.deployments_of(model)):
-            yield from () if state.target_of(model) else [do.Forget(model)]
+        elif model.is_removed and not _is_still_needed(model, state):
+            yield do.Forget(model)
+
+
+def _is_still_needed(model: Model, state: FleetState) -> bool:
+    return bool(model.queue.tickets or state.deployments_of(model) or state.target_of(model))
 
 
 def _failure(deployment: Deployment) -> ServerError | None:

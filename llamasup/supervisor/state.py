@@ -4,6 +4,7 @@ A `Model` is a name with a queue. A `Deployment` is one load of it, and holds it
 `Replica` of a deployment has one `Worker` at a time, which is one process with one life.
 """
 
+import asyncio
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -23,6 +24,8 @@ from llamasup.supervisor.weights import Weights
 
 if TYPE_CHECKING:
     from llamasup.supervisor.worker import WorkerRunner
+
+RETRY_SECONDS = 30
 
 
 class WorkerState(Enum):
@@ -52,12 +55,15 @@ class Worker:
     used_at: float = -math.inf  # when a request that may have changed a slot last ended
     adapter_scales: bytes | None = None  # what it was last given
     is_updating: bool = False  # It is being given other adapter scales.
+    stopping: asyncio.Event = field(default_factory=asyncio.Event)
     runner: "WorkerRunner" = field(init=False)  # It does the I/O, and observes the process.
 
     def move(self, state: WorkerState, now: float) -> None:
         if state not in MOVES[self.state]:
             raise RuntimeError(f"A worker cannot go from {self.state.name} to {state.name}.")
         self.state, self.since = state, now
+        if state is STOPPING:
+            self.stopping.set()
 
     @property
     def is_serving(self) -> bool:
@@ -70,7 +76,7 @@ class Worker:
 
     @property
     def wanted_scales(self) -> bytes | None:
-        return self.replica.deployment.model.adapter_scales.get(self.replica.adapters)
+        return self.replica.deployment.model.adapter_scales.get(self.replica.spec.adapters)
 
     @property
     def takes_requests(self) -> bool:
@@ -96,10 +102,6 @@ class Replica:
     error: ServerError | None = None  # why its last worker ended
     is_down: bool = False  # We have given up on it.
 
-    @property
-    def adapters(self) -> object:
-        return self.spec.options.lora, self.spec.options.lora_scaled
-
 
 @dataclass(eq=False)
 class Deployment:
@@ -108,8 +110,9 @@ class Deployment:
     replicas: list[Replica] = field(default_factory=list)
     has_loaded: bool = False  # All of its replicas have been ready.
     weights: Weights = field(default_factory=dict)  # those of its newest worker
+    listing: dict[str, Any] = field(default_factory=dict)  # that worker's /v1/models
     closed_at: float | None = None  # It is to be unloaded, so requests that came later wait.
-    is_superseded: bool = False  # A reload has put another in its place.
+    is_superseded: bool = False  # It was replaced or has failed, so its caches are not saved.
 
     @property
     def workers(self) -> list[Worker]:
@@ -138,19 +141,18 @@ class Model:
     spec: ModelSpec
     queue: RequestQueue = field(default_factory=RequestQueue)
     deployment: Deployment | None = None  # the one that gets its requests
-    measured: list[Memory] | None = None  # what its replicas last reported
+    previous: Deployment | None = None  # the last one that had loaded, for what it reported
     kept_since: float | None = None  # It is pinned, and nobody has unloaded it.
     unloaders: int = 0  # how many `unload` commands wait for it
     is_removed: bool = False  # No config names it, and it only answers the requests that it has.
     failure: ServerError | None = None
     retry_at: float = -math.inf
     last_used: float = -math.inf
-    adapter_scales: dict[object, bytes] = field(default_factory=dict)  # by `Replica.adapters`
+    adapter_scales: dict[object, bytes] = field(default_factory=dict)  # by `WorkerSpec.adapters`
     # These are only for reports.
     progress: float = 0
     restarts: int = 0
     last_error: str | None = None
-    listing: dict[str, Any] = field(default_factory=dict)  # its last worker's /v1/models
     weights: Weights = field(default_factory=dict)  # those that it last served
 
     @property
@@ -160,7 +162,15 @@ class Model:
     @property
     def needs(self) -> list[Memory]:
         """What each replica needs for the next load."""
-        return self.measured or list(self.spec.estimates)
+        if self.previous and self.previous.spec.runs_the_same_as(self.spec):
+            return [replica.needs for replica in self.previous.replicas]
+        return list(self.spec.estimates)
+
+    @property
+    def listing(self) -> dict[str, Any]:
+        """What its latest worker answered to /v1/models."""
+        loads = (self.deployment, self.previous)
+        return next((load.listing for load in loads if load and load.listing), {})
 
     @property
     def is_serving(self) -> bool:
@@ -173,6 +183,11 @@ class Model:
         if self.deployment:
             return any(replica.is_down for replica in self.deployment.replicas)
         return self.spec.policy.pinned
+
+    def fail(self, error: ServerError, now: float) -> None:
+        """Refuse its requests for a while, so that it does not keep evicting other models."""
+        self.failure, self.last_error = error, str(error)
+        self.retry_at = math.inf if self.spec.policy.essential else now + RETRY_SECONDS
 
     def wanted_since(self, now: float) -> float | None:
         """Return since when it has waited to be loaded, or None if it does not wait."""
@@ -205,6 +220,7 @@ class FleetState:
     reload: Reload | None = None
     reloads: int = 0  # how many are under way or wait for their turn
     capacity: dict[str, int] = field(default_factory=dict)  # what each memory had free at first
+    is_stopped: bool = False
     free_memory: int = 0  # the host's, kept current during a reload
 
     @property
@@ -239,6 +255,14 @@ class FleetState:
 
     def is_staged(self, deployment: Deployment) -> bool:
         return self.reload is not None and self.reload.staged.get(deployment.model) is deployment
+
+    def retire(self, deployment: Deployment) -> None:
+        model = deployment.model
+        if self.reload and self.is_staged(deployment):
+            del self.reload.staged[model]
+        else:
+            model.deployment = None
+            model.previous = deployment if deployment.has_loaded else model.previous
 
     def is_retired(self, deployment: Deployment) -> bool:
         """Whether it only waits for its workers to finish and exit."""

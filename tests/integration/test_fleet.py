@@ -10,7 +10,7 @@ import pytest
 
 import llamasup
 from llamasup import State
-from llamasup.supervisor import eviction, loop
+from llamasup.supervisor import eviction, state
 from llamasup.system import machine
 from running import MESSAGES, eventually, workers
 from tiny_model import write_tiny_adapter, write_tiny_model
@@ -57,8 +57,8 @@ def states(events, name):
     return [event.state for event in changes if event.model == name]
 
 
-def reaches(events, name, state):
-    return eventually(lambda: states(events, name)[-1:] == [state])
+def reaches(events, name, wanted):
+    return eventually(lambda: states(events, name)[-1:] == [wanted])
 
 
 async def test_models_load_on_demand_and_the_least_recently_used_goes(fleet):
@@ -174,7 +174,7 @@ async def test_a_model_that_cannot_load_says_why_and_spares_the_others(fleet, tm
 
 
 async def test_a_pinned_model_is_tried_again_by_itself(fleet, events, tmp_path, monkeypatch):
-    monkeypatch.setattr(loop, "RETRY_SECONDS", 0.1)
+    monkeypatch.setattr(state, "RETRY_SECONDS", 0.1)
     path = write_tiny_model(tmp_path / "p.gguf")
     async with fleet(p={"model": path, "pinned": True}) as server:
         path.unlink()

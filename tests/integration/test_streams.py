@@ -55,7 +55,7 @@ async def test_requests_leave_no_cycles_for_the_collector_to_stall_on(tiny):
             for _ in range(20):
                 async with server.client.stream_chat(MESSAGES, max_tokens=3) as stream:
                     await stream.reply()
-            await eventually(lambda: not server._service.http._state.connections)
+            await eventually(lambda: not server._service.http._state.tasks)
             left = [
                 one for one in gc.get_objects() if type(one) in (Request, ProxiedRequest, Ticket)
             ]

@@ -184,3 +184,16 @@ def test_replicas_keep_their_own_caches_over_an_unload(serve):
         ask(running, letter)
     running.http.post("/llamasup/unload").raise_for_status()
     assert [ask(running, letter)[0] for letter in "ba"] == [True, True]
+
+
+def test_a_folder_without_an_owner_is_read(launch, tiny, store):
+    """Earlier releases named a folder `v1-KEY`, for all servers."""
+    first = launch(tiny, *KEEP)
+    _, text = ask(first)
+    stop(first)
+    (folder,) = store.iterdir()
+    folder.rename(store / folder.name.rpartition("-")[0])
+    for _ in range(2):
+        later = launch(tiny, *KEEP)
+        assert ask(later) == (True, text)
+        stop(later)

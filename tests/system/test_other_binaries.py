@@ -15,7 +15,7 @@ from llamasup.options.model import Options
 from llamasup.options.roles import refusal as refused_for
 from llamasup.options.settings import Settings
 from llamasup.options.words import parse_words
-from llamasup.spec.worker import make_spec
+from llamasup.spec.worker import complete, make_draft, make_spec
 from running import chat, llamasup
 from tiny_model import TOOL_CALL, TOOL_CALL_ID, write_tiny_adapter, write_tiny_model
 
@@ -39,7 +39,9 @@ def parser_says(binary, *words):
 
 def planned(binary, *words):
     line = parse_words([str(word) for word in words], binary.flags)
-    return make_spec(line.options, binary, line.settings, print, line.faults).argv[3:]
+    return complete(make_draft(line.options, binary, line.settings, line.faults), print, None).argv[
+        3:
+    ]
 
 
 @pytest.fixture

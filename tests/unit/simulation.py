@@ -2,7 +2,6 @@
 
 import asyncio
 import selectors
-from pathlib import Path
 from types import SimpleNamespace
 
 from llamasup.errors import ServerError
@@ -45,15 +44,15 @@ def simulate(coroutine):
 def model(name, size=1, *, version=0, load="works", **policy):
     """`load` is "works", "fails", "sticks", or "crowds", which fails beside another worker."""
     worker = SimpleNamespace(
+        argv=(name, size, version, load),
         options=Options(),
         settings=Settings(),
-        environment={},
-        files=(),
-        argv=(name, size, version, load),
-        weights={},
-        model=Path(name),
         binary=SimpleNamespace(flags=()),
         placement=SimpleNamespace(gpus=()),
+        environment={},
+        weights={},
+        files=(),
+        adapters=(),
     )
     count = policy.get("replicas", 1)
     return ModelSpec(name, Policy(**policy), (worker,) * count, (Memory(host=size),) * count)
@@ -72,17 +71,17 @@ class FakeRunner:
         self.weights, self.listing, self.active_at = {}, {}, worker.since
         self.ended, self.requests, self.is_ready = asyncio.Event(), [], False
         self.worker, self._world, self._diagnosis = worker, world, None
+        self._is_crowded = any(one.name == self.name for one in world.processes)
+        world.add(self)
 
     @property
     def has_ended(self):
         return self.ended.is_set()
 
     async def start(self):
-        is_crowded = any(one.name == self.name for one in self._world.processes)
-        self._world.add(self)
         if self._load == "fails":
             self.die(Diagnosis("damaged", "", is_lasting=True))
-        elif self._load == "crowds" and is_crowded:
+        elif self._load == "crowds" and self._is_crowded:
             self.die(Diagnosis("no memory", "", kind=Cause.OUT_OF_MEMORY))
         if await self.ends_within(90 if self._load == "sticks" else 2):
             raise await self.diagnose()

@@ -1,7 +1,9 @@
-"""What a new spec would change in a running fleet."""
+"""What a new spec would change in a running fleet, and switching the fleet over to it."""
 
+import math
 from dataclasses import dataclass, field
 
+from llamasup.errors import ServerError
 from llamasup.spec.fleet import FleetSpec
 from llamasup.supervisor.state import FleetState, Model, Reload
 
@@ -56,3 +58,29 @@ def compare(
             reload.unproven.append(model)
     changes.removed = list(models)
     return changes, reload
+
+
+def commit(state: FleetState, reload: Reload, now: float) -> None:
+    """Switch the keys, the names and the deployments at once. Nothing in this can fail."""
+    state.spec, state.reload = reload.spec, None
+    for model in state.models:
+        model.is_removed = model not in reload.specs
+        model.spec = spec = reload.specs.get(model, model.spec)
+        model.kept_since = now if spec.policy.pinned and not model.is_removed else None
+        if model in reload.changed or model in reload.staged:
+            if model.deployment:
+                model.deployment.is_superseded = True
+            model.deployment = reload.staged.get(model)
+        # Scales that were set for other adapters must not come back with a later reload.
+        if spec.replicas[0].adapters not in model.adapter_scales:
+            model.adapter_scales.clear()
+        # Whatever had failed gets another try.
+        model.failure, model.retry_at = None, -math.inf
+        for replica in model.deployment.replicas if model.deployment else ():
+            if replica.is_down:
+                replica.is_down = False
+                replica.restarts.clear()
+        if spec.fault and model.deployment:
+            model.last_error = str(spec.fault)
+        elif spec.fault:
+            model.fail(ServerError(spec.fault), now)
