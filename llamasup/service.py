@@ -19,7 +19,7 @@ from llamasup.spec.fleet import FleetSpec
 from llamasup.spec.planner import Planner
 from llamasup.supervisor.fleet import Fleet
 from llamasup.supervisor.log_buffer import LogBuffer
-from llamasup.supervisor.reload import Changes
+from llamasup.supervisor.reload import Changes, ReloadError
 from llamasup.system.tasks import in_thread, to_the_end
 
 # These are in use from the start: as sockets, as a TLS context, or as the log.
@@ -57,7 +57,7 @@ class Service:
             try:
                 spec = await self._plan(planner or self._planner, restart_all)
                 retried = [one for one in fleet.models.values() if one.lacks_workers]
-                changes = await fleet.reload(spec, restart_all=restart_all)
+                changes = await self._apply(spec, restart_all)
             except LlamasupError as error:
                 self.emit(Notice(f"The reload failed. {error}", Level.WARNING))
                 raise
@@ -82,12 +82,30 @@ class Service:
         running = self.fleet.spec
         spec = await in_thread(lambda emit: planner(emit, running), self.emit)
         _refuse_changes_that_need_a_restart(running, spec)
+        self._require_more_than_faults(spec, restart_all)
+        return spec
+
+    async def _apply(self, spec: FleetSpec, restart_all: bool) -> Changes:
+        """If a model fails only because its files have changed, apply the rest without it."""
+        while True:
+            try:
+                return await self.fleet.reload(spec, restart_all=restart_all)
+            except ReloadError as error:
+                old = error.model.spec
+                new = next(one for one in spec.models if one.name == old.name)
+                if error.model.is_removed or new.source != old.source:
+                    raise
+                kept = dataclasses.replace(old, fault=error.cause)
+                models = tuple(kept if one is new else one for one in spec.models)
+                spec = dataclasses.replace(spec, models=models)
+                self._require_more_than_faults(spec, restart_all)
+
+    def _require_more_than_faults(self, spec: FleetSpec, restart_all: bool) -> None:
+        """An untouched model's fault blocks no other change. If there is none, it is raised."""
         changes = dataclasses.replace(self.fleet.changes(spec), failed=[])
-        # A model's fault must not hold up other changes. With none, it is all there is to say.
         fault = next((model.fault for model in spec.models if model.fault), None)
         if fault and (restart_all or changes == Changes()):
             raise fault
-        return spec
 
 
 @contextlib.asynccontextmanager

@@ -15,13 +15,14 @@ from collections.abc import Iterator
 import uvloop
 
 from llamasup.cli.console import Console
-from llamasup.errors import InputError, LlamasupError
+from llamasup.errors import InputError, LlamasupError, ServerError
 from llamasup.events import Event, Level, Listener, Notice, WorkerLine
 from llamasup.integrations.systemd.notify import Notifier, inherited_sockets, refuse_waiting_clients
 from llamasup.service import Service, serving
 from llamasup.spec.fleet import FleetSpec
 from llamasup.spec.kinds import Kind
 from llamasup.spec.planner import Planner
+from llamasup.system import descriptors
 from llamasup.system.tasks import Background, first_of
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -72,6 +73,8 @@ def _allow_open_files() -> None:
     if 0 <= soft < OPEN_FILES:
         allowed = OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, OPEN_FILES)
         resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+    if descriptors.limit() < descriptors.LOWEST_LIMIT:
+        raise ServerError(f"Only {hard} files may be open. Raise that to 1024 (ulimit -n 1024).")
 
 
 async def _serve(

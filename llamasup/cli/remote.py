@@ -110,6 +110,8 @@ def reload(
     with connected(url, api_key) as session:
         changes = session.ask(lambda client: client.reload(dry_run=dry_run))
     lines = [f"{what.capitalize()}: {', '.join(names)}" for what, names in changes if names]
+    if changes.failed and not dry_run:
+        lines.append("Each failed model was left as it was. `llamasup status` says why.")
     if lines and dry_run:
         lines.append("That is what a reload would do; nothing was changed.")
     typer.echo(changes.model_dump_json() if as_json else "\n".join(lines) or "Nothing has changed.")

@@ -21,7 +21,7 @@ from llamasup.supervisor.reload import Changes
 from llamasup.supervisor.state import Model
 
 Result = TypeVar("Result")
-Reload = Callable[[bool], Awaitable[Changes]]  # takes whether it is a dry run
+ReloadCommand = Callable[[bool], Awaitable[Changes]]  # takes whether it is a dry run
 
 _PAGE_HEADERS = [
     (b"content-security-policy", b"default-src 'self'; img-src data:; frame-ancestors 'none'"),
@@ -36,7 +36,7 @@ class Admin:
         fleet: Fleet,
         traffic: Traffic,
         log: LogBuffer,
-        reload: Reload,
+        reload: ReloadCommand,
         named: Callable[[str | None], Model],
     ) -> None:
         self._fleet = fleet

@@ -21,6 +21,7 @@ MAX_HEAD_BYTES = 64 << 10
 HEAD_SECONDS = 60
 UNREAD_SECONDS = 300
 
+_MALFORMED = "The request is not valid HTTP/1.1. Check the client and the URL's scheme."
 _UPGRADE = re.compile(rb"(?i)\nupgrade:[ \t]*([^\r\n]*?)[ \t]*\r?(?=\n)")
 
 
@@ -32,7 +33,7 @@ class ClientConnection(asyncio.Protocol):
         self._inner = inner
         self._on_close = on_close
         self._parser: httptools.HttpRequestParser | None = self._new_parser()
-        self._held = b""  # It ends in the middle of a head.
+        self._held = b""  # bytes that are held back until their head is complete
         self._is_in_a_head = True
         self._url = b""
         self._timers: dict[str, asyncio.TimerHandle] = {}
@@ -50,29 +51,28 @@ class ClientConnection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         assert self._parser is not None
+        if not (self._is_in_a_head or self._is_in_a_body or data.strip(b"\r\n")):
+            return  # Blank lines between requests must not stop uvicorn's idle timer.
         self.heard_at = time.monotonic()
-        held, unanswered = self._held + data, self.unanswered
+        held, self._held, unanswered = self._held + data, b"", self.unanswered
         is_long = len(held) > MAX_HEAD_BYTES and not self._is_in_a_body
         try:
             self._parser.feed_data(data)
-        except httptools.HttpParserUpgrade:
-            if (offer := _UPGRADE.search(held)) and offer[1].lower() != b"websocket":
-                # Clients such as `curl --http2` make this offer on an ordinary POST.
-                self._parser, self._held, self.unanswered = self._new_parser(), b"", unanswered
-                self.data_received(held[: offer.start()] + held[offer.end() :])
-                return
-            if offer:
-                self._let_go()  # uvicorn hands the transport to its WebSocket protocol.
+        except httptools.HttpParserUpgrade as stop:
+            self._upgrade(held, len(held) - len(data) + stop.args[0])
+            return
         except httptools.HttpParserError:
-            self._refuse(400, "The request is not valid HTTP/1.1. Check the client and the URL.")
+            self._refuse(400, _MALFORMED)
             return
         if is_long and b"\r\n\r\n" not in held[:MAX_HEAD_BYTES]:
             self._refuse(431, f"The headers are over {MAX_HEAD_BYTES >> 10} KiB. Send fewer.")
-        elif self._is_in_a_head:
-            self._held = held
+            return
+        if self._is_in_a_head:
             self._expect_a_head()
+        # The end of an earlier request must not wait for the rest of the next one's head.
+        if self._is_in_a_head and self.unanswered == unanswered:
+            self._held = held
         else:
-            self._held = b""
             self._inner.data_received(held)
 
     def pause_writing(self) -> None:
@@ -97,6 +97,22 @@ class ClientConnection(asyncio.Protocol):
     def on_message_complete(self) -> None:
         self._is_in_a_body = False
         self.unanswered += 1
+
+    def _upgrade(self, data: bytes, end: int) -> None:
+        """Pass on a head that ends at `end`, but without any offer other than a WebSocket."""
+        assert self._parser is not None
+        start = data.rfind(b"%b %b " % (self._parser.get_method(), self._url), 0, end)
+        offer = _UPGRADE.search(data, max(start, 0), end)
+        if start < 0 or offer is None:
+            self._refuse(400, _MALFORMED)
+        elif offer[1].lower() == b"websocket":
+            self._let_go()  # uvicorn hands the transport to its WebSocket protocol.
+            self._inner.data_received(data)
+        else:  # Clients such as `curl --http2` make an offer on an ordinary POST.
+            self._parser, self.unanswered = self._new_parser(), self.unanswered - 1
+            if start:
+                self._inner.data_received(data[:start])
+            self.data_received(data[start : offer.start()] + data[offer.end() :])
 
     def _new_parser(self) -> httptools.HttpRequestParser:
         self._is_in_a_body = False

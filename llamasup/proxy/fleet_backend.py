@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 
 from llamasup.binary.capabilities import Capability
 from llamasup.events import Listener, State
-from llamasup.proxy.admin import Admin, Reload
+from llamasup.proxy.admin import Admin, ReloadCommand
 from llamasup.proxy.backend import Handler
 from llamasup.proxy.dialects.base import Json, Role
 from llamasup.proxy.request import Request
@@ -33,7 +33,7 @@ class FleetBackend:
     """A `Backend`."""
 
     def __init__(
-        self, fleet: Fleet, traffic: Traffic, log: LogBuffer, reload: Reload, emit: Listener
+        self, fleet: Fleet, traffic: Traffic, log: LogBuffer, reload: ReloadCommand, emit: Listener
     ) -> None:
         self.emit = emit
         self._fleet = fleet
@@ -93,7 +93,7 @@ class FleetBackend:
         return self._models[found.name]
 
     def _check_share(self, model: Model) -> None:
-        """Refuse a model more of the connections or of the body memory than is still free."""
+        """Refuse a request if its model holds as many connections or bytes as remain free."""
         count, models = len(model.queue.tickets), self._fleet.state.models
         is_full = count >= MAX_REQUESTS
         if count and len(models) > 1:
@@ -130,12 +130,13 @@ class FleetBackend:
     async def _feed(self, request: Request, writer: ResponseWriter) -> None:
         """Pass on a worker's status events. They never end, so this holds no lease."""
         async with self._leased(request) as (_, ticket):
-            assert ticket.worker is not None and ticket.worker.runner.process is not None
+            assert ticket.worker is not None
             pool = ticket.worker.runner.process.pool
 
         async def follow() -> None:
             head = request_head(request.method, request.target, 0)
-            with contextlib.closing(await pool.open([head])) as connection:
+            connection = await pool.open([head], below=descriptors.limit_for_requests())
+            with contextlib.closing(connection):
                 await connection.head()
                 sink = Passthrough(writer, request.dialect)
                 sink.start(connection.status, connection.headers)

@@ -27,7 +27,6 @@ FIRST_REQUEST_SECONDS = 0.25  # for a connection that was accepted at the last m
 IDLE_SECONDS = 65  # longer than clients keep a connection, so that it is they who close it
 ACCEPTED_AT_ONCE = 8  # in one turn of the event loop, so that a burst holds up no stream or probe
 # These apply while descriptors are short.
-MAX_OVERFLOW = 16  # Further clients wait in the kernel's backlog.
 OVERFLOW_SECONDS = 3  # for an overflow connection to get its answer
 SILENT_SECONDS = 2  # A connection with no request is closed after this, to make room.
 
@@ -100,8 +99,8 @@ class HttpServer:
 
     def _accept(self, listener: socket.socket) -> None:
         for _ in range(ACCEPTED_AT_ONCE):
-            if len(self._overflow) >= MAX_OVERFLOW:
-                return self._pause(listener)
+            if len(self._overflow) > descriptors.reserved() // 4:
+                return self._pause(listener)  # Further clients wait in the kernel's backlog.
             try:
                 sock, _ = listener.accept()
             except BlockingIOError:
@@ -121,7 +120,8 @@ class HttpServer:
             self._clients.pop(sock, None)
             self._overflow.discard(sock)
 
-        state: dict[str, Any] = {"socket": sock}  # uvicorn copies this into each request's scope.
+        # uvicorn copies this into each request's scope.
+        state: dict[str, Any] = {"socket": sock, OVERFLOW: sock in self._overflow}
         protocol: Any = self._config.http_protocol_class
         inner = protocol(config=self._config, server_state=self._state, app_state=state)
         inner.access_log = False  # A host that runs on uvicorn would get our requests in its own.
@@ -138,9 +138,8 @@ class HttpServer:
             del self._handshakes[sock]
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        sock = scope["state"]["socket"]
-        client = self._clients.get(sock)
-        scope[OVERFLOW] = is_overflow = sock in self._overflow
+        client = self._clients.get(scope["state"]["socket"])
+        scope[OVERFLOW] = is_overflow = scope["state"][OVERFLOW]
         if client:
             client.task = asyncio.current_task()
         try:

@@ -105,7 +105,7 @@ async def _scrape(worker: Worker) -> str:
     spec, deployment = worker.replica.spec, worker.replica.deployment
     may_sleep = (spec.options.sleep_idle_seconds or 0) > 0 and not worker.leases
     may_wake = may_sleep and Capability.METRICS_WHILE_ASLEEP not in spec.binary.capabilities
-    if worker.runner.process and worker.is_serving and not may_wake:
+    if worker.is_serving and not may_wake:
         # Autoscalers go by the length of its queue. That is with us, so each worker gets a share.
         serving = [one for one in deployment.workers if one.is_serving]
         waiting = deployment.model.queue.waiting[serving.index(worker) :: len(serving)]

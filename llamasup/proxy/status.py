@@ -56,7 +56,6 @@ def log_entry(entry: Entry) -> Json:
 
 
 def _worker(worker: Worker) -> Json:
-    assert worker.runner.process is not None
     return {
         "pid": worker.runner.pid,
         "serving": worker.is_serving,

@@ -11,7 +11,6 @@ from llamasup.supervisor.affinity import NO_HINT
 from llamasup.supervisor.connection import LOCALHOST, Connection, Cut, NotSent, request_head
 from llamasup.supervisor.fleet import Fleet
 from llamasup.supervisor.health import COMPUTE_ERROR
-from llamasup.supervisor.pool import ConnectionPool
 from llamasup.supervisor.queue import Ticket
 from llamasup.supervisor.state import Model, Worker
 from llamasup.system import descriptors
@@ -33,7 +32,8 @@ class FleetUpstream:
         fields = request.fields
         self._ticket = Ticket(
             slots=fields.choices * fields.prompts if request.kind else 0,
-            # A client may look the first up at the worker, and the second waits for its own slot.
+            # A client may look a resumable stream up at the worker, and a request that names its
+            # slot would keep those behind it from the others. So these two skip our queue.
             waits_for_slot=not request.is_resumable and fields.id_slot in (None, -1),
             is_read_only=request.method != "POST",
             counts_as_use=request.route.role is not Role.SLOTS,
@@ -66,7 +66,7 @@ class FleetUpstream:
         self._fleet.set_stalled(self._model, self._ticket, False)
         data = await connection.read()
         is_last = connection.is_complete
-        if request.kind:
+        if not self._ticket.is_read_only:
             runner.check_weights()
             if b"Compute error" in data and COMPUTE_ERROR.search(data):
                 await runner.check_computation()
@@ -84,7 +84,6 @@ class FleetUpstream:
     async def explain_cut(self) -> str:
         if self._ticket.error:
             raise self._ticket.error
-        assert self._worker.runner.process is not None
         if how := await self._worker.runner.process.death():
             return f"llama-server died before it finished the answer ({how})"
         if self._worker.runner.has_ended:
@@ -92,36 +91,34 @@ class FleetUpstream:
         raise HTTPError(502, "llama-server closed the connection before it finished the answer.")
 
     def blame(self) -> None:
-        self._fleet.blame(self._worker, hash(self._request.body))
+        if self._ticket.is_quarantined:
+            self._fleet.blame(self._worker, hash(self._request.body))
 
     def close(self, *, answered: bool) -> None:
         request, connection = self._request, self._connection
         if connection and answered and request.kind and connection.status == 200:
             self._fleet.note_success(self._worker)
-        # The server reads no other request's body, and would take it for the next request.
+        # llama-server reads a body only on a POST, and would take another for the next request.
         is_read = request.method == "POST" or (request.method == "GET" and not request.body)
         if connection and is_read:
             self._connection = None
-            self._pool.release(connection)
+            self._worker.runner.process.pool.release(connection)
         self._disconnect()
         self._ticket.on_revoked = None  # A cycle would be left for the garbage collector.
         self._fleet.release(self._model, self._ticket)
 
-    @property
-    def _pool(self) -> ConnectionPool:
-        assert self._worker.runner.process is not None
-        return self._worker.runner.process.pool
-
     async def _open(self, body: Sequence[bytes]) -> Connection:
         request, size = self._request, sum(map(len, body))
-        self._worker.runner.check_weights()
+        self._worker.runner.check_weights(own_leases=1)
         if self._worker.runner.is_stale:
             raise NotSent("the worker is being replaced")
         headers = [LOCALHOST, *request.forwarded_headers]
         pieces = [request_head(request.method, request.target, size, headers), *body]
         try:
             pieces = pieces if size > JOINED_BYTES else [b"".join(pieces)]
-            return await self._pool.open(pieces, below=descriptors.limit_for_requests())
+            return await self._worker.runner.process.pool.open(
+                pieces, below=descriptors.limit_for_requests()
+            )
         except NotSent:
             raise
         except OSError:

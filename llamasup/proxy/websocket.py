@@ -21,7 +21,7 @@ CLOSE_SECONDS = 1
 async def relay_websocket(
     request: Request, writer: ResponseWriter, ticket: Ticket, on_message: Callable[[], None]
 ) -> None:
-    assert ticket.worker is not None and ticket.worker.runner.process is not None
+    assert ticket.worker is not None
     process = ticket.worker.runner.process
     headers = [(name.decode(), one.decode("latin-1")) for name, one in request.forwarded_headers]
     try:

@@ -102,6 +102,12 @@ class Prove(NamedTuple):
     model: Model
 
 
+class Serve(NamedTuple):
+    """Let a staged deployment answer its model's requests, although its reload goes on."""
+
+    deployment: Deployment
+
+
 class Commit(NamedTuple):
     """Put the reload into effect."""
 
@@ -119,5 +125,5 @@ Action = (
     Load | Close | Reopen | Unload | Fail | Forget
     | Start | Move | Kill | SetScales
     | Reject | Refuse | Revoke
-    | Swap | Prove | Commit | Abort
+    | Swap | Prove | Serve | Commit | Abort
 )  # fmt: skip

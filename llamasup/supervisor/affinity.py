@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from llamasup.supervisor.state import Deployment, Worker
+    from llamasup.supervisor.state import Deployment, Replica, Worker
 
 MAX_MARKS = 16384
 
@@ -43,7 +43,7 @@ class Affinity:
         holder = replicas[index] if index is not None and index < len(replicas) else None
         if holder and holder.worker and holder.worker in choices:
             chosen = holder.worker
-        elif holder and not holder.is_down and (hint.binding or not may_move):
+        elif holder and _is_worth_waiting_for(holder) and (hint.binding or not may_move):
             return None
         else:
             chosen = min(choices, key=self._load)
@@ -58,3 +58,7 @@ class Affinity:
     def _load(self, worker: "Worker") -> tuple[float, int]:
         share = len(worker.leases) / worker.runner.slots
         return share, self._last_turn.get(worker.replica.index, -1)
+
+
+def _is_worth_waiting_for(replica: "Replica") -> bool:
+    return not (replica.is_down or (replica.worker and replica.worker.runner.obstacle))

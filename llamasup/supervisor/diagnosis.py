@@ -81,7 +81,7 @@ _STOPPED = Diagnosis("something stopped it", "Stop llamasup, not its worker.", k
 _ENDINGS = {
     -signal.SIGKILL: Diagnosis(
         "something killed it",
-        "See what sent the signal. On macOS, a lack of memory may have.",
+        "See what sent the signal. macOS sends it when memory runs out.",
         kind=Cause.KILLED,
     ),
     -signal.SIGBUS: Diagnosis(

@@ -46,7 +46,7 @@ def share_memory(state: FleetState, now: float) -> Iterator[Action]:
             actions = _load_beside(claim, victims, demand, state)
         elif refusal := _refusal(demand, state):
             # A reload on trial may hold the room only for now.
-            may_pass = state.reload and not demand.for_reload and now < demand.due + DRAIN_SECONDS
+            may_pass = state.reload and not demand.for_reload
             actions = [] if may_pass else [_give_up(demand, refusal)]
         else:
             claim, victims = demand, _victims(demand, state)
@@ -149,11 +149,14 @@ def _make_room(
     if not (victims or _awaits_its_predecessor(demand, state)):
         held = _held(state, state.deployments, demand) + demand.needs
         is_short = state.budget.shortages(held) & demand.needs.keys()
-        # One that fits nowhere is loaded once all that can go is gone.
+        # A model that is too large for the machine loads once every evictable one has exited.
         if not (is_short and any(map(state.is_retired, state.deployments))):
             return [_load(demand, held, state)]
-    if now < demand.due + DRAIN_SECONDS:
-        return []
+    blockers = busy or filter(state.is_retired, state.deployments)
+    if now < demand.due + DRAIN_SECONDS or not any(
+        one.is_busy and one.has_loaded for one in blockers
+    ):
+        return []  # A load or an exit has a bound of its own.
     names = ", ".join(one.model.name for one in busy) or "retired workers"
     return [_give_up(demand, f"Requests to {names} held its memory for over {DRAIN_SECONDS} s.")]
 
@@ -198,7 +201,7 @@ def _awaits_its_predecessor(demand: Demand, state: FleetState) -> bool:
 def _is_obsolete(deployment: Deployment, state: FleetState) -> bool:
     """Whether the reload on trial would end this deployment anyway."""
     reload, model = state.reload, deployment.model
-    if reload is None or deployment is not model.deployment:
+    if reload is None or deployment is not model.deployment or state.is_staged(deployment):
         return False
     return model not in reload.specs or model in reload.changed
 
@@ -221,7 +224,7 @@ def _holds(deployment: Deployment, state: FleetState, demand: Demand | None) -> 
     if not is_the_demands and deployment is state.deployments_of(model)[-1]:
         return holds + Memory({MODELS: 1})  # A model counts once, with its newest deployment.
     if _is_obsolete(deployment, state) and HOST not in state.target.limits:
-        # Without a limit, its caches count for what they hold, which `_must_swap` looks at.
+        # With no limit, what counts is the memory that is really free, which `_must_swap` checks.
         del holds[HOST]
     return holds
 

@@ -1,6 +1,6 @@
 """All the models of one server, as the rest of llamasup uses them.
 
-Each method here only states what is wanted, and waits for the loop to bring it about.
+Its methods record what is wanted or what has happened, and leave every decision to the loop.
 """
 
 import asyncio
@@ -17,6 +17,7 @@ from llamasup.supervisor import eviction
 from llamasup.supervisor.loop import Loop, MakeRunner
 from llamasup.supervisor.prompt_store import CacheOwner
 from llamasup.supervisor.queue import SHUTTING_DOWN, Ticket, Unavailable
+from llamasup.supervisor.reconcile import STALLED_LOAD_SECONDS
 from llamasup.supervisor.reload import Changes, compare
 from llamasup.supervisor.state import FleetState, Model, Worker
 from llamasup.supervisor.worker import WorkerRunner
@@ -142,7 +143,10 @@ class Fleet:
         self._loop.wake()
         try:
             async with asyncio.timeout(eviction.DRAIN_SECONDS):
-                await self.until(lambda: not self.state.deployments_of(model))
+                # Workers that a reload has replaced may go on for long, and are not waited for.
+                await self.until(
+                    lambda: all(one.is_superseded for one in self.state.deployments_of(model))
+                )
         except BaseException as error:
             model.kept_since = kept_since
             if isinstance(error, TimeoutError):
@@ -161,12 +165,12 @@ class Fleet:
     @contextlib.asynccontextmanager
     async def turn_to_reload(self) -> AsyncIterator[None]:
         """Wait for earlier reloads. One that is stuck in a load is given up for this one."""
-        self.state.reloads += 1
+        self.state.reload_commands += 1
         try:
             async with self._reloading:
                 yield
         finally:
-            self.state.reloads -= 1
+            self.state.reload_commands -= 1
 
     async def reload(self, spec: FleetSpec, *, restart_all: bool = False) -> Changes:
         """Put all of a spec into effect, or raise and change nothing. It must have the turn."""
@@ -186,7 +190,7 @@ class Fleet:
         return changes
 
     async def until_started(self, models: list[Model]) -> None:
-        """Wait until the workers that are due for these models are serving, or have failed."""
+        """Wait a short time for these models' workers to serve, or to fail."""
 
         def is_starting(model: Model) -> bool:
             if not (load := model.deployment):
@@ -194,7 +198,9 @@ class Fleet:
             workers = (replica.worker for replica in load.replicas if not replica.is_down)
             return not all(one and (one.is_serving or one.runner.obstacle) for one in workers)
 
-        await self.until(lambda: self.state.is_stopped or not any(map(is_starting, models)))
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(STALLED_LOAD_SECONDS):
+                await self.until(lambda: self.state.is_stopped or not any(map(is_starting, models)))
 
     async def save_prompts(self) -> None:
         loads = (model.deployment for model in self.state.models if model.deployment)

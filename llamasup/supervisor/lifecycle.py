@@ -44,12 +44,13 @@ class Lifecycle:
                 is_outdated = worker.replica.deployment.is_superseded or worker.is_stale
                 if not (self._fleet.is_stopped or is_outdated):
                     await runner.save_prompts()
+        except Exception as fault:
+            error = unexpected(fault)
         finally:
             await runner.stop(gently=self._fleet.is_stopped)
         if error:
             self._on_failure(error)
         worker.move(EXITED, self._now())
-        worker.replica.worker = None
         self._wake()
 
     async def _live(self) -> None:
@@ -62,7 +63,7 @@ class Lifecycle:
         runner, replica = self._worker.runner, self._worker.replica
         deployment, model = replica.deployment, replica.deployment.model
         self._ready_at = now = self._now()
-        seconds = now - self._worker.since
+        seconds = now - (runner.spawned_at or now)
         self._worker.move(READY, now)
         replica.needs = runner.needs or replica.needs
         deployment.weights, deployment.listing = runner.weights, runner.listing
@@ -96,6 +97,7 @@ class Lifecycle:
             replica.is_down, replica.error = True, ServerError(f"Giving up, as {why}. {error}")
             if deployment.has_loaded and not all(one.is_down for one in deployment.replicas):
                 text = f"Replica {replica.index} is down until the next reload. {replica.error}"
+                deployment.model.last_error = text
                 self._emit(Notice(text, Level.ERROR))
         else:
             replica.start_at = self._now() + delay

@@ -14,7 +14,7 @@ from llamasup.supervisor.diagnosis import unexpected
 from llamasup.supervisor.lifecycle import Lifecycle
 from llamasup.supervisor.queue import SHUTTING_DOWN, Unavailable
 from llamasup.supervisor.reconcile import reconcile, settled_until
-from llamasup.supervisor.reload import commit
+from llamasup.supervisor.reload import ReloadError, commit
 from llamasup.supervisor.reporter import Reporter
 from llamasup.supervisor.state import STOPPING, Deployment, FleetState, Model, Replica, Worker
 from llamasup.supervisor.worker import WorkerRunner
@@ -60,8 +60,9 @@ class Loop:
     def abort_reload(self, error: ServerError) -> None:
         """Forget the reload on trial. Its staged deployments are thereby retired."""
         if reload := self._state.reload:
-            for staged in reload.staged.values():
+            for staged in list(reload.staged.values()):
                 staged.is_superseded = True
+                self._state.retire(staged, self.now())
             reload.error, self._state.reload = error, None
             self.wake()
 
@@ -119,9 +120,9 @@ class Loop:
                 if deployment.closed_at is None:
                     self._announce_a_swap(deployment)
                 emit(deployment.model, Notice(f"Unloading, {reason}"))
-                state.retire(deployment)
+                state.retire(deployment, now)
             case do.Fail(deployment, error):
-                state.retire(deployment)
+                state.retire(deployment, now)
                 deployment.is_superseded = True
                 deployment.model.fail(error, now)
                 if deployment.spec.policy.essential:
@@ -156,20 +157,27 @@ class Loop:
                 if ticket.on_revoked:
                     ticket.on_revoked()
             case do.Swap(reload, model):
-                state.retire(reload.staged[model])
+                state.retire(reload.staged[model], now)
                 reload.must_swap.add(model)
                 reload.since = now
             case do.Prove(reload, model):
                 reload.unproven.remove(model)
                 reload.since = now
+            case do.Serve(deployment):
+                deployment.model.deployment = deployment
             case do.Commit(reload):
                 commit(state, reload, now)
                 for model, spec in reload.specs.items():
                     if spec.fault:
-                        emit(model, Notice(f"It fails its checks now. {spec.fault}", Level.WARNING))
+                        emit(
+                            model,
+                            Notice(
+                                f"The reload left this model as it was. {spec.fault}", Level.WARNING
+                            ),
+                        )
             case do.Abort(model, error):
                 text = f"The model {model.name} was not loaded, so nothing was changed. {error}"
-                self.abort_reload(ServerError(text))
+                self.abort_reload(ReloadError(text, model, error))
             case _:
                 assert_never(action)
 

@@ -143,6 +143,6 @@ class PromptCache:
     def _survivable(self, done: str) -> Iterator[None]:
         try:
             yield
-        except OSError as error:
+        except Exception as error:  # Even a malformed answer must cost only the cache.
             text = f"A prompt cache was not {done}: {str(error) or repr(error)}"
             self._listener(Notice(text, Level.WARNING))

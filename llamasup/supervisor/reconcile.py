@@ -15,17 +15,19 @@ from llamasup.supervisor.diagnosis import WorkerError
 from llamasup.supervisor.eviction import exceeded_limits, idle_deadline, share_memory
 from llamasup.supervisor.state import (
     DRAINING,
+    EXITED,
     READY,
     STARTING,
     STOPPING,
     Deployment,
     FleetState,
     Model,
+    Reload,
     Worker,
 )
 
 RETIRING_SECONDS = 3600  # for the requests of a worker that has a successor
-HOLD_SECONDS = 10  # how long requests wait for a worker that cannot be started yet
+HOLD_SECONDS = 10  # how long requests wait for an obstacle to go, or for others in a reload
 # How long a load without progress, or a client that reads nothing, may keep others waiting.
 STALLED_LOAD_SECONDS = 30
 STALLED_CLIENT_SECONDS = 10
@@ -56,7 +58,7 @@ def settled_until(state: FleetState, now: float) -> float:
 
 def _is_steady(deployment: Deployment) -> bool:
     return deployment is deployment.model.deployment and all(
-        one.worker.takes_requests if one.worker else one.is_down for one in deployment.replicas
+        one.is_down or (one.worker and one.worker.takes_requests) for one in deployment.replicas
     )
 
 
@@ -73,11 +75,22 @@ def _advance_reload(state: FleetState, now: float) -> Iterator[Action]:
             yield do.Abort(model, ServerError(f"It cannot be loaded, as {obstacle}."))
         elif staged.has_loaded and model in reload.unproven:
             yield do.Prove(reload, model)
+        elif _is_held_for_others(staged, reload, now):
+            yield do.Serve(staged)
         else:
             continue
         return
     if not reload.unproven:
         yield do.Commit(reload)
+
+
+def _is_held_for_others(staged: Deployment, reload: Reload, now: float) -> bool:
+    """Whether a swapped model's requests have waited long for the rest of its reload."""
+    model = staged.model
+    is_held = staged.has_loaded and model.queue.waiting and not model.deployment
+    return (
+        bool(is_held and reload.unproven) and now - model.queue.waiting[0].arrived >= HOLD_SECONDS
+    )
 
 
 def _handle_failures(state: FleetState, now: float) -> Iterator[Action]:
@@ -120,12 +133,16 @@ def _lasting_obstacle(deployment: Deployment, now: float) -> str | None:
 def _why_down(model: Model, now: float) -> str | None:
     if model.deployment:
         obstacle = None if model.is_serving else _lasting_obstacle(model.deployment, now)
-        return obstacle and f"The model is down, as {obstacle}. It returns once that is over."
+        return obstacle and f"The model is down, as {obstacle}. It is loaded when that is over."
     if now >= model.retry_at:
         return None
     summary = str(model.failure).partition("\n")[0]
     seconds = model.retry_at - now
-    retry = f" It can be tried again in {math.ceil(seconds)} s." if seconds < math.inf else ""
+    retry = (
+        f" It is tried again after {math.ceil(seconds)} s, or on `llamasup load`."
+        if seconds < math.inf
+        else ""
+    )
     return f"The model is down. {summary} The server's log has the diagnosis.{retry}"
 
 
@@ -137,7 +154,7 @@ def _run_workers(state: FleetState, now: float) -> Iterator[Action]:
         if is_retired and not deployment.workers:
             yield do.Forget(deployment)
         for replica in deployment.replicas:
-            if replica.worker:
+            if replica.worker and replica.worker.state is not EXITED:
                 yield from _run_worker(replica.worker, is_wanted, state, now)
             elif is_wanted and not replica.is_down and now >= replica.start_at:
                 yield do.Start(replica)
@@ -174,7 +191,7 @@ def _is_in_the_way(deployment: Deployment, state: FleetState) -> bool:
         model.unloaders or (model.queue.waiting and not model.deployment) for model in state.models
     )
     if state.is_staged(deployment):
-        return has_waiters or state.reloads > 1
+        return has_waiters or state.reload_commands > 1
     return has_waiters or state.reload is not None
 
 

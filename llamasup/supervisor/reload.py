@@ -8,6 +8,14 @@ from llamasup.spec.fleet import FleetSpec
 from llamasup.supervisor.state import FleetState, Model, Reload
 
 
+class ReloadError(ServerError):
+    """A reload was abandoned, as `model` could not be loaded because of `cause`."""
+
+    def __init__(self, message: str, model: Model, cause: ServerError) -> None:
+        super().__init__(message)
+        self.model, self.cause = model, cause
+
+
 @dataclass
 class Changes:
     """What a reload does: to models, by their names, and to the server's own settings."""
@@ -67,10 +75,11 @@ def commit(state: FleetState, reload: Reload, now: float) -> None:
         model.is_removed = model not in reload.specs
         model.spec = spec = reload.specs.get(model, model.spec)
         model.kept_since = now if spec.policy.pinned and not model.is_removed else None
-        if model in reload.changed or model in reload.staged:
+        staged = reload.staged.get(model)
+        if (staged or model in reload.changed) and model.deployment is not staged:
             if model.deployment:
                 model.deployment.is_superseded = True
-            model.deployment = reload.staged.get(model)
+            model.deployment = staged
         # Scales that were set for other adapters must not come back with a later reload.
         if spec.replicas[0].adapters not in model.adapter_scales:
             model.adapter_scales.clear()
@@ -84,3 +93,5 @@ def commit(state: FleetState, reload: Reload, now: float) -> None:
             model.last_error = str(spec.fault)
         elif spec.fault:
             model.fail(ServerError(spec.fault), now)
+            if not spec.policy.pinned:
+                model.retry_at = now  # Nothing was tried, so the next request may.

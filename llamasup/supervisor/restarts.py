@@ -20,7 +20,7 @@ class Restarts:
         self._blamed.clear()
 
     def blame(self, request: int) -> None:
-        """Excuse the last deaths as this request's fault, unless many different ones had them."""
+        """Excuse the last deaths, unless this is the fifth different request blamed in a row."""
         self._blamed.add(request)
         if len(self._blamed) < MAX_FAILURES:
             self.failures = 0

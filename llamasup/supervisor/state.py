@@ -1,4 +1,4 @@
-"""All that the fleet knows, as plain data. Only the fleet writes it, and the reconciler reads it.
+"""All that the fleet knows, as plain data. The reconciler only reads it.
 
 A `Model` is a name with a queue. A `Deployment` is one load of it, and holds its memory. Each
 `Replica` of a deployment has one `Worker` at a time, which is one process with one life.
@@ -96,7 +96,7 @@ class Replica:
     spec: WorkerSpec
     needs: Memory  # an estimate, until a worker has reported
     cache_ram: int
-    worker: Worker | None = None  # None once it has exited
+    worker: Worker | None = None  # the latest
     restarts: Restarts = field(default_factory=Restarts)
     start_at: float = -math.inf  # the end of the backoff
     error: ServerError | None = None  # why its last worker ended
@@ -116,7 +116,10 @@ class Deployment:
 
     @property
     def workers(self) -> list[Worker]:
-        return [replica.worker for replica in self.replicas if replica.worker]
+        """The workers that have not exited."""
+        return [
+            one.worker for one in self.replicas if one.worker and one.worker.state is not EXITED
+        ]
 
     @property
     def holds(self) -> Memory:
@@ -142,7 +145,7 @@ class Model:
     queue: RequestQueue = field(default_factory=RequestQueue)
     deployment: Deployment | None = None  # the one that gets its requests
     previous: Deployment | None = None  # the last one that had loaded, for what it reported
-    kept_since: float | None = None  # It is pinned, and nobody has unloaded it.
+    kept_since: float | None = None  # It is pinned, and no `unload` command has set it aside.
     unloaders: int = 0  # how many `unload` commands wait for it
     is_removed: bool = False  # No config names it, and it only answers the requests that it has.
     failure: ServerError | None = None
@@ -207,7 +210,7 @@ class Reload:
     changed: set[Model]  # those whose workers differ
     unproven: list[Model]  # They are loaded one after another.
     since: float  # when the first unproven model's turn began
-    staged: dict[Model, Deployment] = field(default_factory=dict)  # not yet serving
+    staged: dict[Model, Deployment] = field(default_factory=dict)  # loaded for this config
     must_swap: set[Model] = field(default_factory=set)  # They ran out of memory beside the old.
     error: ServerError | None = None  # why it was abandoned
 
@@ -218,7 +221,7 @@ class FleetState:
     models: list[Model] = field(default_factory=list)
     deployments: list[Deployment] = field(default_factory=list)  # all that hold memory
     reload: Reload | None = None
-    reloads: int = 0  # how many are under way or wait for their turn
+    reload_commands: int = 0  # how many are under way or wait for their turn
     capacity: dict[str, int] = field(default_factory=dict)  # what each memory had free at first
     is_stopped: bool = False
     free_memory: int = 0  # the host's, kept current during a reload
@@ -251,18 +254,20 @@ class FleetState:
     def shown_workers(self, model: Model) -> list[Worker]:
         """Return the processes that a report shows: those that serve, or else the model's last."""
         shown = model.deployment or next(reversed(self.deployments_of(model)), None)
-        return [one for one in shown.workers if one.runner.process] if shown else []
+        workers = (replica.worker for replica in shown.replicas) if shown else ()
+        return [one for one in workers if one and one.runner.spawned_at]
 
     def is_staged(self, deployment: Deployment) -> bool:
         return self.reload is not None and self.reload.staged.get(deployment.model) is deployment
 
-    def retire(self, deployment: Deployment) -> None:
+    def retire(self, deployment: Deployment, now: float) -> None:
         model = deployment.model
         if self.reload and self.is_staged(deployment):
             del self.reload.staged[model]
-        else:
+        if deployment is model.deployment:
             model.deployment = None
             model.previous = deployment if deployment.has_loaded else model.previous
+        model.kept_since = None if model.kept_since is None else now  # It waits from now on.
 
     def is_retired(self, deployment: Deployment) -> bool:
         """Whether it only waits for its workers to finish and exit."""

@@ -4,12 +4,15 @@ llama-server maps them. So writing to one changes its answers at once, while rep
 renaming changes nothing until it loads them again.
 """
 
+import contextlib
 import functools
 import time
 from collections.abc import Mapping
 from enum import Enum, auto
 from pathlib import Path
 
+from llamasup.errors import InputError
+from llamasup.models.gguf import read_header
 from llamasup.system.files import Stamp, is_open_for_writing, stamp
 
 QUIET_SECONDS = 2  # A file that has changed is loaded only after this long without a write.
@@ -20,7 +23,6 @@ Weights = Mapping[Path, Stamp | None]
 
 class Change(Enum):
     OVERWRITTEN = auto()
-    TOUCHED = auto()  # Its mode or its links changed, or it was written and its time set back.
     REPLACED = auto()
     REMOVED = auto()
 
@@ -37,8 +39,7 @@ def changes(loaded: Weights) -> dict[Path, Change]:
         if now is None or then is None or now.inode != then.inode:
             found[path] = Change.REPLACED if now else Change.REMOVED
         else:
-            is_written = (now.size, now.modified_ns) != (then.size, then.modified_ns)
-            found[path] = Change.OVERWRITTEN if is_written else Change.TOUCHED
+            found[path] = Change.OVERWRITTEN
     return found
 
 
@@ -46,12 +47,19 @@ def settled(checked: Weights) -> Weights:
     """Return the files' stamps as they are now, or raise `BeingWritten`. This blocks."""
     stamps = {path: stamp(path) for path in checked}
     for path, now in stamps.items():
-        age = time.time() - now.changed_ns / 1e9 if now else RECENT_SECONDS
-        if now != checked[path] and 0 <= age < QUIET_SECONDS:
+        age = time.time() - now.modified_ns / 1e9 if now else RECENT_SECONDS
+        if now and now != checked[path] and (0 <= age < QUIET_SECONDS or not _is_whole(path)):
             raise BeingWritten(path)
         if now != checked[path] or age < RECENT_SECONDS:
             _require_no_writer(path, now)
     return stamps
+
+
+def _is_whole(path: Path) -> bool:
+    """A writer that we cannot see may pause, as in a copy over a network."""
+    with contextlib.suppress(InputError):
+        return bool(read_header(path))
+    return False
 
 
 @functools.lru_cache(256)

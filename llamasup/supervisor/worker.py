@@ -34,14 +34,16 @@ _CHECK_THE_DISK = "Check the disk and the GPU driver."
 
 
 class WorkerRunner:
+    process: WorkerProcess  # once it has `spawned_at`
+
     def __init__(
         self, worker: "Worker", listener: Listener, wake: Callable[[], None], owner: CacheOwner
     ) -> None:
-        self.process: WorkerProcess | None = None
+        self.spawned_at: float | None = None
         self.obstacle: str | None = None  # why the process cannot be started yet
         self.active_at = worker.since  # when its load last showed progress
         self.weights: Weights = {}  # the files that it loaded
-        self.is_stale = False  # It must be replaced, but may finish its requests.
+        self.is_stale = False  # It has to be replaced before it gets another request.
         self.is_corrupt = False  # Nothing that it has computed may be passed on any more.
         # These are known once it has loaded.
         self.device, self.slots = "", 0
@@ -61,11 +63,11 @@ class WorkerRunner:
 
     @property
     def pid(self) -> int:
-        return self.process.pid if self.process else 0
+        return self.process.pid
 
     @property
     def has_ended(self) -> bool:
-        return self.process.has_ended if self.process else self._verdict is not None
+        return self.process.has_ended if self.spawned_at else self._verdict is not None
 
     async def start(self) -> None:
         """Return once the worker can serve, or raise with the cause."""
@@ -73,35 +75,34 @@ class WorkerRunner:
         for predecessor in self._predecessors():
             await predecessor.save_prompts()
         self.process = process = self._spawn()
+        self.spawned_at = self._now()
         await first_of(self._load(process), self._watch_the_load(process), process.wait())
         if process.has_ended:
             raise await process.diagnose(NOT_STARTED)
 
     async def watch(self) -> None:
         """Return once the worker has ended, by itself or because it was found faulty."""
-        assert self.process is not None
         process, worker = self.process, self._worker
         chores = [self._prompts.save_when_idle()] if self._prompts else []
         hangs = health.watch(process, self._has_heartbeat, worker.leases, self.check_weights)
         await first_of(process.wait(), hangs, *chores)
 
     async def diagnose(self) -> WorkerError:
-        assert self.process is not None
         return await self.process.diagnose("died")
 
     async def stop(self, *, gently: bool) -> None:
-        if self.process:
+        if self.spawned_at:
             await self.process.stop(gently=gently)
 
     def abort(self) -> None:
         """Kill the process, without counting that as its failure."""
-        if self.process:
+        if self.spawned_at:
             self.process.abort()
 
     def give_up(self, cause: str) -> None:
         """End a load that has stalled."""
         self._verdict = Diagnosis(self.obstacle or cause, _CHECK_THE_DISK, is_lasting=True)
-        if self.process:
+        if self.spawned_at:
             self.process.kill(self._verdict)
 
     async def save_prompts(self) -> None:
@@ -109,7 +110,6 @@ class WorkerRunner:
             await self._prompts.save()
 
     async def set_adapter_scales(self, scales: bytes) -> None:
-        assert self.process is not None
         while not self.process.has_ended:
             try:
                 await self.process.pool.request("/lora-adapters", None, scales)
@@ -121,31 +121,31 @@ class WorkerRunner:
                 await asyncio.sleep(POLL_SECONDS)
 
     async def check_computation(self) -> None:
-        """Kill the worker if it fails a small request of our own. A client's proves nothing."""
-        assert self.process is not None
+        """Kill the worker if it fails a request of our own. A client's may be at fault itself."""
         if await health.fails_to_compute(self.process):
             self.process.kill(FAILS_TO_COMPUTE)
 
-    def check_weights(self) -> None:
-        """Kill the worker if its files were written to, and report any other change once."""
-        assert self.process is not None
+    def check_weights(self, own_leases: int = 0) -> None:
+        """Kill the worker if its files were written to, and report any other change once.
+
+        `own_leases` are those of the caller that have not reached the worker yet.
+        """
         for path, change in weights.changes(self.weights).items():
-            may_sleep = (self._spec.options.sleep_idle_seconds or 0) > 0  # and wake to a new file
             if change is Change.OVERWRITTEN:
                 self.is_corrupt = True
                 self.process.kill(_changed(path))
-            elif change is Change.TOUCHED or (change is Change.REPLACED and may_sleep):
-                if not self.is_stale:
-                    self._listener(Notice(f"{path} has changed, so its worker is replaced"))
-                self.is_stale = True
-                self._wake()
+            elif change is Change.REPLACED and (self._spec.options.sleep_idle_seconds or 0) > 0:
+                # An idle server may be asleep, and would load the new file when it wakes.
+                if len(self._worker.leases) <= own_leases:
+                    self.is_stale = True
+                    self._wake()
             elif path not in self._reported:
                 self._reported.add(path)
-                text = (
-                    f"{path} was {change.name.lower()}. The worker keeps the old weights until "
-                    "`llamasup reload`, or until it is next started."
+                text = f"{path} was {change.name.lower()}, but its worker keeps the old weights."
+                advice = (
+                    " `llamasup reload` loads the new ones." if change is Change.REPLACED else ""
                 )
-                self._listener(Notice(text, Level.WARNING))
+                self._listener(Notice(text + advice, Level.WARNING))
 
     async def _wait_for_obstacles(self) -> None:
         while obstacle := await self._find_obstacle():
@@ -168,7 +168,7 @@ class WorkerRunner:
         try:
             self.weights = await asyncio.to_thread(weights.settled, self._spec.weights)
         except BeingWritten as error:
-            return f"{error} is being written"
+            return f"{error} is being written, or is incomplete"
         return None
 
     def _predecessors(self) -> list["WorkerRunner"]:

@@ -9,12 +9,11 @@ import psutil
 
 
 class Stamp(NamedTuple):
-    """What differs once a file has been written to or replaced."""
+    """What differs once a file has been written to or replaced, but not after a chmod or a link."""
 
     inode: int
     size: int
     modified_ns: int
-    changed_ns: int  # A copy can keep the time above, but not this one.
 
 
 def stamp(path: Path) -> Stamp | None:
@@ -23,7 +22,7 @@ def stamp(path: Path) -> Stamp | None:
         status = path.stat()
     except OSError:
         return None
-    return Stamp(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return Stamp(status.st_ino, status.st_size, status.st_mtime_ns)
 
 
 def is_open_for_writing(path: Path) -> bool:

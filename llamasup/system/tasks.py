@@ -76,7 +76,7 @@ async def to_the_end(work: Coroutine[None, None, None], if_cancelled: Callable[[
 
 
 async def in_thread(work: Callable[[Listener], Result], listener: Listener) -> Result:
-    """Run blocking work, whose events are heard on this loop. A cancel ends it at its next."""
+    """Run blocking work, and hear its events on this loop. If cancelled, it ends at an event."""
     loop, abandoned = asyncio.get_running_loop(), threading.Event()
     outcome: concurrent.futures.Future[Result] = concurrent.futures.Future()
 

@@ -84,3 +84,15 @@ def test_adapter_scales_that_are_set_during_a_reload_are_kept(serve, config, hel
     (tmp_path / "hold").unlink()
     assert reloading.result().json()["restarted"] == ["a"]
     assert running.http.get("/lora-adapters").json()[0]["scale"] == 0.25
+
+
+def test_a_key_is_revoked_although_an_untouched_models_new_file_cannot_load(
+    serve, config, tmp_path
+):
+    text = "models.a = { model = 'tiny.gguf', pinned = true }"
+    running = serve(f"api-key = 'old'\n{text}")
+    write_tiny_model(tmp_path / "new", architecture="future").replace(tmp_path / "tiny.gguf")
+    assert reload(running).returncode == 1
+    config(f"api-key = 'new'\n{text}")
+    assert reload(running).stdout.startswith("Settings: api-key\nFailed: a\n")
+    assert [status_with(running, key, "a").status_code for key in ("old", "new")] == [401, 200]

@@ -276,6 +276,7 @@ async def test_a_lost_replica_is_told_of_and_a_reload_brings_it_back(fleet, even
         os.kill((await status(server, "a")).workers[1].pid, signal.SIGKILL)
         await eventually(lambda: any("Replica 1 is down" in str(event) for event in events))
         await asyncio.gather(*(ask(server, "a") for _ in range(8)))
+        assert [worker.serving for worker in (await status(server, "a")).workers] == [True, False]
         flag.unlink()
         assert (await server.reload()).restarted == ["a"]
         assert [worker.serving for worker in (await status(server, "a")).workers] == [True, True]

@@ -81,3 +81,20 @@ def test_replicas_do_not_keep_serving_different_weights(serve, other, tmp_path):
         return {one["pid"] for one in running.model()["workers"] if one["serving"]} - old
 
     until(lambda: len(new_workers()) == 2, seconds=20)
+
+
+def test_a_new_mode_or_link_changes_nothing(launch, model, tmp_path):
+    running = launch(model)
+    worker, before = running.worker, answer(running)
+    model.chmod(0o600)
+    (tmp_path / "backup").hardlink_to(model)
+    assert (answer(running), running.worker) == (before, worker)
+
+
+def test_a_copy_that_was_interrupted_does_not_end_the_server(launch, model, other):
+    running, data = launch(model), other.read_bytes()
+    model.write_bytes(data[: len(data) // 2])
+    refused = running.http.post(CHAT, json=chat(1))
+    assert (refused.status_code, "is incomplete" in refused.text) == (503, True)
+    model.write_bytes(data)
+    until(lambda: running.http.get("/health").is_success)

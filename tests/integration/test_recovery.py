@@ -119,3 +119,13 @@ def test_an_unexpected_answer_fails_the_load_and_blocks_no_reload(serve, config,
     config(f"{text}ctx-size = 512")
     assert running.http.post("/llamasup/reload", timeout=20).json()["restarted"] == ["a"]
     assert running.http.post(CHAT, json=chat(1)).status_code == 200
+
+
+def test_an_unexpected_answer_costs_only_the_prompt_cache(serve, faulty, tmp_path):
+    table = f"{{ model = 'tiny.gguf', server = '{faulty}', keep-cache = '1G' }}"
+    running = serve(f"models.a = {table}", variables={"LLAMASUP_HOME": str(tmp_path)})
+    running.http.post(CHAT, json=chat(1)).raise_for_status()
+    (tmp_path / "fault").write_text("garbles")
+    assert running.http.post("/llamasup/unload").json()["state"] == "unloaded"
+    (tmp_path / "fault").unlink()
+    assert running.http.post(CHAT, json=chat(1)).status_code == 200

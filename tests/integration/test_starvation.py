@@ -123,3 +123,12 @@ def test_a_restart_waits_for_descriptors_instead_of_giving_up(launch, tiny):
         supervisor.wait(5)  # longer than all the retries of a start that fails
     supervisor.rlimit(psutil.RLIMIT_NOFILE, limits)
     until(lambda: running.http.get("/health").is_success)
+
+
+def test_a_low_limit_on_open_files_serves_and_one_too_low_is_named(launch, tiny):
+    def limited(count):
+        return ["sh", "-c", f'ulimit -n {count} && exec "$@"', "sh", *LLAMASUP]
+
+    assert launch(tiny, command=limited(48)).http.post(CHAT, json=chat(1)).status_code == 200
+    refused = launch(tiny, command=limited(30), wait=False)
+    assert (refused.wait(), "ulimit -n" in refused.stderr) == (1, True)

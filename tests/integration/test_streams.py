@@ -4,6 +4,8 @@ import gc
 import json
 import socket
 
+import pytest
+
 from llamasup import Options, serve
 from llamasup.proxy.forward import COMPLETED, ProxiedRequest
 from llamasup.proxy.request import Request
@@ -87,3 +89,24 @@ def test_equal_prompts_at_the_end_of_a_large_body_get_different_answers(served):
             event = json.loads(line[6:])
             tokens[event["index"]] += event["tokens"]
     assert tokens[0] != tokens[1]
+
+
+def test_pipelined_requests_are_answered_however_their_bytes_are_split(served):
+    def post(token, headers=b""):
+        head = b"POST /detokenize HTTP/1.1\r\n%bContent-Length: 16\r\n\r\n" % headers
+        return head + b'{"tokens":[%d]}' % token
+
+    def read_until(word):
+        received = b""
+        while word not in received:
+            received += client.recv(1000) or pytest.fail(f"It was closed after {received}.")
+
+    first, second = post(100), post(101)
+    offering = post(102, b"Connection: Upgrade\r\nUpgrade: h2c\r\n")
+    with socket.create_connection(("127.0.0.1", served.http.base_url.port), 10) as client:
+        client.sendall(first + second[:10])
+        read_until(b'{"content":"a"}')
+        client.sendall(second[10:-3])
+        served.http.get("/health")  # By now, those bytes have been read alone.
+        client.sendall(second[-3:] + offering)
+        read_until(b'{"content":"c"}')

@@ -68,7 +68,8 @@ class FakeRunner:
 
     def __init__(self, world, worker):
         self.name, self.size, self.version, self._load = worker.replica.spec.argv
-        self.weights, self.listing, self.active_at = {}, {}, worker.since
+        self.weights, self.listing = {}, {}
+        self.spawned_at = self.active_at = worker.since
         self.ended, self.requests, self.is_ready = asyncio.Event(), [], False
         self.worker, self._world, self._diagnosis = worker, world, None
         self._is_crowded = any(one.name == self.name for one in world.processes)
@@ -122,13 +123,15 @@ class FakeRunner:
 class World:
     """A running fleet. It notes every broken promise, and fails on those when it is left."""
 
-    def __init__(self, spec):
+    def __init__(self, spec, uptime=0):
+        self._uptime = uptime
         self.processes, self.starts, self.violations, self.events = [], [], [], []
         self.fleet = Fleet(spec, self.events.append, lambda worker, *_: FakeRunner(self, worker))
         self.now = self.fleet.now
 
     async def __aenter__(self):
         await self.fleet.start()
+        await asyncio.sleep(self._uptime)
         return self
 
     async def __aexit__(self, kind, *_):

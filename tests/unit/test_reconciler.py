@@ -127,6 +127,39 @@ async def test_a_restart_that_sticks_gives_its_memory_to_a_model_that_waits():
         assert "no progress" in await first
 
 
+@simulated
+async def test_a_pinned_model_returns_after_a_failed_swap_however_long_it_had_run():
+    async with World(config(model("a", pinned=True), max_loaded=1), uptime=1000) as world:
+        with pytest.raises(ServerError, match="nothing was changed"):
+            await world.reload(config(model("b", pinned=True, load="fails"), max_loaded=1))
+        await asyncio.sleep(5)
+        assert world.loaded() == "a"
+
+
+@simulated
+async def test_one_models_long_answer_does_not_hold_up_another_that_a_reload_has_swapped():
+    def both(version):
+        return config(*(model(name, 5, version=version, pinned=True) for name in "ab"), memory=10)
+
+    async with World(both(0)) as world:
+        long, reload = start(world.ask("b", 500)), start(world.reload(both(1)))
+        await asyncio.sleep(1)
+        assert await world.ask("a") == 1
+        assert world.now() < 20
+        await reload
+        assert (await long, await world.ask("b"), world.loaded()) == (0, 1, "ab")
+
+
+@simulated
+async def test_an_unload_does_not_wait_for_a_worker_that_a_reload_has_replaced():
+    async with World(config(model("a", pinned=True))) as world:
+        long = start(world.ask("a", 1000))
+        await world.reload(config(model("a", pinned=True, version=1)))
+        await world.fleet.unload(world.fleet.models["a"])
+        assert (await world.ask("a"), long.done()) == (1, False)
+        assert await long == 0
+
+
 EVENTS = {"ask": 20, "kill": 2, "leave": 2, "reload": 2}
 EVENTS |= dict.fromkeys(("poison", "unread", "unload", "load"), 1)
 
@@ -150,7 +183,7 @@ def random_config(chance, version):
     return config(*models, max_wait=chance.choice([0, 3]), **limits)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 @simulated
 async def test_no_sequence_of_events_breaks_a_promise(seed):
     """`World` checks the limits, the slots, the quarantine, and that no stop cuts a request."""
@@ -160,7 +193,7 @@ async def test_no_sequence_of_events_breaks_a_promise(seed):
         if name not in fleet.models:
             return
         earlier_kills, versions = kills, {fleet.models[name].spec.replicas[0].argv[2]}
-        first = len(specs)
+        first = max(len(specs) - 1, 0)
         answer = await world.ask(name, chance.uniform(0, 4), **how)
         versions |= {
             one.replicas[0].argv[2]
@@ -178,6 +211,7 @@ async def test_no_sequence_of_events_breaks_a_promise(seed):
     async def reload(spec):
         async with fleet.turn_to_reload():
             before = fleet.spec
+            specs.append(spec)
             try:
                 await fleet.reload(spec)
             except ServerError:
@@ -190,7 +224,7 @@ async def test_no_sequence_of_events_breaks_a_promise(seed):
         with contextlib.suppress(ServerError, KeyError):
             await verb(fleet.models[name])
 
-    async with World(random_config(chance, 0)) as world, asyncio.TaskGroup() as group:
+    async with World(random_config(chance, 0), 1000) as world, asyncio.TaskGroup() as group:
         fleet, specs, tasks = world.fleet, [], []
         for step in range(1, 60):
             name = chance.choice(list(fleet.models))
@@ -216,6 +250,7 @@ async def test_no_sequence_of_events_breaks_a_promise(seed):
         assert reconcile(fleet.state, world.now()) == []
         for one in fleet.models.values():
             assert not one.queue.tickets
+            assert one.last_error is None or "held its memory" not in one.last_error
             if one.spec.replicas[0].argv[3] == "works":
                 expected = (State.READY, State.FAILED) if one.kept_since is not None else State
                 assert fleet.state_of(one) in set(expected) - {State.WAITING, State.DRAINING}

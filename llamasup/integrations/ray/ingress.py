@@ -22,14 +22,11 @@ from llamasup.proxy.traffic import Traffic
 from llamasup.spec.access import Access
 from llamasup.supervisor.connection import Cut
 
+Handles = Mapping[str, DeploymentHandle[Any]]
+
 
 class Ingress:
-    def __init__(
-        self,
-        access: Access,
-        models: Sequence[ModelInfo],
-        handles: Mapping[str, DeploymentHandle[Any]],
-    ) -> None:
+    def __init__(self, access: Access, models: Sequence[ModelInfo], handles: Handles) -> None:
         self._app = ProxyApp(RayBackend(access, models, handles), Traffic())
 
     async def __call__(self, _: WebRequest) -> Response:
@@ -41,12 +38,7 @@ class RayBackend:
 
     is_healthy = True
 
-    def __init__(
-        self,
-        access: Access,
-        models: Sequence[ModelInfo],
-        handles: Mapping[str, DeploymentHandle[Any]],
-    ) -> None:
+    def __init__(self, access: Access, models: Sequence[ModelInfo], handles: Handles) -> None:
         self.access = access
         self.catalog = Catalog(models)
         self.emit = log
