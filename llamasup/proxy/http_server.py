@@ -7,6 +7,7 @@ left. Here a client that is one too many gets one from the reserve, just long en
 import asyncio
 import contextlib
 import socket
+import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -138,7 +139,8 @@ class HttpServer:
             del self._handshakes[sock]
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        client = self._clients.get(scope["state"]["socket"])
+        sock = scope["state"]["socket"]
+        client = self._clients.get(sock)
         scope[OVERFLOW] = is_overflow = scope["state"][OVERFLOW]
         if client:
             client.task = asyncio.current_task()
@@ -146,7 +148,7 @@ class HttpServer:
             # To close a connection with unread data would reset it, and lose the answer.
             while is_overflow and (await receive()).get("more_body"):
                 pass
-            await self._app(scope, receive, _closing(send) if is_overflow else send)
+            await self._app(scope, receive, _closing(send) if is_overflow else _corked(send, sock))
         except asyncio.CancelledError:  # uvicorn would log it as a fault.
             return
         finally:
@@ -190,3 +192,25 @@ def _closing(send: Send) -> Send:
         await send(message)
 
     return send_and_close
+
+
+def _corked(send: Send, sock: socket.socket) -> Send:
+    """Have a head leave in one packet with the first of its body, so that the client wakes once."""
+    if sys.platform != "linux" or sock.family == socket.AF_UNIX:
+        return send
+    is_corked = False
+
+    def cork(on: bool) -> None:
+        nonlocal is_corked
+        is_corked = on
+        with contextlib.suppress(OSError):  # The connection is closed.
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, on)
+
+    async def send_corked(message: Any) -> None:
+        if is_a_head := message["type"] == "http.response.start":
+            cork(True)
+        await send(message)
+        if is_corked and not is_a_head:
+            cork(False)
+
+    return send_corked
