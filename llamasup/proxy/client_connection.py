@@ -28,6 +28,7 @@ _UPGRADE = re.compile(rb"(?i)\nupgrade:[ \t]*([^\r\n]*?)[ \t]*\r?(?=\n)")
 class ClientConnection(asyncio.Protocol):
     def __init__(self, inner: asyncio.Protocol, on_close: Callable[[], None]) -> None:
         self.unanswered = 0  # whole requests that have arrived, less those that were answered
+        self.is_new = True  # No request has come yet.
         self.heard_at = time.monotonic()
         self.task: asyncio.Task[Any] | None = None  # the one that is answering
         self._inner = inner
@@ -91,7 +92,7 @@ class ClientConnection(asyncio.Protocol):
         self._url += url
 
     def on_headers_complete(self) -> None:
-        self._is_in_a_head, self._is_in_a_body = False, True
+        self.is_new, self._is_in_a_head, self._is_in_a_body = False, False, True
         self._cancel_timer("head")
 
     def on_message_complete(self) -> None:

@@ -24,7 +24,7 @@ from llamasup.system import descriptors
 
 FLUSH_SECONDS = 2  # for the last errors to reach their clients
 POLL_SECONDS = 0.005
-FIRST_REQUEST_SECONDS = 0.25  # for a connection that was accepted at the last moment
+FIRST_REQUEST_SECONDS = 3  # for a connection that was accepted at the last moment
 IDLE_SECONDS = 65  # longer than clients keep a connection, so that it is they who close it
 ACCEPTED_AT_ONCE = 8  # in one turn of the event loop, so that a burst holds up no stream or probe
 # These apply while descriptors are short.
@@ -70,9 +70,13 @@ class HttpServer:
             self._listen(listener)
 
     async def hand_over(self) -> None:
-        """Leave further requests to whoever else holds the sockets."""
+        """Leave further clients to whoever else holds the sockets, but fail none we accepted."""
         self._stop_accepting()
-        await asyncio.sleep(FIRST_REQUEST_SECONDS)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(FIRST_REQUEST_SECONDS):
+                while self._handshakes or any(one.is_new for one in self._clients.values()):
+                    await asyncio.sleep(POLL_SECONDS)
+        await asyncio.sleep(POLL_SECONDS)  # The last of those requests have yet to be admitted.
         self._end_connections()
 
     async def close(self) -> None:

@@ -4,6 +4,7 @@ import concurrent.futures
 import json
 import re
 import shutil
+import socket
 import time
 
 import httpx
@@ -162,6 +163,18 @@ def test_with_a_socket_a_restart_refuses_no_connection(unit):
             going = False
         assert [client.exception() for client in clients] == [None, None]
     assert unit.show("MainPID") != main
+
+
+def test_a_restart_answers_a_client_that_had_only_just_connected(unit):
+    unit.service("install", unit.config, "--socket", "--now")
+    with socket.create_connection(("127.0.0.1", unit.http.base_url.port), 60) as client:
+        unit.http.get("/health").raise_for_status()  # So the other has been accepted too.
+        unit.control("restart", "--no-block", "llamasup")
+        until(lambda: unit.show("ActiveState") == "deactivating")
+        time.sleep(0.5)
+        client.sendall(b"POST /tokenize HTTP/1.1\r\nContent-Length: 2\r\n\r\n{}")
+        assert client.recv(12) == b"HTTP/1.1 200"
+    until(lambda: unit.show("ActiveState") == "active")
 
 
 @only_user
