@@ -27,6 +27,7 @@ from llamasup.events import (
     WorkerLine,
     WorkerReady,
 )
+from llamasup.placement import Placement
 
 if TYPE_CHECKING:
     from llamasup.client import replies
@@ -85,6 +86,7 @@ __all__ = [
     "Notice",
     "Numa",
     "Options",
+    "Placement",
     "Pooling",
     "Progress",
     "Reasoning",

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum, StrEnum
 
+from llamasup.placement import Placement
+
 
 class Level(IntEnum):
     """Numbered as llama-server's --verbosity is."""
@@ -79,6 +81,7 @@ class WorkerReady(Notice):
     pid: int
     device: str
     seconds: float  # since its start
+    placement: Placement | None = field(default=None, hash=False)  # llamasup always gives one.
 
 
 @dataclass(frozen=True, kw_only=True)

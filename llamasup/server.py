@@ -74,6 +74,7 @@ async def serve(
     on_event: Listener | None = None,
     server: Path | str | None = None,
     allow_cpu: bool = False,
+    require_gpu: bool = False,
     allowed_hosts: Sequence[str] = (),
     drain_timeout: float | None = None,
     hang_timeout: float | None = None,
@@ -90,6 +91,7 @@ async def serve(
     keywords = {
         "server": server,
         "allow_cpu": allow_cpu or None,
+        "require_gpu": require_gpu or None,
         "allowed_hosts": allowed_hosts if isinstance(allowed_hosts, str) else list(allowed_hosts),
         "drain_timeout": drain_timeout,
         "hang_timeout": hang_timeout,

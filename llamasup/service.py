@@ -52,7 +52,7 @@ class Service:
         fleet = self.fleet
         if dry_run:
             spec = await self._plan(planner or self._planner, restart_all)
-            return fleet.changes(spec, restart_all=restart_all)
+            return await fleet.changes(spec, restart_all=restart_all)
         async with fleet.turn_to_reload():
             try:
                 spec = await self._plan(planner or self._planner, restart_all)
@@ -82,7 +82,7 @@ class Service:
         running = self.fleet.spec
         spec = await in_thread(lambda emit: planner(emit, running), self.emit)
         _refuse_changes_that_need_a_restart(running, spec)
-        self._require_more_than_faults(spec, restart_all)
+        await self._require_more_than_faults(spec, restart_all)
         return spec
 
     async def _apply(self, spec: FleetSpec, restart_all: bool) -> Changes:
@@ -98,11 +98,11 @@ class Service:
                 kept = dataclasses.replace(old, fault=error.cause)
                 models = tuple(kept if one is new else one for one in spec.models)
                 spec = dataclasses.replace(spec, models=models)
-                self._require_more_than_faults(spec, restart_all)
+                await self._require_more_than_faults(spec, restart_all)
 
-    def _require_more_than_faults(self, spec: FleetSpec, restart_all: bool) -> None:
+    async def _require_more_than_faults(self, spec: FleetSpec, restart_all: bool) -> None:
         """An untouched model's fault blocks no other change. If there is none, it is raised."""
-        changes = dataclasses.replace(self.fleet.changes(spec), failed=[])
+        changes = dataclasses.replace(await self.fleet.changes(spec), failed=[])
         fault = next((model.fault for model in spec.models if model.fault), None)
         if fault and (restart_all or changes == Changes()):
             raise fault

@@ -73,6 +73,13 @@ def default_build(pin: Pin) -> Path | None:
     return binary.resolve() if binary.exists() else None
 
 
+def earlier_build(pin: Pin) -> Path | None:
+    """Return the newest default build of the pinned commit with other patches, if any."""
+    found = pin.folder.parent.glob(f"{pin.short_commit}-*/default/{BINARY_NAME}")
+    newest = max(found, key=os.path.getmtime, default=None)
+    return newest and newest.resolve()
+
+
 def _is_whole(binary: Path) -> bool:
     record = manifest.intact_manifest(binary)
     if record is None or record.beside is None:

@@ -9,7 +9,14 @@ from pathlib import Path
 
 from llamasup.binary import probe
 from llamasup.binary.backend import Backend
-from llamasup.binary.build import BINARY_NAME, BuildRequest, build, default_build, make_default
+from llamasup.binary.build import (
+    BINARY_NAME,
+    BuildRequest,
+    build,
+    default_build,
+    earlier_build,
+    make_default,
+)
 from llamasup.binary.capabilities import Capability, capabilities_of
 from llamasup.binary.manifest import Manifest, intact_manifest
 from llamasup.binary.pin import load_pin
@@ -22,6 +29,7 @@ class Origin(StrEnum):
     OPTION = "named by --server"
     VARIABLE = "named by LLAMASUP_SERVER"
     BUILD = "the last one that `llamasup build` made"
+    EARLIER = "built by an earlier llamasup, with other patches"
     PATH = "found on PATH, as the pin is not built"
 
 
@@ -57,12 +65,14 @@ def describe(path: Path, variables: Mapping[str, str] | None = None) -> Binary:
 
 
 def find_server(named: Path | None) -> tuple[Path, Origin] | None:
-    """The binary that is named, else the pinned build, else the one on PATH."""
+    """The binary that is named, else the pinned build, else an earlier one, else that on PATH."""
     if choice := named or os.environ.get("LLAMASUP_SERVER"):
         origin = Origin.OPTION if named else Origin.VARIABLE
         return executable(Path(choice), origin), origin
     if pinned := default_build(load_pin()):
         return pinned, Origin.BUILD
+    if earlier := earlier_build(load_pin()):
+        return earlier, Origin.EARLIER
     if found := shutil.which(BINARY_NAME):
         return Path(found).absolute(), Origin.PATH
     return None
@@ -83,6 +93,8 @@ def obtain_server(named: Path | None, listener: Listener) -> Path:
         path, origin = found
         if origin is Origin.PATH:
             listener(Notice(f"Using {path} from PATH; `llamasup build` makes the pinned server"))
+        elif origin is Origin.EARLIER:
+            listener(Notice(f"Using an earlier build, {path}; `llamasup build` makes the new one"))
         return path
     listener(Notice("No llama-server was found, so the pinned one is built now, once"))
     binary = build(load_pin(), BuildRequest(), listener)

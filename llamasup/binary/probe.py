@@ -4,9 +4,10 @@ import os
 import re
 import subprocess
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from llamasup.binary.devices import CHOICES, Device, chosen_as, parse_devices, with_its_driver
 from llamasup.binary.environment import server_environment
 from llamasup.errors import Fault, InputError, ServerError, quoted
 from llamasup.options.flags import Flags, parse_help
@@ -14,13 +15,6 @@ from llamasup.options.flags import Flags, parse_help
 PROBE_SECONDS = 60  # a GPU driver's first start, or Metal compiling its shaders, is slow
 DRIVER_STUB = Path("no-driver", "libcuda.so.1")  # beside a CUDA build of ours
 _GPU_BACKENDS = "cuda|hip|metal|vulkan|sycl|musa|opencl|cann"
-
-
-@dataclass(frozen=True)
-class Device:
-    name: str
-    description: str
-    free: int = 0  # bytes, when it was listed
 
 
 @dataclass(frozen=True)
@@ -47,13 +41,9 @@ def read_commit(binary: Path) -> str | None:
 
 def read_devices(binary: Path, variables: Mapping[str, str] | None = None) -> Devices:
     result = _succeed(binary, "--list-devices", variables)
-    listed = re.findall(
-        r"^ +(\w+): (.*) \((\d+) MiB, (\d+) MiB free\)", result.stdout, re.MULTILINE
-    )
-    # BLAS is listed as a device too, with no memory.
-    gpus = tuple(
-        Device(name, text, int(free) << 20) for name, text, total, free in listed if int(total)
-    )
+    environment = {**server_environment(), **(variables or {})}
+    measured = [with_its_driver(gpu) for gpu in parse_devices(result.stdout)]
+    gpus = tuple(replace(gpu, label=_label(binary, gpu, environment)) for gpu in measured)
     # A backend that finds no device says so. One that cannot load leaves only its library.
     libraries = " ".join(path.name for path in binary.resolve().parent.glob("libggml-*"))
     signs = re.search(f"ggml[_-]({_GPU_BACKENDS})", f"{result.stderr} {libraries}")
@@ -78,6 +68,20 @@ def dry_run(binary: Path, arguments: Sequence[str], environment: Mapping[str, st
     # --help only sets a flag, so the rest is still parsed. At the end it could be read as a value.
     result = _run(binary, ["--help", *arguments], environment)
     return None if result.returncode == 0 else result.stderr or f"status {result.returncode}"
+
+
+def _label(binary: Path, gpu: Device, environment: Mapping[str, str]) -> str:
+    """Return the name that this GPU has where no variable hides any."""
+    if gpu.backend not in CHOICES:
+        return gpu.name
+    entry = chosen_as(gpu, environment)
+    if gpu.bus_id and not entry.isdigit():
+        unset = CHOICES[gpu.backend]
+        plain = {name: value for name, value in environment.items() if name not in unset}
+        for other in parse_devices(_run(binary, ["--list-devices"], plain).stdout):
+            if (other.backend, other.bus_id) == (gpu.backend, gpu.bus_id):
+                return other.name
+    return gpu.backend + entry
 
 
 def _succeed(

@@ -13,6 +13,7 @@ from llamasup.cli import chat, remote, reports, rpc, service
 from llamasup.cli.common import AsJson, reporting, shell_line
 from llamasup.cli.launch_command import CheckCommand, LaunchCommand, ServeCommand
 from llamasup.events import Level, Notice
+from llamasup.placement import Placement
 
 if TYPE_CHECKING:
     from llamasup.spec.fleet import FleetSpec
@@ -71,33 +72,43 @@ def serve(context: typer.Context) -> None:
 
 @app.command(cls=CheckCommand)
 def check(context: typer.Context) -> None:
-    """Check what `run` or `serve` would, launch nothing, and print the command."""
+    """Check what `run` or `serve` would, load nothing, and show the command and its memory."""
     with reporting() as console:
+        import asyncio
+
         from llamasup.spec.config.command import (
             names_a_config,
             plan_run_command,
             plan_serve_command,
         )
-        from llamasup.spec.fleet import memory_warnings
+        from llamasup.supervisor.preview import preview
 
         console.names_models = names_a_config(context.args)
         if console.names_models:
             spec = plan_serve_command(context.args, console)
         else:
             spec = plan_run_command(context.args, console)
-        for warning in memory_warnings(spec, spec.capacity()):
-            console(warning)
-        typer.echo(_commands(spec))
+        placements = asyncio.run(preview(spec, console))
+        for name, some in placements.items() if not spec.settings.json else ():
+            for placement in some:
+                console(Notice(f"It would run with {placement}", model=name))
+        typer.echo(_commands(spec, placements))
 
 
-def _commands(spec: "FleetSpec") -> str:
+def _commands(spec: "FleetSpec", placements: dict[str, list[Placement]]) -> str:
+    if spec.catch_all:
+        argv, placement = spec.catch_all.replicas[0].argv, placements[spec.catch_all.name][0]
+        as_json = json.dumps({"argv": argv, "placement": vars(placement)})
+        return as_json if spec.settings.json else shell_line({}, argv)
     described = {
-        model.name: {"argv": model.replicas[0].argv, "env": [one.env for one in model.replicas]}
+        model.name: {
+            "argv": model.replicas[0].argv,
+            "env": [one.env for one in model.replicas],
+            "placement": vars(placements[model.name][0]),
+            "placements": list(map(vars, placements[model.name])),
+        }
         for model in spec.models
     }
-    if spec.catch_all:
-        argv = spec.models[0].replicas[0].argv
-        return json.dumps({"argv": argv}) if spec.settings.json else shell_line({}, argv)
     if spec.settings.json:
         return json.dumps({"models": described})
     return "\n".join(

@@ -137,11 +137,22 @@ def _announcement(service: Service) -> str:
     route, body = _EXAMPLES[first.kind]
     facts: dict[str, object]
     if spec.catch_all:
-        facts = {"device": (device := next(service.fleet.state.workers()).runner.device)}
-        lines = [f"Device: {device}"]
+        runner = next(service.fleet.state.workers()).runner
+        facts = {"device": runner.device, "placement": vars(runner.placement)}
+        lines = [f"Device: {runner.device}", f"Placement: {runner.placement}"]
     else:
-        facts, body = {"models": list(service.fleet.models)}, {"model": first.name, **body}
-        lines = [f"Models: {', '.join(service.fleet.models)}", f"Status page: {url}/llamasup/"]
+        loaded = {
+            one.model.name: [worker.runner.placement for worker in one.workers]
+            for one in service.fleet.state.deployments
+        }
+        placements = {name: list(map(vars, some)) for name, some in loaded.items()}
+        facts = {"models": list(service.fleet.models), "placements": placements}
+        body = {"model": first.name, **body}
+        lines = [
+            f"Models: {', '.join(service.fleet.models)}",
+            *(f"Placement of {name}: {one}" for name, some in loaded.items() for one in some),
+            f"Status page: {url}/llamasup/",
+        ]
     if spec.settings.json:
         return json.dumps({"url": url, **facts})
     command = ["curl", f"{url}/v1/{route}", "-d", json.dumps(body)]

@@ -12,7 +12,7 @@ import typer
 
 from llamasup.cli.common import AsJson, printable, reporting, shell_line
 from llamasup.errors import InputError, RequestError, UnauthorizedError
-from llamasup.options.readers import shown_size
+from llamasup.units import shown_size
 
 if TYPE_CHECKING:
     import asyncio
@@ -157,9 +157,11 @@ def _status_text(found: "Status") -> str:
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     lines.append("")
     for memory in found.memory:
-        kind = "allowed" if memory.is_limit else "that were free"
-        used = f"{shown_size(memory.used)} of {shown_size(memory.budget)} {kind}"
-        lines.append(f"Memory ({memory.name}): {used}")
+        kind = "allowed" if memory.is_limit else "available"
+        allowance = memory.cache_allowance
+        used = f"{shown_size(memory.used - allowance)} of {shown_size(memory.budget)} {kind}"
+        caches = f"; prompt caches may take {shown_size(allowance)} more" if allowance else ""
+        lines.append(f"Memory ({memory.name}): {used}{caches}")
     for model in found.models:
         commands = [shell_line(worker.env, worker.command) for worker in model.workers]
         lines += [
@@ -167,6 +169,11 @@ def _status_text(found: "Status") -> str:
             f"{model.name}:",
             *(f"  {one}" for one in commands or [shell_line({}, model.command)]),
         ]
+        placements = [worker.placement for worker in model.workers] or [model.placement]
+        lines += (
+            f"  {'Runs' if model.workers else 'Would run'} with {one}" for one in placements if one
+        )
+        lines += (f"  Warning: {text}" for text in model.warnings)
         if model.last_error:
             lines.append("  Last error: " + model.last_error.replace("\n", "\n    "))
     return "\n".join(lines)
@@ -178,7 +185,7 @@ def _row(model: "ModelStatus") -> tuple[str, ...]:
     if 0 < serving < len(model.workers):
         state += f" {serving}/{len(model.workers)}"
     devices = ", ".join(dict.fromkeys(worker.device for worker in model.workers))
-    cache = sum(worker.cache_ram for worker in model.workers)
+    cache = model.cache_allowance
     size = shown_size(sum(model.memory.values()) - cache)
     counts = map(str, (model.running, model.waiting, model.restarts))
     memory = size if model.workers else f"({size})"

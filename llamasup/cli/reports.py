@@ -12,7 +12,7 @@ import typer
 from llamasup.cli.common import AsJson, ServerPath, printable, reporting
 from llamasup.errors import InputError
 from llamasup.options import readers
-from llamasup.options.readers import shown_size
+from llamasup.units import shown_size
 
 if TYPE_CHECKING:
     from llamasup.models.summary import Summary

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from llamasup.errors import RequestError
 from llamasup.events import State
+from llamasup.placement import Placement
 
 
 class Reply(BaseModel):
@@ -223,6 +224,8 @@ class WorkerStatus(Reply):
     """The bytes that llamasup chose for its --cache-ram."""
     env: dict[str, str]
     command: list[str]
+    placement: Placement | None = None
+    """Until it has loaded, this is what is expected. Only an older server gives none."""
 
 
 class ModelStatus(Reply):
@@ -241,6 +244,12 @@ class ModelStatus(Reply):
     last_error: str | None
     command: list[str]
     workers: list[WorkerStatus]
+    placement: Placement | None = None
+    """That of its first worker; if it is not loaded, where one would go."""
+    cache_allowance: int = 0
+    """The part of `memory` that is set aside for prompt caches, which fill only with use."""
+    warnings: list[str] = Field(default_factory=list)
+    """What did not fit at its last load."""
 
 
 class MemoryStatus(Reply):
@@ -248,6 +257,9 @@ class MemoryStatus(Reply):
     used: int
     budget: int
     is_limit: bool
+    allocated: int = 0
+    """The part of `used` that workers have taken. The rest is `cache_allowance`."""
+    cache_allowance: int = 0
 
 
 class Status(Reply):

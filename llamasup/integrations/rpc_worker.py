@@ -19,7 +19,8 @@ from llamasup.binary.probe import PROBE_SECONDS, driver_stand_in
 from llamasup.errors import InputError, ServerError, quoted
 from llamasup.events import Level, Listener, Notice, WorkerLine
 from llamasup.options.model import Options
-from llamasup.spec.devices import place
+from llamasup.options.settings import Settings
+from llamasup.spec.devices import choose_offload
 from llamasup.supervisor.diagnosis import SHOWN_LINES, describe_exit
 from llamasup.supervisor.restarts import MAX_FAILURES, Restarts
 from llamasup.system.machine import is_loopback
@@ -101,7 +102,8 @@ def _command(request: RpcRequest, host: str, listener: Listener) -> list[str]:
     known = ["CPU", *(gpu.name for gpu in binary.devices.gpus)]
     if unknown := [name for name in request.devices if name not in known]:
         raise InputError(f"--device {unknown[0]} is not here. Choose from: {', '.join(known)}.")
-    if not request.devices and (warning := place(Options(), binary, request.allow_cpu).warning):
+    settings = Settings(allow_cpu=request.allow_cpu)
+    if not request.devices and (warning := choose_offload(Options(), binary, settings).warning):
         listener(Notice(warning, Level.WARNING))
     return [
         *(str(program), "--host", host, "--port", str(request.port)),

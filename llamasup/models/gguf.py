@@ -5,6 +5,7 @@ import math
 import os
 import struct
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
@@ -21,6 +22,7 @@ MAX_LAYERS = 1024  # also the longest array that is kept
 READ_BYTES = 1 << 18
 REMEMBERED_HEADERS = 64  # several checks look at each
 
+_VOCABULARY = "tokenizer.ggml.tokens"
 _STRING, _ARRAY = 8, 9
 _SCALARS = {
     kind: struct.Struct(f"<{code}")
@@ -43,6 +45,7 @@ class Header:
     lengths: dict[str, int] = field(default_factory=dict)  # of every array
     weights_by_type: Counter[str] = field(default_factory=Counter)
     tensor_bytes: int = 0
+    vocabulary_at: int = 0  # in the file
     has_classifier: bool = False
 
     @property
@@ -96,6 +99,16 @@ def read_header_as(path: Path, name: str) -> Header:
         raise InputError(f"{name} is cut short: {error}. Download or copy it again.") from None
     except _Damaged as error:
         raise InputError(f"{name} has a damaged header: {error}. Download it again.") from None
+
+
+def read_tokens(path: Path) -> Iterator[bytes]:
+    """Yield the vocabulary, which `read_header` skips."""
+    header = read_header(path)
+    with path.open("rb") as file:
+        file.seek(header.vocabulary_at)
+        for _ in range(header.lengths[_VOCABULARY] if header.vocabulary_at else 0):
+            length = int.from_bytes(file.read(_U64.size), "little")
+            yield file.read(min(length, LONGEST_KEPT_STRING))
 
 
 def file_version(path: Path) -> tuple[str, int, int, int] | None:
@@ -179,6 +192,8 @@ class _Reader:
             return self._string()
         if kind == _ARRAY:
             item_kind, self._header.lengths[key] = self._integer(_U32), self._integer(_U64)
+            if key == _VOCABULARY and item_kind == _STRING:
+                self._header.vocabulary_at = self._file.tell()
             return self._array(item_kind, self._header.lengths[key])
         if kind not in _SCALARS:
             raise _Damaged(f"a value has the unknown type {kind}")

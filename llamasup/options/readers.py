@@ -97,10 +97,6 @@ def size(value: object) -> int:
     return round(float(match[1]) * int(base ** " kmgt".index(match[2] or " ")))
 
 
-def shown_size(count: int) -> str:
-    return f"{count / 2**30:,.2f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
-
-
 def duration(value: object) -> float:
     """In seconds, which a bare number stands for."""
     written = str(value).strip().lower()

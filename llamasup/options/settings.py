@@ -16,6 +16,7 @@ HOST = "host"  # the name of the machine's own memory, beside those of GPUs
 class Settings:
     server: Path | None = None
     allow_cpu: bool = False
+    require_gpu: bool = False
     allowed_hosts: tuple[str, ...] = ()
     drain_timeout: float = 30
     hang_timeout: float | None = None  # None: it depends on the binary and the device
@@ -64,6 +65,9 @@ _SETTINGS = {
     "allow_cpu": _Setting(
         "--allow-cpu", "", readers.switch, "Run on the CPU if there is no GPU to use."
     ),
+    "require_gpu": _Setting(
+        "--require-gpu", "", readers.switch, "Refuse to move layers to the CPU unless asked to."
+    ),
     "allowed_hosts": _Setting(
         "--allowed-hosts", "NAMES", _hosts, "More host names that clients may use."
     ),
@@ -107,7 +111,9 @@ _SETTINGS = {
     "json": _Setting("--json", "", readers.switch, "Print the result as JSON."),
 }
 NAMES = frozenset(_SETTINGS)
-OF_A_MODEL = frozenset({"server", "allow_cpu", "hang_timeout", "keep_cache", "replay"})
+OF_A_MODEL = frozenset(
+    {"server", "allow_cpu", "require_gpu", "hang_timeout", "keep_cache", "replay"}
+)
 FOR_SEVERAL_MODELS = frozenset({"max_loaded", "max_wait"})
 OWN_FLAGS = Flags(
     Flag((one.flag,), arity=int(bool(one.hint)), hint=one.hint, description=one.description)

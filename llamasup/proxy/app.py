@@ -101,7 +101,8 @@ class ProxyApp:
                 arrived = time.monotonic()
                 model = self._backend.catalog.route(request)
                 name = model.name
-                proxied = ProxiedRequest(request, writer, model, self._backend, traffic.budget)
+                upstream, emit = await self._backend.connect(request, model), self._backend.emit
+                proxied = ProxiedRequest(request, writer, model, upstream, emit, traffic.budget)
                 if request.is_resumable:
                     await proxied.run()
                 else:

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Protocol
 
-from llamasup.events import Notice
+from llamasup.events import Event
 from llamasup.proxy.request import Request
 from llamasup.proxy.response import Headers, ResponseWriter
 from llamasup.proxy.routing import Catalog, ModelInfo
@@ -49,7 +49,7 @@ class Backend(Protocol):
     def handler(self, request: Request) -> Handler | None:
         """Return the handler of a request that the backend answers in a way of its own."""
 
-    def connect(self, request: Request, model: ModelInfo) -> Upstream:
+    async def connect(self, request: Request, model: ModelInfo) -> Upstream:
         """Raise HTTPError if the model cannot take the request."""
 
-    def emit(self, notice: Notice) -> None: ...
+    def emit(self, event: Event, /) -> None: ...

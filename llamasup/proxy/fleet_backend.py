@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 
 from llamasup.binary.capabilities import Capability
 from llamasup.events import Listener, State
+from llamasup.proxy import oversize
 from llamasup.proxy.admin import Admin, ReloadCommand
 from llamasup.proxy.backend import Handler
 from llamasup.proxy.dialects.base import Json, Role
@@ -78,8 +79,12 @@ class FleetBackend:
                 return _no_slots
         return self._admin.handler(request)
 
-    def connect(self, request: Request, model: ModelInfo) -> FleetUpstream:
+    async def connect(self, request: Request, model: ModelInfo) -> FleetUpstream:
         found = self._models[model.name]
+        if oversize.is_large(request):
+            context = self._fleet.state.placement_of(found).context
+            await oversize.refuse_if_too_long(request, found.spec.replicas[0].model, context)
+            found = self._named(model.name)  # A reload may have removed it meanwhile.
         spec = found.spec.replicas[0]
         # --keep-cache gives the worker a folder for slots, which is not for clients to fill.
         is_ours = spec.settings.keep_cache and not spec.options.slot_save_path

@@ -3,8 +3,8 @@
 import asyncio
 import random
 
-from llamasup.events import Level, Notice
-from llamasup.proxy.backend import Backend
+from llamasup.events import Level, Listener, Notice
+from llamasup.proxy.backend import Upstream
 from llamasup.proxy.replay import RANDOM_SEEDS, Replay, with_seed
 from llamasup.proxy.request import ByteBudget, Request
 from llamasup.proxy.response import HTTPError, ResponseWriter
@@ -25,13 +25,15 @@ class ProxiedRequest:
         request: Request,
         writer: ResponseWriter,
         model: ModelInfo,
-        backend: Backend,
+        upstream: Upstream,
+        emit: Listener,
         budget: ByteBudget,
     ) -> None:
         self._request = request
         self._writer = writer
         self._model = model
-        self._backend = backend
+        self.upstream = upstream
+        self._emit = emit
         self._body = [request.body]  # as the worker gets it, which may be with our seed
         self._transcript: Transcript | None = None
         self._pings: asyncio.Task[None] | None = None
@@ -39,7 +41,6 @@ class ProxiedRequest:
         if request.streams and request.dialect.chunks and model.replay and not request.is_resumable:
             self._transcript = Transcript(budget)
             self._fix_the_seed()
-        self.upstream = backend.connect(request, model)
 
     async def run(self) -> None:
         answered = False
@@ -52,10 +53,10 @@ class ProxiedRequest:
                     self._pings = asyncio.create_task(self._keep_alive())
             answered = True
             if self._pings:
-                self._backend.emit(Notice(COMPLETED, model=self._model.name))
+                self._emit(Notice(COMPLETED, model=self._model.name))
         except HTTPError as error:
             text = f"A request failed: {error}"
-            self._backend.emit(Notice(text, Level.WARNING, model=self._model.name))
+            self._emit(Notice(text, Level.WARNING, model=self._model.name))
             raise
         finally:
             self.upstream.close(answered=answered)

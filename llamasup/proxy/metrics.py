@@ -13,7 +13,8 @@ from prometheus_client.registry import Collector
 from llamasup.binary.capabilities import Capability
 from llamasup.events import Event, State, WorkerDied, WorkerReady
 from llamasup.proxy.dialects.base import Route
-from llamasup.spec.budget import in_bytes
+from llamasup.proxy.status import set_aside
+from llamasup.spec.memory.budget import in_bytes
 from llamasup.supervisor.fleet import Fleet
 from llamasup.supervisor.state import Worker
 
@@ -90,11 +91,31 @@ class _Gauges(Collector):
                 states.add_metric([name, state], self._fleet.state_of(model) is state)
             for gauge, count in zip((running, waiting), model.queue.counts(), strict=True):
                 gauge.add_metric([name], count)
-            for memory, size in in_bytes(self._fleet.state.holds(model)).items():
+            for memory, size in set_aside(self._fleet.state.holds(model)).items():
                 held.add_metric([name, memory], size)
         for memory, size in in_bytes(self._fleet.state.budget.room).items():
             room.add_metric([memory], size)
-        yield from (states, running, waiting, held, room)
+        yield from (states, running, waiting, held, room, *self._placements())
+
+    def _placements(self) -> list[Metric]:
+        own = ("model", "replica")
+        memory = _gauge(
+            "allocated_bytes", "A worker's memory without its prompt cache", *own, "memory"
+        )
+        cache = _gauge("cache_allowance_bytes", "How far its prompt cache may grow", *own)
+        layers = _gauge("layers", "Its layers on each device", *own, "device")
+        context = _gauge("context_tokens", "The context of one request", *own)
+        slots = _gauge("slots", "How many requests it answers at once", *own)
+        for name, model in self._fleet.models.items():
+            for worker in (one for one in self._fleet.state.shown_workers(model) if one.is_serving):
+                labels, placement = [name, str(worker.replica.index)], worker.runner.placement
+                for gauge, sizes in ((memory, placement.memory), (layers, placement.layers)):
+                    for device, size in sizes.items():
+                        gauge.add_metric([*labels, device], size)
+                cache.add_metric(labels, worker.replica.cache_allowance)
+                context.add_metric(labels, placement.context)
+                slots.add_metric(labels, placement.slots)
+        return [memory, cache, layers, context, slots]
 
 
 def _gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
@@ -103,7 +124,7 @@ def _gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
 
 async def _scrape(worker: Worker) -> str:
     spec, deployment = worker.replica.spec, worker.replica.deployment
-    may_sleep = (spec.options.sleep_idle_seconds or 0) > 0 and not worker.leases
+    may_sleep = spec.may_sleep and not worker.leases
     may_wake = may_sleep and Capability.METRICS_WHILE_ASLEEP not in spec.binary.capabilities
     if worker.is_serving and not may_wake:
         # Autoscalers go by the length of its queue. That is with us, so each worker gets a share.

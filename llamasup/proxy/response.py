@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from starlette.types import Scope, Send
 
-from llamasup.proxy.dialects.base import Dialect
+from llamasup.proxy.dialects.base import Dialect, Json
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -16,15 +16,21 @@ JSON = "application/json; charset=utf-8"
 class HTTPError(Exception):
     """Ends a request with this error. If it is `final`, the SDKs are told not to retry."""
 
-    def __init__(self, status: int, message: str, *, final: bool = False) -> None:
+    def __init__(
+        self, status: int, message: str, *, final: bool = False, details: Json | None = None
+    ) -> None:
         super().__init__(message)
         self.status = status
+        self._details = (
+            details or {}
+        )  # They add to the dialect's error object, or replace its type.
         self.headers = [(b"retry-after", b"1")] if status == 503 else []
         if final:
             self.headers.append((b"x-should-retry", b"false"))
 
     def body(self, dialect: Dialect) -> bytes:
-        return json.dumps(dialect.error(self.status, str(self))).encode()
+        body = dialect.error(self.status, str(self))
+        return json.dumps(body | {"error": body["error"] | self._details}).encode()
 
 
 def is_event_stream(headers: Sequence[tuple[bytes, bytes]]) -> bool:

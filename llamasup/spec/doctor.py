@@ -16,11 +16,13 @@ from llamasup.binary.toolchain import ToolchainError, compilers, program_version
 from llamasup.errors import LlamasupError
 from llamasup.options.model import Options
 from llamasup.spec.access import check_access
+from llamasup.spec.devices import idle_gpu
 
 _USE_THE_PIN = "Run `llamasup build`, and leave --server and LLAMASUP_SERVER unset."
 # --help does not show which of these limits a binary has, so they are worded as conditions.
 _UNPINNED_LIMITS = (
     "without /models/sse, there is no load progress and the device in use is not verified.",
+    "without a dry run, memory is a rough estimate, and layers may go to the CPU unnoticed.",
     "options that came after it are refused, and some defaults differ (`llamasup options --diff`).",
     "it may parse --logit-bias and its like and never apply them; `run` then warns.",
 )
@@ -48,7 +50,7 @@ def examine(named: Path | None) -> list[Finding]:
     backend = choose_backend(Backend.AUTO)
     findings += [*_build_tools(lacking), _gpu(backend, lacking)]
     if binary:
-        findings += [_devices(binary, backend), _provenance(binary)]
+        findings += [_devices(binary), _provenance(binary)]
         findings += [
             Finding("limits", Severity.WARNING, text, _USE_THE_PIN) for text in limits(binary)
         ]
@@ -123,16 +125,15 @@ def _gpu(backend: Backend, lacking: Severity) -> Finding:
     return Finding("gpu", Severity.OK, f"{found}, so builds are for {backend.name}.")
 
 
-def _devices(binary: Binary, backend: Backend) -> Finding:
+def _devices(binary: Binary) -> Finding:
     if gpus := binary.devices.gpus:
         listed = ", ".join(f"{gpu.name} ({gpu.description})" for gpu in gpus)
         return Finding("devices", Severity.OK, f"The server sees {listed}.")
     if binary.is_gpu_build:
         fix = "Check the driver and CUDA_VISIBLE_DEVICES, or run with --allow-cpu."
         return Finding("devices", Severity.PROBLEM, "It is a GPU build, but sees no device.", fix)
-    if backend is not Backend.CPU:
-        text = "It is a CPU build, so this machine's GPU goes unused."
-        return Finding("devices", Severity.WARNING, text, _USE_THE_PIN)
+    if text := idle_gpu(binary):
+        return Finding("devices", Severity.WARNING, text)
     return Finding("devices", Severity.OK, "It is a CPU build.")
 
 

@@ -3,23 +3,24 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from llamasup.errors import LlamasupError
 from llamasup.events import Level, Notice
 from llamasup.models.resolve import Revision
 from llamasup.options.model import Options
-from llamasup.options.readers import shown_size
 from llamasup.options.roles import PROXY
 from llamasup.options.settings import HOST, NAMES, OF_A_MODEL, Settings
 from llamasup.spec.access import Access
-from llamasup.spec.budget import MODELS, total
 from llamasup.spec.config.policy import Policy
 from llamasup.spec.kinds import Kind, kind_of
-from llamasup.spec.needs import Memory, keeps_prompts, memory_name, rpc_places
+from llamasup.spec.memory.budget import MODELS, total
+from llamasup.spec.memory.needs import Memory, keeps_prompts, needs_of, rpc_places
+from llamasup.spec.memory.usage import Usage
 from llamasup.spec.worker import WorkerSpec
 from llamasup.system import machine
+from llamasup.units import shown_size
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class ModelSpec:
     name: str
     policy: Policy
     replicas: tuple[WorkerSpec, ...]
-    estimates: tuple[Memory, ...]  # what each replica needs
+    estimates: tuple[Usage, ...]  # of each replica, for as long as it is not measured
     source: object = None  # what the user wrote, by which a reload knows an untouched model
     revisions: Mapping[object, Revision] = dataclasses.field(default_factory=dict)
     fault: LlamasupError | None = None  # why a reload could not check it again
@@ -36,9 +37,17 @@ class ModelSpec:
     def kind(self) -> Kind:
         return kind_of(self.replicas[0].options)
 
-    @property
+    @functools.cached_property
     def needs(self) -> Memory:
-        return total([*self.estimates, Memory({MODELS: 1})])
+        """What it needs by the estimates."""
+        pairs = zip(self.replicas, self.estimates, strict=True)
+        needs = (needs_of(spec, usage.placement(spec)) for spec, usage in pairs)
+        return total([*needs, Memory({MODELS: 1})])
+
+    @property
+    def turn(self) -> int:
+        """The order of loading at the start. Pinned models come first, since they stay."""
+        return 0 if self.policy.pinned else 1 if self.policy.preload else 2
 
     @property
     def caches(self) -> int:
@@ -79,35 +88,27 @@ class FleetSpec:
         names |= {"api_key"} if self.access.keys != old.access.keys else set()
         return sorted(name.replace("_", "-") for name in names)
 
-    def pinned_cache_limit(self) -> float:
+    def pinned_cache_limit(self, needs: Callable[[ModelSpec], Memory]) -> float:
         """The most that each pinned worker's cache may take, or another model could never load."""
         pinned = [model for model in self.models if model.policy.pinned]
-        others = [model.needs[HOST] for model in self.models if not model.policy.pinned]
-        needed = sum(model.needs[HOST] for model in pinned) + max(others, default=0)
+        others = [needs(model)[HOST] for model in self.models if not model.policy.pinned]
+        needed = sum(needs(model)[HOST] for model in pinned) + max(others, default=0)
         left = self.limits.get(HOST, math.inf) - needed
         return left / max(sum(model.caches for model in pinned), 1)
 
     def capacity(self) -> dict[str, int]:
         """What the machine has free: the host's memory now, and each GPU's at the checks."""
         gpus = {
-            memory_name(replica, gpu.name): gpu.free
+            gpu.label: gpu.free
             for model in self.models
             for replica in model.replicas
-            for gpu in replica.placement.gpus
+            for gpu in replica.offload.gpus
         }
         return gpus | {HOST: machine.available_memory()}
 
 
-def memory_warnings(fleet: FleetSpec, capacity: Mapping[str, int]) -> Iterator[Notice]:
+def limit_warnings(fleet: FleetSpec, capacity: Mapping[str, int]) -> Iterator[Notice]:
     for name, limit in fleet.settings.memory.items():
         if limit > capacity.get(name, limit):
             free = f"{shown_size(capacity[name])} of {name} memory is free"
             yield Notice(f"memory allows {shown_size(limit)}, but only {free}.", Level.WARNING)
-    for model in fleet.models:
-        for name, free_bytes in capacity.items():
-            if model.needs[name] > free_bytes:
-                text = (
-                    f"The model needs about {shown_size(model.needs[name])} of {name} memory, and "
-                    f"{shown_size(free_bytes)} is free. It loads alone, and may be slow or fail."
-                )
-                yield Notice(text, Level.WARNING, model=model.name)

@@ -20,12 +20,12 @@ from llamasup.options.roles import LOG, PROXY
 from llamasup.options.settings import OF_A_MODEL, Settings
 from llamasup.options.words import NO_MODEL
 from llamasup.spec.access import Access, check_access
-from llamasup.spec.budget import MODELS, Budget, total
 from llamasup.spec.config.config import Entry, ParsedConfig
 from llamasup.spec.config.document import Keys
 from llamasup.spec.config.policy import Policy
 from llamasup.spec.fleet import FleetSpec, ModelSpec
-from llamasup.spec.needs import estimated_needs
+from llamasup.spec.memory.limits import limit_faults
+from llamasup.spec.memory.usage import estimated_usage
 from llamasup.spec.worker import Draft, WorkerSpec, complete, make_draft
 
 Planner = Callable[[Listener, FleetSpec | None], FleetSpec]  # It blocks, and raises for any fault.
@@ -56,10 +56,10 @@ def plan_fleet_of_one(
         return dataclasses.replace(running, models=models, access=access)
     # It stays the same model across reloads, whatever its new file is called.
     name = old.name if old else next(iter(spec.options.alias or ()), spec.model.stem)
-    needs = (estimated_needs(spec),)
-    model = ModelSpec(name, _ONLY_MODEL, (spec,), needs, source, revisions.maps[0])
+    estimates = (estimated_usage(spec),)
+    model = ModelSpec(name, _ONLY_MODEL, (spec,), estimates, source, revisions.maps[0])
     fleet = FleetSpec((model,), spec.options, spec.settings, spec.access)
-    if faults := [fault for _, fault in _budget_faults(fleet)]:
+    if faults := [fault for _, fault in limit_faults(fleet)]:
         raise InputError(*faults)
     return fleet
 
@@ -81,34 +81,6 @@ def _source(entry: Entry) -> object:
     """Return what a config says of a model, without what it says of the whole server."""
     options = {name: one for name, one in given(entry.options).items() if name not in PROXY | LOG}
     return options, {name: getattr(entry.settings, name) for name in OF_A_MODEL}, entry.policy
-
-
-def _budget_faults(fleet: FleetSpec) -> Iterator[tuple[str | None, Fault]]:
-    """Yield each fault with the name of the model that it concerns, if any."""
-    budget = Budget(fleet.limits, {})
-    known = fleet.capacity()
-    for name in fleet.settings.memory.keys() - known.keys():
-        text = f"memory names {name}, which no model can use. Choose from {', '.join(known)}."
-        yield None, Fault(text, "memory")
-    faults = 0
-    for model in fleet.models:
-        pinned = (one.needs for one in fleet.models if one.policy.pinned and one is not model)
-        # A pinned model that is too large by itself gets its own fault, and causes no others.
-        fitting = (needs for needs in pinned if not budget.shortages(needs))
-        if refusal := budget.refusal(model.needs, total(fitting)):
-            faults += 1
-            yield model.name, Fault(refusal)
-    first = [model for model in fleet.models if model.policy.preload or model.policy.pinned]
-    if not faults and (short := budget.shortages(total(model.needs for model in first))):
-        if MODELS in short:
-            limit, field = "max-loaded", "max_loaded"
-        elif short & fleet.settings.memory.keys():
-            limit, field = "memory", "memory"
-        else:
-            limit, field = min(short), None  # an RPC worker
-        names = ", ".join(model.name for model in first)
-        text = f"{limit} has no room for {names} at once. Raise it, or preload fewer models."
-        yield None, Fault(text, field)
 
 
 class _ConfigPlanner:
@@ -144,7 +116,7 @@ class _ConfigPlanner:
         )
         models = tuple(self._models[entry.name] for entry in config.entries)
         fleet = FleetSpec(models, config.options, config.settings, access)
-        for name, fault in _budget_faults(fleet):
+        for name, fault in limit_faults(fleet):
             keys = ("models", name) if name else _keys_of(fault, config.keys, ())
             self._faults[config.document.fault(keys, fault)] = None
         self._raise()
@@ -166,8 +138,10 @@ class _ConfigPlanner:
     def _complete(self, entry: Entry, drafts: Sequence[Draft]) -> ModelSpec:
         emit, revisions = functools.partial(self._emit, entry.name), _revisions(self._running)
         specs = tuple(complete(draft, emit, revisions, recognise=True) for draft in drafts)
-        needs = tuple(map(estimated_needs, specs))
-        return ModelSpec(entry.name, entry.policy, specs, needs, _source(entry), revisions.maps[0])
+        estimates = tuple(map(estimated_usage, specs))
+        return ModelSpec(
+            entry.name, entry.policy, specs, estimates, _source(entry), revisions.maps[0]
+        )
 
     def _binary(self, path: Path, env: Mapping[str, str]) -> Binary:
         key = path, frozenset(env.items())

@@ -26,7 +26,7 @@ from llamasup.options.values import Needs
 from llamasup.options.words import NO_MODEL, parse_words
 from llamasup.spec.access import Access, check_access
 from llamasup.spec.architecture import model_faults, model_warnings
-from llamasup.spec.devices import NAME_DEVICES, Placement, place
+from llamasup.spec.devices import NAME_DEVICES, Offload, choose_offload
 from llamasup.spec.doctor import Severity, limits, stray_inputs
 from llamasup.spec.files import file_faults, without_byte_order_marks
 from llamasup.spec.kinds import suited_to_its_kind
@@ -49,7 +49,7 @@ class WorkerSpec:
     environment: dict[str, str] = field(repr=False)
     env: Mapping[str, str]  # the variables of `environment` that the config set
     secrets: tuple[str, ...] = field(repr=False)  # to be kept out of the worker's log
-    placement: Placement
+    offload: Offload
     access: Access
     files: tuple[object, ...]  # the version of each file that the worker reads, when it was checked
     weights: Mapping[Path, Stamp | None]  # the GGUF files, which the worker may map
@@ -57,6 +57,11 @@ class WorkerSpec:
     @property
     def adapters(self) -> object:
         return self.options.lora, self.options.lora_scaled
+
+    @property
+    def may_sleep(self) -> bool:
+        """Whether it gives its memory up while it is idle, and loads its files again to wake."""
+        return (self.options.sleep_idle_seconds or 0) > 0
 
     def runs_the_same_as(self, other: "WorkerSpec") -> bool:
         mine = (self.argv, self.environment, self.files)
@@ -74,7 +79,7 @@ class Draft:
     binary: Binary
     environment: dict[str, str] = field(repr=False)
     env: Mapping[str, str]
-    placement: Placement
+    offload: Offload
     access: Access
 
 
@@ -136,9 +141,9 @@ def make_draft(
     if not (options.model or options.hf_repo or options.model_url or earlier_faults):
         faults.append(NO_MODEL)
 
-    placement, missing_gpu = Placement(), None
+    offload, missing_gpu = Offload(), None
     try:
-        placement = place(options, binary, settings.allow_cpu)
+        offload = choose_offload(options, binary, settings)
     except InputError as error:
         faults += error.faults
     except ServerError as error:
@@ -150,7 +155,7 @@ def make_draft(
     _raise([*faults, *parser_faults(binary.path, arguments, variables)])
     if missing_gpu:
         raise missing_gpu
-    return Draft(sound, settings, binary, variables, env or {}, placement, access)
+    return Draft(sound, settings, binary, variables, env or {}, offload, access)
 
 
 def complete(
@@ -171,7 +176,7 @@ def complete(
     arguments, faults = render(options, binary.flags)
     _raise(faults + rule_faults(options, binary.flags))
     for warning in (
-        *_warnings(options, binary, draft.placement, draft.access),
+        *_warnings(options, binary, draft.offload, draft.access),
         *model_warnings(options, header),
     ):
         listener(Notice(warning, Level.WARNING))
@@ -188,7 +193,7 @@ def complete(
         environment=draft.environment,
         env=draft.env,
         secrets=tuple(part for text in secrets for part in _secret_parts(text)),
-        placement=draft.placement,
+        offload=draft.offload,
         access=draft.access,
         files=tuple(map(file_version, files_in_use(binary, model, read))),
         weights={path: stamp(path) for path in _gguf_files(options)},
@@ -252,15 +257,13 @@ def _secret_parts(json_text: str) -> list[str]:
     return sorted((text for text in values if len(text) >= SHORTEST_SECRET), key=len, reverse=True)
 
 
-def _warnings(
-    options: Options, binary: Binary, placement: Placement, access: Access
-) -> Iterator[str]:
+def _warnings(options: Options, binary: Binary, offload: Offload, access: Access) -> Iterator[str]:
     for finding in stray_inputs(binary):
         yield finding.text if finding.severity is Severity.NOTE else f"{finding.text} {finding.fix}"
     if limits(binary):
         yield "This is not the pinned build, so some features are limited; see `llamasup doctor`."
-    if placement.warning:
-        yield placement.warning
+    if offload.warning:
+        yield offload.warning
     if access.open_hosts and not access.keys:
         yield f"Anyone who can reach {access.open_hosts[0]} can use the model. Set LLAMA_API_KEY."
     yield from rule_warnings(options)

@@ -1,12 +1,29 @@
 """What the reconciler can ask of the fleet."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from llamasup.errors import ServerError
 from llamasup.spec.fleet import ModelSpec
-from llamasup.spec.needs import Memory
+from llamasup.spec.memory.layout import Layout
+from llamasup.spec.memory.needs import Memory
 from llamasup.supervisor.queue import Ticket
-from llamasup.supervisor.state import Deployment, Model, Reload, Replica, Worker, WorkerState
+from llamasup.supervisor.state import (
+    Deployment,
+    Measurement,
+    Model,
+    Reload,
+    Replica,
+    Worker,
+    WorkerState,
+)
+
+
+class Measure(NamedTuple):
+    """Read the free memory of a model's devices, and find out what it needs if that is open."""
+
+    spec: ModelSpec
+    measurement: Measurement
 
 
 class Load(NamedTuple):
@@ -14,6 +31,8 @@ class Load(NamedTuple):
 
     model: Model
     spec: ModelSpec
+    measurement: Measurement
+    layouts: Sequence[Layout]
     needs: list[Memory]
     cache_ram: int
     staged: bool
@@ -122,7 +141,7 @@ class Abort(NamedTuple):
 
 
 Action = (
-    Load | Close | Reopen | Unload | Fail | Forget
+    Measure | Load | Close | Reopen | Unload | Fail | Forget
     | Start | Move | Kill | SetScales
     | Reject | Refuse | Revoke
     | Swap | Prove | Serve | Commit | Abort

@@ -17,6 +17,9 @@ RECENT_LINES = 20
 NOT_STARTED = "could not start"
 
 _READ_THE_LOG = "Read the log lines below; --verbose gives more of them."
+_NO_MEMORY = "insufficient memory|out of memory|OutOf(?:Device)?Memory|failed to allocate|bad_alloc"
+# This is logged before the abort, whose own message is just "CUDA error".
+_GPU_ERROR = re.compile(r"^(?:CUDA|ROCm|MUSA) error: ")
 _LESS_MEMORY = "Lower --ctx-size, quantize the cache (-ctk q8_0), or use a smaller model."
 
 
@@ -27,6 +30,7 @@ class Diagnosis:
     is_lasting: bool = False  # another start would end the same way
     kind: Cause = Cause.CRASH
     is_transient: bool = False  # another start may well work, so even a first load is retried
+    is_of_the_build: bool = False  # It is lasting even if the worker had served before.
     is_external: bool = False  # an RPC worker or a file is at fault, which the next start waits for
 
 
@@ -42,7 +46,7 @@ class WorkerError(ServerError):
         )
 
 
-FAILS_TO_COMPUTE = Diagnosis(
+_FAILS_TO_COMPUTE = Diagnosis(
     'it answers every request with "Compute error."', "Check the GPU's driver and its free memory."
 )
 # By a pattern in the log, whose groups fill in the cause.
@@ -58,7 +62,13 @@ _SIGNATURES = {
     r"invalid magic|failed to read (?:magic|key-v)|within the file bounds|found nan": Diagnosis(
         "a model file is damaged", "Download or copy it again.", is_lasting=True
     ),
-    r"insufficient memory|out of memory|failed to allocate|bad_alloc": Diagnosis(
+    r"(no kernel image|has no device code compatible)": Diagnosis(
+        "it was built for another GPU ({})",
+        "Build it again on this machine, with `llamasup build --force`.",
+        is_lasting=True,
+        is_of_the_build=True,
+    ),
+    rf"(?i){_NO_MEMORY}": Diagnosis(
         "there is not enough memory", _LESS_MEMORY, kind=Cause.OUT_OF_MEMORY
     ),
     r"Resource temporarily unavailable": Diagnosis(
@@ -109,10 +119,19 @@ def diagnose(
     found = _OUT_OF_MEMORY if killed_for_memory else _ENDINGS.get(status) or _from_log(status, log)
     # After a death, only the next start can show that no start will work.
     cause = f"{found.cause} ({describe_exit(status)})"
-    is_lasting = found.is_lasting and not served
+    is_lasting = found.is_lasting and (found.is_of_the_build or not served)
     # An abort is the server's own verdict, as an exit status is. Other signals come from outside.
     is_transient = status <= 0 and status != -signal.SIGABRT and not is_lasting
     return dataclasses.replace(found, cause=cause, is_lasting=is_lasting, is_transient=is_transient)
+
+
+def diagnose_compute_errors(log: Sequence[WorkerLine]) -> Diagnosis:
+    """Explain a worker that lives but fails everything, as after Metal has run out of memory."""
+    errors = (line.text for line in log if line.level is Level.ERROR)
+    if any(re.search(_NO_MEMORY, text, re.IGNORECASE) for text in errors):
+        cause = f"its GPU ran out of memory, and {_FAILS_TO_COMPUTE.cause}"
+        return Diagnosis(cause, _LESS_MEMORY, kind=Cause.OUT_OF_MEMORY)
+    return _FAILS_TO_COMPUTE
 
 
 def _from_log(status: int, log: Sequence[WorkerLine]) -> Diagnosis:
@@ -125,7 +144,8 @@ def _from_log(status: int, log: Sequence[WorkerLine]) -> Diagnosis:
     reasons = (
         line.text[:300]
         for line in log
-        if ABORT.search(line.text) or (status > 0 and line.level is Level.ERROR)
+        if ABORT.search(line.text)
+        or (line.level is Level.ERROR and (status > 0 or _GPU_ERROR.match(line.text)))
     )
     return Diagnosis(next(reasons, "it crashed"), _READ_THE_LOG)
 

@@ -4,35 +4,21 @@ Nothing else decides whether a model fits. The model that has waited longest has
 models are unloaded for it at once; busy ones are closed after `max-wait`, and so fall idle.
 """
 
+import dataclasses
 import math
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 
 from llamasup.errors import ServerError
 from llamasup.options.settings import HOST
-from llamasup.spec.budget import MODELS, Budget, Resident, total
-from llamasup.spec.fleet import ModelSpec
-from llamasup.spec.needs import Memory
+from llamasup.spec.memory.budget import MODELS, Budget, Resident, counts_only, total
+from llamasup.spec.memory.needs import Memory
 from llamasup.supervisor import actions as do
 from llamasup.supervisor.actions import Action
-from llamasup.supervisor.state import STOPPING, Deployment, FleetState, Model
+from llamasup.supervisor.demand import Demand, best_layouts, demands
+from llamasup.supervisor.readings import awaits_release, is_current, is_rpc_taken
+from llamasup.supervisor.state import STARTING, STOPPING, Deployment, FleetState, Replica
 
 DRAIN_SECONDS = 600  # how long anything waits for running requests to finish
-
-
-@dataclass(frozen=True)
-class Demand:
-    """A model that waits to be loaded."""
-
-    model: Model
-    spec: ModelSpec
-    replicas: list[Memory]  # what each one needs
-    due: float  # From then on, busy models give way to it.
-    for_reload: bool = False
-
-    @property
-    def needs(self) -> Memory:
-        return total([*self.replicas, Memory({MODELS: 1})])
 
 
 def share_memory(state: FleetState, now: float) -> Iterator[Action]:
@@ -41,9 +27,9 @@ def share_memory(state: FleetState, now: float) -> Iterator[Action]:
         return
     claim: Demand | None = None
     victims: Collection[Deployment] = ()
-    for demand in _demands(state, now):
+    for demand in _laid_out(state, now):
         if claim:
-            actions = _load_beside(claim, victims, demand, state)
+            actions = _load_beside(claim, victims, demand, state, now)
         elif refusal := _refusal(demand, state):
             # A reload on trial may hold the room only for now.
             may_pass = state.reload and not demand.for_reload
@@ -63,6 +49,39 @@ def share_memory(state: FleetState, now: float) -> Iterator[Action]:
             yield do.Reopen(deployment)
 
 
+def start_when_it_fits(replica: Replica, state: FleetState, now: float) -> Action | None:
+    """Start a replica's next worker. After a crash, its GPUs may have less free than before."""
+    deployment, layout = replica.deployment, replica.layout
+    measurement = deployment.measurement
+    if layout.spills and _shares_a_gpu_with_a_load(replica, state):
+        return None  # --fit would take what that load has yet to allocate.
+    if not (replica.worker and layout.gpus) or layout.spec.options.rpc:
+        return do.Start(replica)
+    if not is_current(measurement, replica.start_at, state, now):
+        return None if measurement.is_running else do.Measure(deployment.spec, measurement)
+    if awaits_release([layout], measurement.read_at, state):
+        return None
+    if measurement.sizing and measurement.sizing.files != deployment.sizing.files:
+        return do.Unload(deployment, "to measure it again, as its files have changed")
+    free, wanted = state.capacity.free, layout.needs + layout.footprint.least_margins
+    is_short = any(wanted[name] > free.get(name, math.inf) for name in layout.gpus)
+    if is_short and not layout.is_short:
+        return do.Unload(deployment, "to place it again, as its GPU has less memory free")
+    return do.Start(replica)
+
+
+def _shares_a_gpu_with_a_load(replica: Replica, state: FleetState) -> bool:
+    """Whether a worker is loading on one of its GPUs, or an earlier one is about to."""
+    loads = (one for one in state.deployments if not state.is_retired(one))
+    replicas = [one for load in loads for one in load.replicas]
+    earlier = replicas[: replicas.index(replica)]
+    return any(
+        (one.worker.state is STARTING if one.worker else one in earlier)
+        for one in replicas
+        if set(one.layout.gpus) & set(replica.layout.gpus)
+    )
+
+
 def idle_deadline(deployment: Deployment, now: float) -> float:
     """Return the earliest time at which `idle-unload` can be due."""
     model = deployment.model
@@ -73,9 +92,9 @@ def idle_deadline(deployment: Deployment, now: float) -> float:
 
 
 def exceeded_limits(state: FleetState) -> set[str]:
-    """Name the user's limits that are exceeded, after a reload or an estimate that was too low."""
+    """Name the user's limits that are exceeded, after a reload or a load that took more."""
     limits = Budget(state.spec.limits, {})
-    return limits.shortages(total(one.holds for one in _residents(state)))
+    return limits.shortages(total(one.holds for one in _certain(_residents(state))))
 
 
 def _unload_unwanted(state: FleetState, now: float) -> Iterator[Action]:
@@ -95,34 +114,44 @@ def _unload_unwanted(state: FleetState, now: float) -> Iterator[Action]:
         return
     is_loading = any(not one.has_loaded for one in state.deployments)
     if not (state.reload or is_loading) and (over := exceeded_limits(state)):
-        residents = _residents(state)
+        residents = _certain(_residents(state))
         nothing = Memory(dict.fromkeys(over, 0))
         for one in Budget(state.spec.limits, {}).victims(nothing, list(residents)):
             if not one.busy:
                 yield do.Unload(residents[one], "to keep within the limits")
 
 
-def _demands(state: FleetState, now: float) -> list[Demand]:
-    """List the reload's next model first, and then the others by how long they have waited."""
-    reload, demands = state.reload, []
-    for model in state.models:
-        if (since := model.wanted_since(now)) is None:
-            continue
-        if reload and (model in reload.unproven or model in reload.staged):
-            continue  # Its requests wait for the reload's outcome.
-        if reload and not (model.queue.waiting or _is_pinned(model, state)):
-            continue
-        demands.append(Demand(model, model.spec, model.needs, since + state.spec.settings.max_wait))
-    demands.sort(key=lambda demand: demand.due)
-    if reload and reload.unproven and (model := reload.unproven[0]) not in reload.staged:
-        spec = reload.specs[model]
-        demands.insert(0, Demand(model, spec, list(spec.estimates), reload.since, for_reload=True))
-    return demands
+def _laid_out(state: FleetState, now: float) -> Iterator[Demand]:
+    """Yield the demands with their layouts. One that is being measured holds up no request."""
+    is_preload_open = False  # Those keep their order, which their contexts were chosen for.
+    for demand in demands(state, now):
+        sizing, policy = demand.measurement.sizing, demand.spec.policy
+        is_preload = policy.pinned or policy.preload
+        if any(demand.needs & one.holds for one in state.deployments):
+            yield demand  # Its RPC workers have to be freed first.
+        elif not sizing:
+            is_preload_open |= is_preload
+        elif not (is_preload and is_preload_open and now < state.started_at):
+            layouts = best_layouts(sizing.footprints, list(_residents(state, demand)), state.budget)
+            yield dataclasses.replace(demand, layouts=layouts)
+
+
+def _is_known(demand: Demand, state: FleetState, now: float) -> bool:
+    """Whether its figures are fresh enough to evict or to load by."""
+    is_free = not is_rpc_taken(demand.spec, state)
+    return is_free and is_current(demand.measurement, demand.since, state, now)
+
+
+def _can_load(demand: Demand, state: FleetState, now: float) -> bool:
+    is_early = awaits_release(demand.layouts, demand.measurement.read_at, state)
+    return _is_known(demand, state, now) and not (
+        is_early or _awaits_its_predecessor(demand, state)
+    )
 
 
 def _refusal(demand: Demand, state: FleetState) -> str | None:
-    pinned = total(one.holds for one in _residents(state, demand) if one.pinned)
-    return state.budget.refusal(demand.needs, pinned)
+    pinned = total(one.holds for one in _certain(_residents(state, demand)) if one.pinned)
+    return state.budget.refusal(demand.certain_needs, pinned)
 
 
 def _give_up(demand: Demand, reason: str) -> Action:
@@ -135,7 +164,7 @@ def _victims(demand: Demand, state: FleetState) -> list[Deployment]:
     residents = _residents(state, demand)
     forced = [demand.model.deployment] if _must_swap(demand, state) else []
     others = [one for one in residents if residents[one] not in forced]
-    chosen = [residents[one] for one in state.budget.victims(demand.needs, others)]
+    chosen = [residents[one] for one in demand.budget(state).victims(demand.needs, others)]
     return [*filter(None, forced), *chosen]
 
 
@@ -145,10 +174,11 @@ def _make_room(
     busy = [one for one in victims if _is_busy(one, state, demand)]
     if victims and not busy:
         why = "for a reload" if demand.for_reload else f"to make room for {demand.model.name}"
-        return [do.Unload(victim, why) for victim in victims]
-    if not (victims or _awaits_its_predecessor(demand, state)):
+        is_certain = not demand.layouts or _is_known(demand, state, now)
+        return [do.Unload(victim, why) for victim in victims if is_certain]
+    if not victims and _can_load(demand, state, now):
         held = _held(state, state.deployments, demand) + demand.needs
-        is_short = state.budget.shortages(held) & demand.needs.keys()
+        is_short = demand.budget(state).shortages(held) & demand.needs.keys()
         # A model that is too large for the machine loads once every evictable one has exited.
         if not (is_short and any(map(state.is_retired, state.deployments))):
             return [_load(demand, held, state)]
@@ -162,13 +192,14 @@ def _make_room(
 
 
 def _load_beside(
-    claim: Demand, victims: Collection[Deployment], demand: Demand, state: FleetState
+    claim: Demand, victims: Collection[Deployment], demand: Demand, state: FleetState, now: float
 ) -> list[Action]:
     """Load a model out of turn, if it takes none of the room that is being made for the claim."""
     staying = [one for one in state.deployments if not (one in victims or state.is_retired(one))]
     afterwards = _held(state, staying, claim) + claim.needs
     held = (_held(state, state.deployments, demand) | afterwards) + demand.needs
-    if state.budget.shortages(held) & demand.needs.keys() or _awaits_its_predecessor(demand, state):
+    is_short = demand.budget(state).shortages(held) & demand.needs.keys()
+    if is_short or not _can_load(demand, state, now):
         return []
     return [_load(demand, held, state)]
 
@@ -176,11 +207,15 @@ def _load_beside(
 def _load(demand: Demand, held: Memory, state: FleetState) -> Action:
     """Size the prompt caches too. `held` is all that is taken, the demand's needs included."""
     loaded = {demand.model.name, *(one.model.name for one in state.deployments)}
-    others = [(one.needs, one.caches) for one in state.target.models if one.name not in loaded]
+    unloaded = (one for one in state.target.models if one.name not in loaded)
+    others = [(state.needs_of(one), one.caches) for one in unloaded]
     size: float = state.budget.cache_size(held, demand.spec.caches, others)
     if demand.spec.policy.pinned:
-        size = max(min(size, state.target.pinned_cache_limit() / 2), 0)
-    return do.Load(demand.model, demand.spec, demand.replicas, int(size), demand.for_reload)
+        size = max(min(size, state.target.pinned_cache_limit(state.needs_of) / 2), 0)
+    model, spec, layouts = demand.model, demand.spec, demand.layouts
+    return do.Load(
+        model, spec, demand.measurement, layouts, demand.replica_needs, int(size), demand.for_reload
+    )
 
 
 def _must_swap(demand: Demand, state: FleetState) -> bool:
@@ -212,11 +247,6 @@ def _is_busy(deployment: Deployment, state: FleetState, demand: Demand | None) -
     return deployment.is_busy
 
 
-def _is_pinned(model: Model, state: FleetState) -> bool:
-    spec = state.target_of(model)
-    return spec is not None and spec.policy.pinned
-
-
 def _holds(deployment: Deployment, state: FleetState, demand: Demand | None) -> Memory:
     """Return what a deployment counts for, beside this demand."""
     model, holds = deployment.model, deployment.holds
@@ -233,6 +263,16 @@ def _held(state: FleetState, deployments: Collection[Deployment], demand: Demand
     return total(_holds(one, state, demand) for one in deployments)
 
 
+def _certain(residents: dict[Resident, Deployment]) -> dict[Resident, Deployment]:
+    """Leave out the sizes that are only estimates, since a hard limit must not go by those."""
+    return {
+        one
+        if load.sizing.is_measured
+        else dataclasses.replace(one, holds=counts_only(one.holds)): load
+        for one, load in residents.items()
+    }
+
+
 def _residents(state: FleetState, demand: Demand | None = None) -> dict[Resident, Deployment]:
     """Describe the deployments that are not on their way out."""
     return {
@@ -242,7 +282,7 @@ def _residents(state: FleetState, demand: Demand | None = None) -> dict[Resident
             one.model.last_used,
             busy=_is_busy(one, state, demand),
             draining=one.closed_at is not None,
-            pinned=(_is_pinned(one.model, state) and not _is_obsolete(one, state))
+            pinned=(state.is_pinned(one.model) and not _is_obsolete(one, state))
             or (state.is_staged(one) and not one.has_loaded),
             obsolete=_is_obsolete(one, state),
         ): one

@@ -7,36 +7,45 @@ import asyncio
 import contextlib
 import functools
 import math
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import NoReturn
 
 from llamasup.errors import ServerError
 from llamasup.events import Listener, State
-from llamasup.spec.fleet import FleetSpec, memory_warnings
+from llamasup.spec.fleet import FleetSpec, limit_warnings
+from llamasup.spec.memory.dry_run import DryRuns
 from llamasup.supervisor import eviction
 from llamasup.supervisor.loop import Loop, MakeRunner
+from llamasup.supervisor.measurer import Measurer
 from llamasup.supervisor.prompt_store import CacheOwner
 from llamasup.supervisor.queue import SHUTTING_DOWN, Ticket, Unavailable
 from llamasup.supervisor.reconcile import STALLED_LOAD_SECONDS
 from llamasup.supervisor.reload import Changes, compare
-from llamasup.supervisor.state import FleetState, Model, Worker
+from llamasup.supervisor.state import FleetState, Model, Reload, Worker
 from llamasup.supervisor.worker import WorkerRunner
 from llamasup.system.tasks import all_of
 
 
 class Fleet:
     def __init__(
-        self, spec: FleetSpec, listener: Listener, make_runner: MakeRunner | None = None
+        self,
+        spec: FleetSpec,
+        listener: Listener,
+        make_runner: MakeRunner | None = None,
+        make_measurer: Callable[[FleetState, DryRuns], Measurer] = Measurer,
     ) -> None:
         self.state = FleetState(spec, [Model(one) for one in spec.models])
-        self.has_started = False
         self._listener = listener
         self._reloading = asyncio.Lock()
         self._cache_owner = CacheOwner(spec.access)
-        make_runner = make_runner or functools.partial(WorkerRunner, owner=self._cache_owner)
-        self._loop = Loop(self.state, listener, make_runner)
+        dry_runs = DryRuns()
+        make_runner = make_runner or functools.partial(
+            WorkerRunner, owner=self._cache_owner, dry_runs=dry_runs
+        )
+        self._measurer = make_measurer(self.state, dry_runs)
+        self._loop = Loop(self.state, listener, make_runner, self._measurer)
         self.now, self.until = self._loop.now, self._loop.until
-        self._measure_capacity(spec)
+        self._add_memories(spec)
 
     @property
     def spec(self) -> FleetSpec:
@@ -47,6 +56,10 @@ class Fleet:
         """The models of the config that is in effect, in its order."""
         models = {model.name: model for model in self.state.models if not model.is_removed}
         return {spec.name: models[spec.name] for spec in self.spec.models}
+
+    @property
+    def has_started(self) -> bool:
+        return self.state.started_at < math.inf
 
     @property
     def is_healthy(self) -> bool:
@@ -113,9 +126,11 @@ class Fleet:
             except ServerError as error:
                 raise ServerError(f"The model {model.name} was not loaded. {error}") from None
 
-        policies = {model: model.spec.policy for model in self.state.models}
+        in_turn = sorted(self.state.models, key=lambda model: model.spec.turn)
+        policies = {model: model.spec.policy for model in in_turn}
         await all_of(*(preload(one) for one, its in policies.items() if its.preload or its.pinned))
-        self.has_started = True
+        self.state.started_at = self.now()
+        self._loop.wake()
 
     async def watch(self) -> NoReturn:
         """Raise once the server has to end: it was stopped, or an essential model has failed."""
@@ -159,8 +174,8 @@ class Fleet:
             model.unloaders -= 1
             self._loop.wake()
 
-    def changes(self, spec: FleetSpec, *, restart_all: bool = False) -> Changes:
-        return compare(self.state, spec, self.now(), restart_all=restart_all)[0]
+    async def changes(self, spec: FleetSpec, *, restart_all: bool = False) -> Changes:
+        return (await self._compare(spec, restart_all))[0]
 
     @contextlib.asynccontextmanager
     async def turn_to_reload(self) -> AsyncIterator[None]:
@@ -174,10 +189,10 @@ class Fleet:
 
     async def reload(self, spec: FleetSpec, *, restart_all: bool = False) -> Changes:
         """Put all of a spec into effect, or raise and change nothing. It must have the turn."""
+        changes, reload = await self._compare(spec, restart_all)
         if self.state.is_stopped:
             raise ServerError(f"It was not reloaded. {SHUTTING_DOWN}")
-        changes, reload = compare(self.state, spec, self.now(), restart_all=restart_all)
-        self._measure_capacity(spec)
+        self._add_memories(spec)
         self.state.models += [model for model in reload.specs if model.is_removed]
         self.state.reload = reload
         self._loop.wake()
@@ -218,8 +233,13 @@ class Fleet:
         for worker in self.state.workers():
             worker.runner.abort()
 
-    def _measure_capacity(self, spec: FleetSpec) -> None:
-        # Keep each device's first reading of free memory, from before our own loads took from it.
-        self.state.capacity = spec.capacity() | self.state.capacity
-        for warning in memory_warnings(spec, self.state.capacity):
+    async def _compare(self, spec: FleetSpec, restart_all: bool) -> tuple[Changes, Reload]:
+        outgrown = await self._measurer.outgrown(spec)
+        return compare(self.state, spec, self.now(), outgrown, restart_all=restart_all)
+
+    def _add_memories(self, spec: FleetSpec) -> None:
+        """Start each new memory with what the checks found free. Each load reads it again."""
+        capacity = self.state.capacity
+        capacity.sizes = spec.capacity() | capacity.sizes
+        for warning in limit_warnings(spec, capacity.sizes):
             self._listener(warning)

@@ -73,7 +73,7 @@ def hang_timeout(spec: WorkerSpec, has_heartbeat: bool) -> float:
     """Return 0 if hangs are not to be looked for."""
     if spec.settings.hang_timeout is not None:
         return spec.settings.hang_timeout
-    on_cpu = not (spec.placement.gpus or spec.options.rpc)
+    on_cpu = not (spec.offload.gpus or spec.options.rpc)
     return FINE_SECONDS if on_cpu and has_heartbeat and not spec.options.mmproj else COARSE_SECONDS
 
 

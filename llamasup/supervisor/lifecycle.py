@@ -5,7 +5,8 @@ import functools
 from collections.abc import Callable
 
 from llamasup.errors import ServerError
-from llamasup.events import Level, Notice, WorkerReady
+from llamasup.events import Cause, Level, Notice, WorkerReady
+from llamasup.spec.memory.needs import needs_of
 from llamasup.supervisor.diagnosis import WorkerError, unexpected
 from llamasup.supervisor.reporter import Reporter
 from llamasup.supervisor.restarts import MAX_FAILURES
@@ -51,6 +52,7 @@ class Lifecycle:
         if error:
             self._on_failure(error)
         worker.move(EXITED, self._now())
+        self._fleet.capacity.note_exit(worker.replica.needs, self._now())
         self._wake()
 
     async def _live(self) -> None:
@@ -65,15 +67,22 @@ class Lifecycle:
         self._ready_at = now = self._now()
         seconds = now - (runner.spawned_at or now)
         self._worker.move(READY, now)
-        replica.needs = runner.needs or replica.needs
+        replica.needs = needs_of(replica.spec, runner.placement)
         deployment.weights, deployment.listing = runner.weights, runner.listing
         serving = sum(one.is_serving for one in deployment.workers)
         if not deployment.has_loaded and serving == len(deployment.replicas):
             deployment.has_loaded, model.last_used = True, now
+            if deployment.sizing.is_measured:
+                deployment.measurement.sizing = deployment.sizing
+                deployment.measurement.is_final = True
             if deployment.closed_at is not None:
                 deployment.closed_at = now  # All requests that waited for the load are answered.
-        text = f"Loaded in {seconds:.2f} s, on {runner.device}"
-        self._emit(WorkerReady(text, pid=runner.pid, device=runner.device, seconds=seconds))
+        device, placement = runner.device, runner.placement
+        text = f"Loaded in {seconds:.2f} s, on {device}: {placement}"
+        self._emit(
+            WorkerReady(text, pid=runner.pid, device=device, seconds=seconds, placement=placement)
+        )
+        self._reporter.warnings(deployment)
         self._wake()
 
     def _on_failure(self, error: ServerError) -> None:
@@ -85,6 +94,8 @@ class Lifecycle:
             self._reporter.death(self._worker, error)
         if self._fleet.is_retired(deployment):
             return
+        if diagnosis and diagnosis.kind is Cause.OUT_OF_MEMORY:
+            self._reporter.warnings(deployment)
         if diagnosis and diagnosis.is_external:
             replica.restarts.clear()
         lifetime = 0 if self._ready_at is None else self._now() - self._ready_at

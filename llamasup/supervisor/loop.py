@@ -8,18 +8,28 @@ from typing import assert_never
 
 from llamasup.errors import ServerError
 from llamasup.events import Level, Listener, Notice
-from llamasup.spec.needs import keeps_prompts
+from llamasup.spec.fleet import ModelSpec
+from llamasup.spec.memory.needs import keeps_prompts
 from llamasup.supervisor import actions as do
 from llamasup.supervisor.diagnosis import unexpected
 from llamasup.supervisor.lifecycle import Lifecycle
+from llamasup.supervisor.measurer import Measurer
 from llamasup.supervisor.queue import SHUTTING_DOWN, Unavailable
 from llamasup.supervisor.reconcile import reconcile, settled_until
 from llamasup.supervisor.reload import ReloadError, commit
 from llamasup.supervisor.reporter import Reporter
-from llamasup.supervisor.state import STOPPING, Deployment, FleetState, Model, Replica, Worker
+from llamasup.supervisor.state import (
+    STOPPING,
+    Deployment,
+    FleetState,
+    Measurement,
+    Model,
+    Replica,
+    Worker,
+)
 from llamasup.supervisor.worker import WorkerRunner
 from llamasup.system import machine
-from llamasup.system.tasks import Background
+from llamasup.system.tasks import Background, first_of
 
 TICK_SECONDS = 0.1  # While anything is under way, the reconciler's deadlines are polled.
 MAX_PASSES = 10_000
@@ -28,12 +38,15 @@ MakeRunner = Callable[[Worker, Listener, Callable[[], None]], WorkerRunner]
 
 
 class Loop:
-    def __init__(self, state: FleetState, listener: Listener, make_runner: MakeRunner) -> None:
+    def __init__(
+        self, state: FleetState, listener: Listener, make_runner: MakeRunner, measurer: Measurer
+    ) -> None:
         self.now = asyncio.get_running_loop().time
         self.failure: ServerError | None = None  # why the whole server has to end
         self._state = state
         self._reporter = Reporter(listener)
         self._make_runner = make_runner
+        self._measurer = measurer
         self._tasks = Background(self._own_fault)
         self._next_step: asyncio.Handle | None = None
         self._is_due = self._is_settled = False
@@ -109,6 +122,10 @@ class Loop:
     def _apply(self, action: do.Action, now: float) -> None:
         state, emit = self._state, self._reporter.emit
         match action:
+            case do.Measure(spec, measurement):
+                measurement.is_running = True
+                state.measuring.append(spec)
+                self._tasks.start(self._measure(spec, measurement))
             case do.Load():
                 self._load(action)
             case do.Close(deployment):
@@ -182,10 +199,12 @@ class Loop:
                 assert_never(action)
 
     def _load(self, load: do.Load) -> None:
-        model, deployment = load.model, Deployment(load.model, load.spec)
-        for index, (spec, needs) in enumerate(zip(load.spec.replicas, load.needs, strict=True)):
-            cache_ram = load.cache_ram if keeps_prompts(spec) else 0
-            deployment.replicas.append(Replica(deployment, index, spec, needs, cache_ram))
+        assert load.measurement.sizing is not None
+        model = load.model
+        deployment = Deployment(model, load.spec, load.measurement, load.measurement.sizing)
+        for index, (layout, needs) in enumerate(zip(load.layouts, load.needs, strict=True)):
+            cache_ram = load.cache_ram if keeps_prompts(layout.spec) else 0
+            deployment.replicas.append(Replica(deployment, index, layout, needs, cache_ram))
         self._state.deployments.append(deployment)
         model.progress = 0
         if load.staged and self._state.reload:
@@ -198,6 +217,15 @@ class Loop:
         if reload and model in reload.unproven and not model.unloaders:
             text = "There is no memory for two workers, so requests wait for the swap"
             self._reporter.emit(model, Notice(text))
+
+    async def _measure(self, spec: ModelSpec, measurement: Measurement) -> None:
+        state = self._state
+        fleet = state.spec if any(one is spec for one in state.spec.models) else state.target
+        measuring = self._measurer.measure(fleet, spec, measurement)
+        await first_of(measuring, self.until(lambda: state.is_stopped))
+        state.measuring = [one for one in state.measuring if one is not spec]
+        measurement.is_running, measurement.ended_at = False, self.now()
+        self.wake()
 
     async def _set_scales(self, worker: Worker, scales: bytes) -> None:
         await worker.runner.set_adapter_scales(scales)

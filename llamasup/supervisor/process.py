@@ -13,8 +13,8 @@ import psutil
 from llamasup.binary.capabilities import Capability
 from llamasup.events import Level, Listener, Notice
 from llamasup.spec.access import tools_in
-from llamasup.spec.needs import DEFAULT_CACHE_RAM, wants_a_cache_size
-from llamasup.spec.worker import WorkerSpec
+from llamasup.spec.memory.layout import Layout
+from llamasup.spec.memory.needs import DEFAULT_CACHE_RAM, wants_a_cache_size
 from llamasup.supervisor import rpc_peers
 from llamasup.supervisor.diagnosis import (
     NOT_STARTED,
@@ -39,7 +39,7 @@ class WorkerProcess:
 
     def __init__(
         self,
-        spec: WorkerSpec,
+        layout: Layout,
         model: str,
         cache_ram: int,
         cache_root: Path | None,
@@ -49,7 +49,8 @@ class WorkerProcess:
 
         With a `cache_root`, it can save its slots to a folder on that disk.
         """
-        self.spec = spec
+        self.spec = spec = layout.spec
+        self._model_argv = (*spec.argv, *layout.arguments)
         self.is_saving = False  # It writes or reads a slot's file, which gives no heartbeat.
         self.log = WorkerLog(spec, model, listener)
         self._listener = listener
@@ -155,6 +156,13 @@ class WorkerProcess:
             return float(sum(psutil.Process(self.pid).cpu_times()[:2]))
         return 0
 
+    def private_bytes(self) -> int:
+        """Return its resident memory without mapped files. Only Linux tells them apart."""
+        with contextlib.suppress(psutil.Error, OSError):
+            memory = psutil.Process(self.pid).memory_info()
+            return int(memory.rss - memory.shared)
+        return 0
+
     def note_out_of_memory_kills(self) -> None:
         """Remember the kernel's count. While this process lives, those kills were of others."""
         self._out_of_memory_kills = machine.out_of_memory_kills()
@@ -171,7 +179,7 @@ class WorkerProcess:
         if self.slot_folder != self.spec.options.slot_save_path:
             own += [["--slot-save-path", str(self.slot_folder)]]
         added = [word for use in own if use[0] in self.spec.binary.flags for word in use]
-        return [*self.spec.argv, "--host", str(socket_file), *added]
+        return [*self._model_argv, "--host", str(socket_file), *added]
 
     def _private_folder(self, parent: Path) -> Path:
         """Make a folder that only we may enter, so nobody reaches the worker around the proxy."""
@@ -198,7 +206,7 @@ class WorkerProcess:
         self.pool.refuse_more()  # Answers that it finished may still be on their way.
 
     def _error(self, diagnosis: Diagnosis, what: str) -> WorkerError:
-        return WorkerError(what, diagnosis, self.spec.argv, self.log.tail)
+        return WorkerError(what, diagnosis, self._model_argv, self.log.tail)
 
 
 async def _happens(event: asyncio.Event, seconds: float) -> bool:

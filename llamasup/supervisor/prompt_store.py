@@ -57,7 +57,7 @@ def _key(spec: WorkerSpec) -> str:
         FORMAT,
         options,
         variables,
-        [gpu.description for gpu in spec.placement.gpus],
+        [gpu.description for gpu in spec.offload.gpus],
         [file_version(path) for path in files_in_use(spec.binary, spec.model, options)],
     ]
     return _digest(identity, 32)

@@ -3,12 +3,10 @@
 import asyncio
 import contextlib
 import json
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from llamasup.options.settings import HOST
 from llamasup.supervisor.connection import request_head
 from llamasup.supervisor.pool import ConnectionPool
 
@@ -19,10 +17,9 @@ POLL_SECONDS = 0.01
 class Loaded:
     """What the server reports of itself; None where it does not say."""
 
-    devices: tuple[str, ...] | None  # those that hold part of the model or its cache
     slots: int | None
     context: int | None  # for one request
-    memory: dict[str, int] | None  # the bytes of its buffers, by HOST or a device's name
+    report: dict[str, Any] | None  # of its buffers, as a dry run gives it
     listing: dict[str, Any]  # its own /v1/models
     has_heartbeat: bool  # which our patch adds to /health
 
@@ -35,10 +32,9 @@ async def wait_until_loaded(pool: ConnectionPool, on_progress: Callable[[float],
             health = await pool.request_json("/health", None)
             props = await pool.request_json("/props", None)
             return Loaded(
-                devices=_devices_in_use(event.get("memory")),
                 slots=props.get("total_slots"),
                 context=props.get("default_generation_settings", {}).get("n_ctx"),
-                memory=_memory(event.get("memory")),
+                report=event.get("placement") or event.get("memory"),
                 listing=await pool.request_json("/v1/models", None),
                 has_heartbeat="heartbeat" in health,
             )
@@ -69,20 +65,3 @@ def _overall(progress: dict[str, Any]) -> float:
     stages, current = progress.get("stages") or [None], progress.get("current")
     done = stages.index(current) if current in stages else 0
     return (done + float(progress.get("value", 0))) / len(stages)
-
-
-def _devices_in_use(memory: dict[str, Any] | None) -> tuple[str, ...] | None:
-    if memory is None:
-        return None
-    devices = [row for row in memory["devices"] if row["kind"] == "device"]
-    return tuple(row["name"] for row in devices if row["model"] or row["context"])
-
-
-def _memory(report: dict[str, Any] | None) -> dict[str, int] | None:
-    if report is None:
-        return None
-    sizes = Counter[str]()
-    for row in report["devices"]:
-        name = row["name"] if row["kind"] == "device" else HOST
-        sizes[name] += row["model"] + row["context"] + row["compute"]
-    return sizes

@@ -12,7 +12,13 @@ from llamasup.events import Cause
 from llamasup.supervisor import actions as do
 from llamasup.supervisor.actions import Action
 from llamasup.supervisor.diagnosis import WorkerError
-from llamasup.supervisor.eviction import exceeded_limits, idle_deadline, share_memory
+from llamasup.supervisor.eviction import (
+    exceeded_limits,
+    idle_deadline,
+    share_memory,
+    start_when_it_fits,
+)
+from llamasup.supervisor.readings import QUIET_SECONDS, take_measurements, unmeasured
 from llamasup.supervisor.state import (
     DRAINING,
     EXITED,
@@ -35,7 +41,8 @@ STALLED_CLIENT_SECONDS = 10
 
 def reconcile(state: FleetState, now: float) -> list[Action]:
     """Return the actions of the first rule that has any, since they change what the rest see."""
-    for rule in (_advance_reload, _handle_failures, share_memory, _run_workers, _revoke_leases):
+    rules = (_advance_reload, _handle_failures, share_memory, take_measurements)
+    for rule in (*rules, _run_workers, _revoke_leases):
         if actions := list(rule(state, now)):
             return actions
     return []
@@ -45,7 +52,7 @@ def settled_until(state: FleetState, now: float) -> float:
     """Return the time up to which no action is due, however many leases begin and end."""
     if state.reload or exceeded_limits(state) or not all(map(_is_steady, state.deployments)):
         return now
-    deadline = math.inf
+    deadline = now + QUIET_SECONDS if any(unmeasured(state)) else math.inf
     for model in state.models:
         if model.queue.waiting or model.is_removed or model.wanted_since(now) is not None:
             return now
@@ -156,8 +163,11 @@ def _run_workers(state: FleetState, now: float) -> Iterator[Action]:
         for replica in deployment.replicas:
             if replica.worker and replica.worker.state is not EXITED:
                 yield from _run_worker(replica.worker, is_wanted, state, now)
-            elif is_wanted and not replica.is_down and now >= replica.start_at:
-                yield do.Start(replica)
+                continue
+            is_due = is_wanted and not replica.is_down and now >= replica.start_at
+            if is_due and (action := start_when_it_fits(replica, state, now)):
+                yield action
+                return  # It changes what the next replica finds.
 
 
 def _run_worker(worker: Worker, is_wanted: bool, state: FleetState, now: float) -> Iterator[Action]:

@@ -1,11 +1,12 @@
 """What a new spec would change in a running fleet, and switching the fleet over to it."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from llamasup.errors import ServerError
 from llamasup.spec.fleet import FleetSpec
-from llamasup.supervisor.state import FleetState, Model, Reload
+from llamasup.supervisor.state import FleetState, Measurement, Model, Reload
 
 
 class ReloadError(ServerError):
@@ -33,12 +34,16 @@ class Changes:
 
 
 def compare(
-    state: FleetState, spec: FleetSpec, now: float, *, restart_all: bool = False
+    state: FleetState, spec: FleetSpec, now: float, outgrown: Collection[str], *, restart_all: bool
 ) -> tuple[Changes, Reload]:
-    """Return the report for the user, and the reload that the fleet would have to carry out."""
+    """Return the report for the user, and the reload that the fleet would have to carry out.
+
+    The `outgrown` models have their contexts chosen again.
+    """
     models = {model.name: model for model in state.models if not model.is_removed}
     changes = Changes(settings=spec.settings_changed_from(state.spec))
     reload = Reload(spec, {}, set(), [], now)
+    cache_limit = spec.pinned_cache_limit(state.needs_of)
     for new in spec.models:
         old = models.pop(new.name, None)
         model = old or Model(new, is_removed=True)  # No config that is in effect names it yet.
@@ -46,7 +51,10 @@ def compare(
         load = model.deployment
         replicas = load.replicas if load else []
         cache_ram = max((replica.cache_ram for replica in replicas), default=0)
-        crowds_out = new.policy.pinned and cache_ram > max(spec.pinned_cache_limit(), 0)
+        crowds_out = new.policy.pinned and cache_ram > max(cache_limit, 0)
+        crowds_out |= bool(load) and new.name in outgrown
+        is_alike = old and new.runs_the_same_as(old.spec) and new.name not in outgrown
+        reload.measurements[model] = model.measurement if is_alike else Measurement()
         is_touched = True
         if new.fault:
             changes.failed.append(new.name)
@@ -74,6 +82,7 @@ def commit(state: FleetState, reload: Reload, now: float) -> None:
     for model in state.models:
         model.is_removed = model not in reload.specs
         model.spec = spec = reload.specs.get(model, model.spec)
+        model.measurement = reload.measurements.get(model, model.measurement)
         model.kept_since = now if spec.policy.pinned and not model.is_removed else None
         staged = reload.staged.get(model)
         if (staged or model in reload.changed) and model.deployment is not staged:

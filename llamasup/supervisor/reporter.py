@@ -38,6 +38,14 @@ class Reporter:
                 model, WorkerDied(str(error), Level.WARNING, pid=pid, cause=error.diagnosis.kind)
             )
 
+    def warnings(self, deployment: Deployment) -> None:
+        """Warn of where a model's workers run, unless its last ones had the same warning."""
+        model, workers = deployment.model, (one.worker for one in deployment.replicas)
+        texts = [deployment.sizing.warning, *(one.runner.warning for one in workers if one)]
+        before, model.warnings = model.warnings, tuple(dict.fromkeys(filter(None, texts)))
+        for text in (text for text in model.warnings if text not in before):
+            self.emit(model, Notice(text, Level.WARNING))
+
     def changes(self, fleet: FleetState, now: float) -> None:
         """Report what differs from the last call. A model that is gone counts as unloaded."""
         before, self._states = self._states, {one: fleet.state_of(one, now) for one in fleet.models}

@@ -14,10 +14,14 @@ from typing import TYPE_CHECKING, Any
 from llamasup.errors import ServerError
 from llamasup.events import State
 from llamasup.options.settings import HOST
-from llamasup.spec.budget import MODELS, Budget, total
+from llamasup.placement import Placement
 from llamasup.spec.fleet import FleetSpec, ModelSpec
-from llamasup.spec.needs import Memory
+from llamasup.spec.memory.budget import MODELS, Budget, total
+from llamasup.spec.memory.layout import Layout, Room, arrange
+from llamasup.spec.memory.needs import Memory, asked_cache
+from llamasup.spec.memory.sizing import Sizing, estimated_sizing
 from llamasup.spec.worker import WorkerSpec
+from llamasup.supervisor.capacity import Capacity
 from llamasup.supervisor.queue import RequestQueue, Ticket
 from llamasup.supervisor.restarts import Restarts
 from llamasup.supervisor.weights import Weights
@@ -44,6 +48,17 @@ MOVES = {
     STOPPING: {EXITED},
     EXITED: set(),
 }
+
+
+@dataclass(eq=False)
+class Measurement:
+    """What a model needs under one config, and when free memory was last read for it."""
+
+    sizing: Sizing | None = None
+    is_final: bool = False  # It has loaded with this sizing, so its context stays.
+    is_running: bool = False
+    read_at: float = -math.inf  # when the reading began
+    ended_at: float = -math.inf
 
 
 @dataclass(eq=False)
@@ -93,8 +108,8 @@ class Replica:
 
     deployment: "Deployment"
     index: int
-    spec: WorkerSpec
-    needs: Memory  # an estimate, until a worker has reported
+    layout: Layout
+    needs: Memory  # its layout's, until a worker has reported
     cache_ram: int
     worker: Worker | None = None  # the latest
     restarts: Restarts = field(default_factory=Restarts)
@@ -102,11 +117,22 @@ class Replica:
     error: ServerError | None = None  # why its last worker ended
     is_down: bool = False  # We have given up on it.
 
+    @property
+    def spec(self) -> WorkerSpec:
+        return self.layout.spec
+
+    @property
+    def cache_allowance(self) -> int:
+        """How far its prompt cache may grow, whoever chose that."""
+        return self.cache_ram + asked_cache(self.spec)
+
 
 @dataclass(eq=False)
 class Deployment:
     model: "Model"
     spec: ModelSpec
+    measurement: Measurement
+    sizing: Sizing  # the one that it was laid out by
     replicas: list[Replica] = field(default_factory=list)
     has_loaded: bool = False  # All of its replicas have been ready.
     weights: Weights = field(default_factory=dict)  # those of its newest worker
@@ -143,6 +169,7 @@ class Deployment:
 class Model:
     spec: ModelSpec
     queue: RequestQueue = field(default_factory=RequestQueue)
+    measurement: Measurement = field(default_factory=Measurement)
     deployment: Deployment | None = None  # the one that gets its requests
     previous: Deployment | None = None  # the last one that had loaded, for what it reported
     kept_since: float | None = None  # It is pinned, and no `unload` command has set it aside.
@@ -156,6 +183,7 @@ class Model:
     progress: float = 0
     restarts: int = 0
     last_error: str | None = None
+    warnings: tuple[str, ...] = ()  # on where its last workers ran
     weights: Weights = field(default_factory=dict)  # those that it last served
 
     @property
@@ -163,11 +191,8 @@ class Model:
         return self.spec.name
 
     @property
-    def needs(self) -> list[Memory]:
-        """What each replica needs for the next load."""
-        if self.previous and self.previous.spec.runs_the_same_as(self.spec):
-            return [replica.needs for replica in self.previous.replicas]
-        return list(self.spec.estimates)
+    def sizing(self) -> Sizing:
+        return self.measurement.sizing or estimated_sizing(self.spec)
 
     @property
     def listing(self) -> dict[str, Any]:
@@ -210,6 +235,7 @@ class Reload:
     changed: set[Model]  # those whose workers differ
     unproven: list[Model]  # They are loaded one after another.
     since: float  # when the first unproven model's turn began
+    measurements: dict[Model, Measurement] = field(default_factory=dict)  # one for each spec
     staged: dict[Model, Deployment] = field(default_factory=dict)  # loaded for this config
     must_swap: set[Model] = field(default_factory=set)  # They ran out of memory beside the old.
     error: ServerError | None = None  # why it was abandoned
@@ -222,7 +248,9 @@ class FleetState:
     deployments: list[Deployment] = field(default_factory=list)  # all that hold memory
     reload: Reload | None = None
     reload_commands: int = 0  # how many are under way or wait for their turn
-    capacity: dict[str, int] = field(default_factory=dict)  # what each memory had free at first
+    capacity: Capacity = field(default_factory=Capacity)
+    measuring: list[ModelSpec] = field(default_factory=list)
+    started_at: float = math.inf  # when the pinned and preloaded models had loaded
     is_stopped: bool = False
     free_memory: int = 0  # the host's, kept current during a reload
 
@@ -233,13 +261,45 @@ class FleetState:
 
     @property
     def budget(self) -> Budget:
-        return Budget(self.target.limits, self.capacity)
+        return Budget(self.target.limits, self.capacity.sizes)
 
     def target_of(self, model: Model) -> ModelSpec | None:
         """Return the spec that a model has once the reload on trial is in effect, if any."""
         if self.reload:
             return self.reload.specs.get(model)
         return None if model.is_removed else model.spec
+
+    def is_pinned(self, model: Model) -> bool:
+        spec = self.target_of(model)
+        return spec is not None and spec.policy.pinned
+
+    def settled_in(self, fleet: FleetSpec) -> dict[str, Sizing]:
+        """Return the sizings that are final for the models of a config."""
+        measurements = {spec.name: self._measurement_of(spec) for spec in fleet.models}
+        return {
+            name: one.sizing for name, one in measurements.items() if one.sizing and one.is_final
+        }
+
+    def expected(self, spec: ModelSpec) -> list[Layout]:
+        """Lay a model out as if it were the only one, by the best figures that we have."""
+        sizing = self._measurement_of(spec).sizing or estimated_sizing(spec)
+        return arrange(sizing.footprints, Room(self.budget, Memory()))
+
+    def placement_of(self, model: Model) -> Placement:
+        """Return where its first worker runs, or where one would."""
+        workers = self.shown_workers(model)
+        return workers[0].runner.placement if workers else self.expected(model.spec)[0].placement
+
+    def needs_of(self, spec: ModelSpec) -> Memory:
+        return total([*(layout.needs for layout in self.expected(spec)), Memory({MODELS: 1})])
+
+    def _measurement_of(self, spec: ModelSpec) -> Measurement:
+        for model in (one for one in self.models if one.name == spec.name):
+            if self.reload and self.reload.specs.get(model) is spec:
+                return self.reload.measurements[model]
+            if model.spec.runs_the_same_as(spec):
+                return model.measurement
+        return Measurement()
 
     def workers(self) -> Iterator[Worker]:
         return (worker for deployment in self.deployments for worker in deployment.workers)

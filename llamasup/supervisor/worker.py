@@ -10,16 +10,32 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import psutil
+
 from llamasup.events import Event, Level, Listener, Notice, Progress
-from llamasup.spec.needs import Memory, reported_needs
+from llamasup.options.settings import HOST
+from llamasup.spec.memory.advice import Fit, judge, spilled
+from llamasup.spec.memory.dry_run import DryRuns
+from llamasup.spec.memory.usage import Usage
 from llamasup.supervisor import health, rpc_peers, weights
-from llamasup.supervisor.comparison import device_in_use, differences, dropped_sampling
-from llamasup.supervisor.diagnosis import FAILS_TO_COMPUTE, NOT_STARTED, Diagnosis, WorkerError
+from llamasup.supervisor.comparison import (
+    device_in_use,
+    differences,
+    dropped_sampling,
+    placement_of,
+    usage_of,
+)
+from llamasup.supervisor.diagnosis import (
+    NOT_STARTED,
+    Diagnosis,
+    WorkerError,
+    diagnose_compute_errors,
+)
 from llamasup.supervisor.pool import Refused
 from llamasup.supervisor.process import WorkerProcess
 from llamasup.supervisor.prompt_cache import PromptCache
 from llamasup.supervisor.prompt_store import CacheOwner, PromptStore
-from llamasup.supervisor.readiness import Loaded, wait_until_loaded
+from llamasup.supervisor.readiness import wait_until_loaded
 from llamasup.supervisor.weights import BeingWritten, Change, Weights
 from llamasup.system import descriptors
 from llamasup.system.folders import cache_folder
@@ -37,7 +53,12 @@ class WorkerRunner:
     process: WorkerProcess  # once it has `spawned_at`
 
     def __init__(
-        self, worker: "Worker", listener: Listener, wake: Callable[[], None], owner: CacheOwner
+        self,
+        worker: "Worker",
+        listener: Listener,
+        wake: Callable[[], None],
+        owner: CacheOwner,
+        dry_runs: DryRuns,
     ) -> None:
         self.spawned_at: float | None = None
         self.obstacle: str | None = None  # why the process cannot be started yet
@@ -47,13 +68,16 @@ class WorkerRunner:
         self.is_corrupt = False  # Nothing that it has computed may be passed on any more.
         # These are known once it has loaded.
         self.device, self.slots = "", 0
-        self.needs: Memory | None = None
+        self.placement = worker.replica.layout.placement
+        self.warning: str | None = None  # on where it runs
         self.listing: dict[str, Any] = {}
         self._worker = worker
         self._spec = worker.replica.spec
         self._listener = listener
         self._wake = wake
         self._owner = owner
+        self._dry_runs = dry_runs
+        self._layout = worker.replica.layout
         self._now = asyncio.get_running_loop().time
         self._verdict: Diagnosis | None = None  # why it is not to be started at all
         self._prompts: PromptCache | None = None
@@ -72,11 +96,16 @@ class WorkerRunner:
     async def start(self) -> None:
         """Return once the worker can serve, or raise with the cause."""
         await self._wait_for_obstacles()
+        fit = await judge(self._dry_runs, self._layout, self._worker.replica.deployment.sizing.cut)
+        if fit.refusal:
+            refusal = Diagnosis(fit.refusal, fit.advice, is_lasting=True)
+            raise WorkerError("was not started", refusal, self._spec.argv, ())
+        self.warning, self.active_at = fit.warning(self._layout.usage), self._now()
         for predecessor in self._predecessors():
             await predecessor.save_prompts()
         self.process = process = self._spawn()
         self.spawned_at = self._now()
-        await first_of(self._load(process), self._watch_the_load(process), process.wait())
+        await first_of(self._load(process, fit), self._watch_the_load(process), process.wait())
         if process.has_ended:
             raise await process.diagnose(NOT_STARTED)
 
@@ -105,6 +134,10 @@ class WorkerRunner:
         if self.spawned_at:
             self.process.kill(self._verdict)
 
+    def resident_bytes(self) -> int:
+        """Return the host memory that its exit would free."""
+        return self.process.private_bytes() if psutil.LINUX else self._worker.replica.needs[HOST]
+
     async def save_prompts(self) -> None:
         if self._prompts:
             await self._prompts.save()
@@ -123,7 +156,7 @@ class WorkerRunner:
     async def check_computation(self) -> None:
         """Kill the worker if it fails a request of our own. A client's may be at fault itself."""
         if await health.fails_to_compute(self.process):
-            self.process.kill(FAILS_TO_COMPUTE)
+            self.process.kill(diagnose_compute_errors(self.process.log.tail))
 
     def check_weights(self, own_leases: int = 0) -> None:
         """Kill the worker if its files were written to, and report any other change once.
@@ -134,7 +167,7 @@ class WorkerRunner:
             if change is Change.OVERWRITTEN:
                 self.is_corrupt = True
                 self.process.kill(_changed(path))
-            elif change is Change.REPLACED and (self._spec.options.sleep_idle_seconds or 0) > 0:
+            elif change is Change.REPLACED and self._spec.may_sleep:
                 # An idle server may be asleep, and would load the new file when it wakes.
                 if len(self._worker.leases) <= own_leases:
                     self.is_stale = True
@@ -188,7 +221,7 @@ class WorkerRunner:
             with contextlib.suppress(OSError):
                 store = PromptStore(self._spec, self._owner.name_for(name, replica.index))
         root = store.root if store else None
-        process = WorkerProcess(self._spec, name, replica.cache_ram, root, self._hear)
+        process = WorkerProcess(self._layout, name, replica.cache_ram, root, self._hear)
         if store and process.slot_folder:
             self._prompts = PromptCache(self._worker, process, store, self._listener)
         elif self._spec.settings.keep_cache:
@@ -200,32 +233,37 @@ class WorkerRunner:
         self.active_at = self._heard_at = self._now()
         self._listener(event)
 
-    async def _load(self, process: WorkerProcess) -> None:
+    async def _load(self, process: WorkerProcess, fit: Fit) -> None:
         def show(fraction: float) -> None:
             self._hear(Progress("Loading the model", fraction))
 
         loaded = await wait_until_loaded(process.pool, show)
         show(1)
-        if fault := self._fault_in(loaded, process):
+        usage = usage_of(self._layout, loaded)
+        if fault := self._fault_in(usage, fit, process):
             process.kill(fault)
             return
-        self.device, self.slots = device_in_use(self._spec, loaded), loaded.slots or 1
+        self.device, self.slots = device_in_use(self._spec, usage), loaded.slots or 1
         self.listing, self._has_heartbeat = loaded.listing, loaded.has_heartbeat
-        self.needs = reported_needs(self._spec, loaded.memory) if loaded.memory else None
+        self.placement = await placement_of(self._spec, usage, loaded, process.pid)
+        self.warning = fit.warning(usage)
         dropped = await dropped_sampling(self._spec, process.pool)
-        for difference in (*differences(self._spec, loaded), *dropped):
+        for difference in (*differences(self._layout, usage, loaded), *dropped):
             self._listener(Notice(difference, Level.WARNING))
         if self._worker.replica.restarts.is_in_doubt:
             await self.check_computation()
         if self._prompts:
             await self._prompts.restore(self.slots)
 
-    def _fault_in(self, loaded: Loaded, process: WorkerProcess) -> Diagnosis | None:
+    def _fault_in(self, usage: Usage, fit: Fit, process: WorkerProcess) -> Diagnosis | None:
         """Find what a worker that reports itself healthy has got wrong."""
         if process.log.missed_a_peer:
             return Diagnosis("it could not reach an RPC worker", "Check those that --rpc names.")
-        if self._spec.placement.required and loaded.devices == ():
-            advice = "Check the devices' free memory, or add --allow-cpu."
+        if self._spec.settings.require_gpu and (spill := spilled(self._layout.usage, usage)):
+            advice = "Check the devices' free memory."
+            return Diagnosis(f"--require-gpu is set, but {spill}", advice)
+        if self._spec.offload.required and usage.measured and not usage.holders:
+            advice = f"Free some memory, or add --allow-cpu. {fit.warning(usage) or ''}".strip()
             return Diagnosis("it loaded the model on the CPU alone", advice)
         return next(map(_changed, weights.changes(self.weights)), None)
 

@@ -23,14 +23,14 @@ def cores() -> int:
     return count
 
 
+def total_memory() -> int:
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _cgroup_memory())])
+
+
 def available_memory() -> int:
     """In bytes. Cached files count as available, mapped weights among them."""
-    available: int = psutil.virtual_memory().available
-    for controller, limit_file, used in _MEMORY_FILES:
-        for group in _cgroups(controller):
-            if (limit := _read(group / limit_file).strip()).isdigit():
-                available = min(available, int(limit) - _counter(group / "memory.stat", used))
-    return available
+    left = (limit - used for limit, used in _cgroup_memory())
+    return min([psutil.virtual_memory().available, *left])
 
 
 def out_of_memory_kills() -> int:
@@ -43,6 +43,14 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host.lower() == "localhost"
+
+
+def _cgroup_memory() -> Iterator[tuple[int, int]]:
+    """Yield each limit around us, with the use of it that cannot be reclaimed."""
+    for controller, limit_file, used in _MEMORY_FILES:
+        for group in _cgroups(controller):
+            if (limit := _read(group / limit_file).strip()).isdigit():
+                yield int(limit), _counter(group / "memory.stat", used)
 
 
 def _cgroups(controller: str) -> Iterator[Path]:

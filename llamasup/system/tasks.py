@@ -103,6 +103,11 @@ async def in_thread(work: Callable[[Listener], Result], listener: Listener) -> R
         raise
 
 
+async def ask_in_thread(question: Callable[..., Result], *arguments: object) -> Result:
+    """Call a function that may hang. Unlike with `asyncio.to_thread`, we can still exit then."""
+    return await in_thread(lambda _: question(*arguments), lambda _: None)
+
+
 class Background:
     """The tasks that one owner has started, and whose errors go to it."""
 

@@ -1,5 +1,6 @@
 """Running helper programs, and installing the ones that come from a package index."""
 
+import asyncio
 import contextlib
 import hashlib
 import io
@@ -15,7 +16,9 @@ from llamasup.errors import LlamasupError, quoted
 from llamasup.events import Listener, Notice
 from llamasup.system.folders import cache_folder, exclusive
 from llamasup.system.process import GuardedProcess
+from llamasup.system.tasks import ask_in_thread
 
+OUTPUT_BYTES = 1 << 20
 TAIL_LINES = 20
 LINE_CHARACTERS = 2000
 STOP_SECONDS = 5
@@ -54,6 +57,30 @@ def run_tool(
             process.child.wait()
     if status != 0:
         raise ToolError(f"{name} exited with status {status}:\n{quoted(tail)}")
+
+
+async def output_of(argv: Sequence[str], environment: Mapping[str, str], seconds: float) -> str:
+    """Run a program, and return the start of its output whatever its exit status."""
+    try:
+        process = GuardedProcess(argv, environment)
+    except OSError as error:
+        raise ToolError(f"it could not be run: {error.strerror}") from error
+
+    def read() -> bytes:
+        with process.output:
+            output: bytes = process.output.read(OUTPUT_BYTES)
+        process.child.wait()
+        return output
+
+    reading = asyncio.ensure_future(ask_in_thread(read))
+    try:
+        if not (await asyncio.wait([reading], timeout=seconds))[0]:
+            raise ToolError(f"it gave no answer in {seconds:g} s")
+        return reading.result().decode(errors="replace")
+    finally:
+        process.kill()
+        reading.cancel()
+        await asyncio.wait([reading])
 
 
 def pip(programs: Path, *arguments: str | Path) -> None:

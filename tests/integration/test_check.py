@@ -1,6 +1,5 @@
 """`llamasup check`: command lines against the real binary."""
 
-import dataclasses
 import json
 import os
 import shlex
@@ -8,11 +7,8 @@ import shlex
 import pytest
 
 from llamasup.binary import environment
-from llamasup.binary.probe import Device
 from llamasup.errors import ServerError
 from llamasup.events import Notice
-from llamasup.spec.devices import Placement
-from llamasup.spec.needs import estimated_needs
 from running import llamasup
 from tiny_model import write_tiny_model
 
@@ -229,7 +225,7 @@ def test_the_system_config_is_a_warning_on_other_binaries(
 
 
 def test_allow_cpu_permits_gpu_layers_and_says_so(check, events, tiny):
-    assert not check(tiny, "-ngl", "99", "--allow-cpu").placement.required
+    assert not check(tiny, "-ngl", "99", "--allow-cpu").offload.required
     assert "runs on the CPU" in said(events)
 
 
@@ -273,15 +269,3 @@ def test_another_program_is_not_taken_for_a_server(refusal, tiny):
     assert "not llama-server's" in refusal(tiny, server="/bin/echo")
     assert "not an executable file" in refusal(tiny, server=tiny)
     assert "not an executable file" in refusal(tiny, server="~nobody-here/x")
-
-
-def test_a_gpu_has_one_name_whichever_a_worker_is_shown(check, tiny):
-    def needs(name, **environment):
-        placement = Placement((Device(name, "A GPU", 1 << 30),))
-        plan = dataclasses.replace(check(tiny), placement=placement, environment=environment)
-        return estimated_needs(plan)
-
-    whole = estimated_needs(check(tiny))
-    second = needs("CUDA0", CUDA_VISIBLE_DEVICES="1")
-    assert (second.keys(), second.total()) == ({"host", "CUDA1"}, whole["host"])
-    assert needs("MTL0") == whole

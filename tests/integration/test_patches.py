@@ -129,6 +129,8 @@ def test_the_heartbeat_stops_only_with_the_inference_thread(server, tiny):
 
 @pytest.mark.parametrize("patch", load_pin().patches, ids=lambda patch: patch.name)
 def test_each_patch_names_tests_that_exist(patch):
-    named = re.findall(r"^Test: tests/test_patches.py::(\w+)$", patch.read_text(), re.MULTILINE)
+    named = re.findall(
+        r"^Test: tests/integration/test_patches.py::(\w+)$", patch.read_text(), re.MULTILINE
+    )
     assert named
     assert all(f"def {name}(" in Path(__file__).read_text() for name in named)

@@ -1,21 +1,31 @@
 """The real fleet, queue and reconciler, with make-believe workers and a clock that never waits."""
 
 import asyncio
+import dataclasses
+import functools
 import selectors
 from types import SimpleNamespace
 
+from llamasup.binary.devices import Device
 from llamasup.errors import ServerError
 from llamasup.events import Cause
 from llamasup.options.model import Options
 from llamasup.options.settings import Settings
+from llamasup.placement import Placement
 from llamasup.spec.config.policy import Policy
+from llamasup.spec.devices import Offload
 from llamasup.spec.fleet import FleetSpec, ModelSpec
-from llamasup.spec.needs import Memory
+from llamasup.spec.memory.needs import Memory
+from llamasup.spec.memory.sizing import estimated_sizing
+from llamasup.spec.memory.usage import Usage
 from llamasup.supervisor.diagnosis import Diagnosis, WorkerError
 from llamasup.supervisor.fleet import Fleet
+from llamasup.supervisor.measurer import Measurer
 from llamasup.supervisor.queue import QUARANTINE_DEATHS, Ticket, Unavailable
 
 SLOTS = 2
+GIB = 1 << 30
+GPU = Device("GPU0", "", "GPU0", total=8 * GIB, free=8 * GIB)
 KILLED = Diagnosis("killed", "", is_transient=True, kind=Cause.KILLED)
 
 
@@ -41,21 +51,35 @@ def simulate(coroutine):
         return runner.run(coroutine)
 
 
-def model(name, size=1, *, version=0, load="works", **policy):
-    """`load` is "works", "fails", "sticks", or "crowds", which fails beside another worker."""
+class BareUsage(Usage):
+    """It leaves out the process's own memory, so that tests can count in small numbers."""
+
+    def placement(self, spec):
+        return Placement(dict(self.of_layers), {}, 0, SLOTS, measured=True)
+
+
+def model(name, size=1, *, version=0, load="works", gpu=0, **policy):
+    """`load` is "works", "fails", "sticks", or "crowds", which fails beside another worker.
+
+    `gpu` is what it takes of the one GPU, in GiB.
+    """
+    gpus = (GPU,) if gpu else ()
     worker = SimpleNamespace(
         argv=(name, size, version, load),
-        options=Options(),
+        options=Options(fit_target=(0,), ctx_size=1),
         settings=Settings(),
         binary=SimpleNamespace(flags=()),
-        placement=SimpleNamespace(gpus=()),
+        offload=Offload(gpus),
+        env={},
         environment={},
         weights={},
         files=(),
         adapters=(),
+        may_sleep=False,
     )
-    count = policy.get("replicas", 1)
-    return ModelSpec(name, Policy(**policy), (worker,) * count, (Memory(host=size),) * count)
+    sizes, labels = +Memory(host=size, GPU0=gpu * GIB), tuple(one.label for one in gpus)
+    usage, count = BareUsage(sizes, Memory(), {}, labels, 0, 0, 0, True), policy.get("replicas", 1)
+    return ModelSpec(name, Policy(**policy), (worker,) * count, (usage,) * count)
 
 
 def config(*models, memory=None, **settings):
@@ -63,8 +87,24 @@ def config(*models, memory=None, **settings):
     return FleetSpec(models, Options(), settings, SimpleNamespace(keys=(), hosts=(), port=0))
 
 
+class FakeMeasurer(Measurer):
+    def __init__(self, world, *arguments):
+        super().__init__(*arguments)
+        self._world = world
+
+    async def size(self, fleet, spec):
+        return estimated_sizing(spec)
+
+    async def free_memory(self, spec):
+        if not spec.offload.gpus:
+            return {}
+        free = self._world.free_on_the_gpu()
+        await asyncio.sleep(0.3)
+        return {GPU: free}
+
+
 class FakeRunner:
-    slots, pid, device, needs, obstacle, is_stale = SLOTS, 1, "", None, None, False
+    slots, pid, device, warning, obstacle, is_stale = SLOTS, 1, "", None, None, False
 
     def __init__(self, world, worker):
         self.name, self.size, self.version, self._load = worker.replica.spec.argv
@@ -72,6 +112,7 @@ class FakeRunner:
         self.spawned_at = self.active_at = worker.since
         self.ended, self.requests, self.is_ready = asyncio.Event(), [], False
         self.worker, self._world, self._diagnosis = worker, world, None
+        self.placement, self.on_the_gpu = worker.replica.layout.placement, 0
         self._is_crowded = any(one.name == self.name for one in world.processes)
         world.add(self)
 
@@ -84,7 +125,10 @@ class FakeRunner:
             self.die(Diagnosis("damaged", "", is_lasting=True))
         elif self._load == "crowds" and self._is_crowded:
             self.die(Diagnosis("no memory", "", kind=Cause.OUT_OF_MEMORY))
-        if await self.ends_within(90 if self._load == "sticks" else 2):
+        if await self.ends_within(90 if self._load == "sticks" else 1):
+            raise await self.diagnose()
+        self._world.allocate(self)
+        if await self.ends_within(1):
             raise await self.diagnose()
         if self._load == "sticks":
             raise WorkerError("stalled", Diagnosis("no progress", ""), (), ())
@@ -99,6 +143,9 @@ class FakeRunner:
     def die(self, diagnosis=KILLED):
         self._diagnosis = self._diagnosis or diagnosis
         self.ended.set()
+
+    def resident_bytes(self):
+        return 0
 
     def give_up(self, cause):
         self.die(Diagnosis(cause, "", is_lasting=True))
@@ -118,6 +165,7 @@ class FakeRunner:
         self.ended.set()
         await asyncio.sleep(0.2)
         self._world.processes = [one for one in self._world.processes if one is not self]
+        self._world.releases.append((self._world.now() + self._world.lag, self.on_the_gpu))
 
 
 class World:
@@ -126,7 +174,14 @@ class World:
     def __init__(self, spec, uptime=0):
         self._uptime = uptime
         self.processes, self.starts, self.violations, self.events = [], [], [], []
-        self.fleet = Fleet(spec, self.events.append, lambda worker, *_: FakeRunner(self, worker))
+        # Another program's part of the GPU, and how long an ended worker's part stays taken.
+        self.taken, self.lag, self.releases, self.spills = 0, 0, [], []
+        self.fleet = Fleet(
+            spec,
+            self.events.append,
+            lambda worker, *_: FakeRunner(self, worker),
+            functools.partial(FakeMeasurer, self),
+        )
         self.now = self.fleet.now
 
     async def __aenter__(self):
@@ -154,6 +209,21 @@ class World:
         used = {"host": sum(one.size for one in self.processes), "models": len(names)}
         if over := [name for name in limits if used[name] > limits[name]]:
             self.violations.append(f"loading {process.name} exceeded the limit on {over}")
+
+    def free_on_the_gpu(self):
+        late = sum(size for until, size in self.releases if until > self.now())
+        return GPU.total - self.taken * GIB - late - sum(one.on_the_gpu for one in self.processes)
+
+    def allocate(self, process):
+        needs, free = process.placement.memory.get("GPU0", 0), self.free_on_the_gpu()
+        if needs > free and not process.worker.replica.layout.spills:
+            self.violations.append(f"{process.name} ran out of the GPU's memory")
+        if needs > free:
+            self.spills.append(process.name)
+        if needs:
+            process.on_the_gpu = min(needs, free)
+            sizes = {**process.placement.memory, "GPU0": process.on_the_gpu}
+            process.placement = dataclasses.replace(process.placement, memory=sizes)
 
     async def ask(self, name, seconds=1, *, is_poison=False, reads=True):
         """Return the version that answered, or the error's text."""

@@ -2,7 +2,6 @@
 
 import json
 import random
-from types import SimpleNamespace
 
 import pytest
 
@@ -52,9 +51,9 @@ async def forwarded(attempts, chance):
     request = Request(scope | {"headers": [], "query_string": b""}, receive, "")
     writes, budget = [], ByteBudget()
     await request.read_body(budget)
-    backend = SimpleNamespace(connect=lambda *_: Scripted(attempts, chance), emit=lambda _: None)
+    model, upstream = ModelInfo("a", (), True, None), Scripted(attempts, chance)
     writer = ResponseWriter(scope, send, request.dialect, [])
-    await ProxiedRequest(request, writer, ModelInfo("a", (), True, None), backend, budget).run()
+    await ProxiedRequest(request, writer, model, upstream, lambda _: None, budget).run()
     return writes
 
 

@@ -1,22 +1,29 @@
 """What a model's replicas ask of Ray."""
 
+import asyncio
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from llamasup.errors import InputError
+from llamasup.binary.devices import CUDA_CHOICE
+from llamasup.binary.locate import describe, find_server
+from llamasup.errors import InputError, LlamasupError, ServerError
 from llamasup.events import Level, Notice, log_event
 from llamasup.models.gguf import read_header
 from llamasup.models.resolve import fetch_models
+from llamasup.options import roles
 from llamasup.options.model import Options
+from llamasup.options.settings import HOST
 from llamasup.spec.config.config import Entry
 from llamasup.spec.kinds import suited_to_its_kind
-from llamasup.spec.needs import GPU_CHOICE, buffer_bytes
+from llamasup.spec.memory.dry_run import DryRuns
+from llamasup.spec.memory.sizing import has_open_context
+from llamasup.spec.memory.usage import buffer_bytes, slots, streams
+from llamasup.spec.worker import complete, make_draft
 
-SPARE_BYTES = 1 << 30  # for the processes, the estimate's error and --cache-ram
-GPU_HOST_BYTES = 4 << 30  # what a worker is taken to need beside its GPUs
-DEFAULT_SLOTS = 4
+SPARE_BYTES = 1 << 30  # for Ray's own process and --cache-ram
+GPU_HOST_BYTES = 4 << 30  # the least for a worker with GPUs, whose drivers take host memory too
 
 
 @dataclass(frozen=True)
@@ -46,7 +53,6 @@ def demands_of(entry: Entry) -> Demands:
     if (options.threads or 0) < 1 and not gpus:
         _warn(entry, "sets no threads, so each replica gets one CPU.")
     allowance = Allowance(max(options.threads or 1, 1), gpus, _memory(entry, gpus))
-    slots = max(options.parallel or 0, 0) or DEFAULT_SLOTS
     scaling: dict[str, Any] = {"num_replicas": policy.replicas}
     if policy.idle_unload and not policy.pinned:
         scaling = {
@@ -54,7 +60,7 @@ def demands_of(entry: Entry) -> Demands:
                 "min_replicas": 0,
                 "initial_replicas": policy.replicas if policy.preload else 0,
                 "max_replicas": policy.replicas,
-                "target_ongoing_requests": slots,
+                "target_ongoing_requests": slots(options),
                 "downscale_delay_s": policy.idle_unload,
             }
         }
@@ -65,7 +71,7 @@ def demands_of(entry: Entry) -> Demands:
         {
             **scaling,
             # Beyond that, requests wait in Ray's queue, from where any replica can take them.
-            "max_ongoing_requests": 2 * slots,
+            "max_ongoing_requests": 2 * slots(options),
             "ray_actor_options": resources
             | ({"memory": allowance.memory} if allowance.memory else {}),
         },
@@ -74,9 +80,10 @@ def demands_of(entry: Entry) -> Demands:
 
 def _gpus(entry: Entry) -> int:
     options = entry.options
-    shown = {len(env[GPU_CHOICE].split(",")) for env in entry.policy.env if env.get(GPU_CHOICE)}
+    shown = {len(env[CUDA_CHOICE].split(",")) for env in entry.policy.env if env.get(CUDA_CHOICE)}
     rest = {
-        frozenset(pair for pair in env.items() if pair[0] != GPU_CHOICE) for env in entry.policy.env
+        frozenset(pair for pair in env.items() if pair[0] != CUDA_CHOICE)
+        for env in entry.policy.env
     }
     if len(shown) > 1 or len(rest) > 1:
         raise InputError(
@@ -91,15 +98,38 @@ def _gpus(entry: Entry) -> int:
 
 def _memory(entry: Entry, gpus: int) -> int | None:
     asked_cache = max(entry.options.cache_ram or 0, 0) << 20
-    if gpus:
-        return GPU_HOST_BYTES + asked_cache
+    try:
+        size: int | None = _measured(entry, gpus) + SPARE_BYTES
+    except LlamasupError:  # The binary, the GPUs or the model may be on the other nodes only.
+        size = None if gpus else _estimated(entry)
+    size = max(size or 0, GPU_HOST_BYTES) if gpus else size
+    return size and size + asked_cache
+
+
+def _measured(entry: Entry, gpus: int) -> int:
+    """Return a replica's host memory by a dry run on this node, with all of its context."""
+    if not (found := find_server(entry.settings.server)):
+        raise ServerError("This node has no llama-server.")
+    unset: dict[str, Any] = dict.fromkeys(roles.PROXY)
+    options = entry.options.replace(**unset)
+    options = options if gpus else options.replace(device=("none",))
+    draft = make_draft(options, describe(found[0]), entry.settings)
+    if gpus and not draft.offload.gpus:
+        raise ServerError("This node has no GPU.")
+    spec = complete(draft, lambda _: None, None, recognise=True)
+    trained = spec.header.count(".context_length") or 0
+    context = ["--ctx-size", str(trained * streams(spec.options))] if has_open_context(spec) else []
+    return asyncio.run(DryRuns().whole(spec, context)).placement(spec).memory[HOST]
+
+
+def _estimated(entry: Entry) -> int | None:
     options: Options = fetch_models(entry.options, log_event)
     assert isinstance(options.model, Path)
     try:
         options = suited_to_its_kind(options, read_header(options.model))
-        projector = options.mmproj.stat().st_size if options.mmproj else 0
-        return buffer_bytes(options) + projector + asked_cache + SPARE_BYTES
-    except (InputError, OSError) as error:  # it may well be on the other nodes
+        files = (options.model, options.spec_draft_model, options.mmproj)
+        return sum(buffer_bytes(options, one, options.ctx_size or 0) for one in files) + SPARE_BYTES
+    except (InputError, OSError) as error:
         _warn(entry, f"cannot be read on this node, so Ray is not told its memory. {error}")
         return None
 

@@ -51,7 +51,7 @@ class RayBackend:
         is_ours = request.path in paths.PAGES or request.path.startswith(paths.OWN_PREFIX)
         return _point_to_ray if is_ours else None
 
-    def connect(self, request: Request, model: ModelInfo) -> "RayUpstream":
+    async def connect(self, request: Request, model: ModelInfo) -> "RayUpstream":
         return RayUpstream(request, model.name, self._handles[model.name])
 
 

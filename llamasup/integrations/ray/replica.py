@@ -9,6 +9,7 @@ from typing import Any
 
 from starlette.types import Message, Scope
 
+from llamasup.binary.devices import CUDA_CHOICE
 from llamasup.errors import InputError, LlamasupError, ServerError
 from llamasup.events import Event, Level, Listener, Notice, WorkerLine
 from llamasup.integrations.ray.demands import Allowance
@@ -21,7 +22,6 @@ from llamasup.spec.config.config import ParsedConfig, read_config
 from llamasup.spec.config.document import Document
 from llamasup.spec.config.policy import Policy
 from llamasup.spec.fleet import FleetSpec
-from llamasup.spec.needs import GPU_CHOICE
 from llamasup.spec.planner import plan_fleet
 from llamasup.system.tasks import in_thread
 
@@ -34,7 +34,7 @@ class ModelReplica:
 
         def planner(listener: Listener, _: FleetSpec | None = None) -> FleetSpec:
             spec = plan_fleet(_for_one_replica(document, name, allowance), listener)
-            if spec.models[0].replicas[0].placement.gpus and not allowance.gpus:
+            if spec.models[0].replicas[0].offload.gpus and not allowance.gpus:
                 raise InputError(
                     f"{name} would take GPUs that Ray has not given it. "
                     'Set n-gpu-layers = "all" to ask for one, or 0 for the CPU.'
@@ -94,7 +94,7 @@ def _for_one_replica(document: Document, name: str, allowance: Allowance) -> Par
     entry = next(one for one in config.entries if one.name == name)
     # The ingress does the proxy's part, and Ray has chosen the GPUs.
     unset: dict[str, Any] = dict.fromkeys(roles.PROXY)
-    env = {key: value for key, value in entry.policy.env[0].items() if key != GPU_CHOICE}
+    env = {key: value for key, value in entry.policy.env[0].items() if key != CUDA_CHOICE}
     entry = dataclasses.replace(
         entry,
         options=entry.options.replace(threads=allowance.threads, **unset),

@@ -16,7 +16,7 @@ def _error(status: int, message: str) -> Json:
 
 DIALECT = Dialect(
     routes=(
-        Route("/v1/messages", Kind.CHAT, is_pure=True),
+        Route("/v1/messages", Kind.CHAT, is_pure=True, texts=("system", "messages")),
         Route("/v1/messages/count_tokens", is_pure=True),
     ),
     error=_error,

@@ -32,6 +32,7 @@ class Route:
     is_pure: bool = False  # Posting twice does no more than posting once.
     role: Role | None = None
     takes_prompts: bool = False  # Its `prompt` may be a list of several.
+    texts: tuple[str, ...] = ()  # the fields whose text has to fit the context
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,13 @@ from llamasup.spec.kinds import Kind
 
 DIALECT = Dialect(
     routes=(
-        Route("/completion", Kind.CHAT, is_pure=True, takes_prompts=True),
-        Route("/completions", Kind.CHAT, is_pure=True, takes_prompts=True),
+        Route("/completion", Kind.CHAT, is_pure=True, takes_prompts=True, texts=("prompt",)),
+        Route("/completions", Kind.CHAT, is_pure=True, takes_prompts=True, texts=("prompt",)),
         Route("/infill", Kind.CHAT, is_pure=True, takes_prompts=True),
-        Route("/embedding", Kind.EMBEDDING, is_pure=True),
-        Route("/embeddings", Kind.EMBEDDING, is_pure=True),
-        Route("/rerank", Kind.RERANK, is_pure=True),
-        Route("/reranking", Kind.RERANK, is_pure=True),
+        Route("/embedding", Kind.EMBEDDING, is_pure=True, texts=("input", "content")),
+        Route("/embeddings", Kind.EMBEDDING, is_pure=True, texts=("input", "content")),
+        Route("/rerank", Kind.RERANK, is_pure=True, texts=("query", "documents", "texts")),
+        Route("/reranking", Kind.RERANK, is_pure=True, texts=("query", "documents", "texts")),
         Route("/tokenize", is_pure=True),
         Route("/detokenize", is_pure=True),
         Route("/apply-template", is_pure=True),

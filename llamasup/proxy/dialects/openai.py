@@ -44,9 +44,9 @@ def _ids(event: Json) -> Iterator[tuple[object, Json, str]]:
 
 DIALECT = Dialect(
     routes=(
-        Route("/v1/chat/completions", Kind.CHAT, is_pure=True),
-        Route("/v1/completions", Kind.CHAT, is_pure=True, takes_prompts=True),
-        Route("/v1/embeddings", Kind.EMBEDDING, is_pure=True),
+        Route("/v1/chat/completions", Kind.CHAT, is_pure=True, texts=("messages",)),
+        Route("/v1/completions", Kind.CHAT, is_pure=True, takes_prompts=True, texts=("prompt",)),
+        Route("/v1/embeddings", Kind.EMBEDDING, is_pure=True, texts=("input", "content")),
         Route("/v1/chat/completions/input_tokens", is_pure=True),
         Route("/v1/chat/completions/control"),
         Route("/v1/audio/transcriptions", is_pure=True),

@@ -8,7 +8,7 @@ from llamasup.spec.kinds import Kind
 
 DIALECT = Dialect(
     routes=(
-        Route("/v1/responses", Kind.CHAT, is_pure=True),
+        Route("/v1/responses", Kind.CHAT, is_pure=True, texts=("instructions", "input")),
         Route("/v1/responses/input_tokens", is_pure=True),
     ),
     error=openai.error,

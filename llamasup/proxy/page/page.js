@@ -42,6 +42,15 @@ async function call(path, init = {}) {
   throw Object.assign(new Error(body.error?.message ?? `Status ${response.status}`), { status: response.status });
 }
 
+// Adds up the layers or the memory of a model's workers, by device.
+function summed(model, part) {
+  const sums = {};
+  for (const { placement } of model.workers.length ? model.workers : [model]) {
+    for (const [name, amount] of Object.entries(placement[part])) sums[name] = (sums[name] ?? 0) + amount;
+  }
+  return sums;
+}
+
 function showModels() {
   const names = models.map((model) => model.name);
   if (names.join("\n") !== [...rows.keys()].join("\n")) {
@@ -54,14 +63,18 @@ function showModels() {
   for (const model of models) {
     const cell = (name) => rows.get(model.name).querySelector(name);
     const isLoaded = model.workers.length > 0;
-    const memory = size(Object.values(model.memory).reduce((sum, bytes) => sum + bytes, 0));
+    const { context, slots, measured } = model.placement;
+    const memory = Object.entries(summed(model, "memory")).map(([name, bytes]) => `${name} ${size(bytes)}`);
     const texts = {
       name: model.name,
       aliases: [...model.aliases, ...(model.pinned ? ["(pinned)"] : [])].join(" "),
       kind: model.kind,
       state: model.state,
-      device: model.workers.map((worker) => worker.device).filter(Boolean).join(", "),
-      memory: isLoaded ? memory : `needs ${memory}`,
+      layers: Object.entries(summed(model, "layers")).map(([name, count]) => `${count} on ${name}`).join(", "),
+      memory: `${isLoaded ? "" : "needs "}${measured ? "" : "roughly "}${memory.join(", ")}`,
+      allowance: model.cache_allowance ? `and up to ${size(model.cache_allowance)} of prompt cache` : "",
+      context,
+      slots: `${slots} ${slots === 1 ? "slot" : "slots"}`,
       running: model.running,
       waiting: model.waiting,
       restarts: model.restarts,
@@ -71,11 +84,18 @@ function showModels() {
       if (cell(`.${name}`).textContent !== `${text}`) cell(`.${name}`).textContent = text;
     }
     cell(".swatch").style.background = colour(model.name);
+    cell(".layers").title = model.workers.map((worker) => worker.device).join(", ");
     cell(".state").className = `state ${model.state}`;
     Object.assign(cell("progress"), { hidden: model.state !== "loading", value: model.progress });
     cell(".action").disabled = ["waiting", "loading", "unloading"].includes(model.state);
     cell(".action").onclick = () => act(isLoaded ? "unload" : "load", model.name);
   }
+}
+
+function showWarnings() {
+  const texts = models.flatMap((model) => model.warnings.map((text) => `${model.name}: ${text}`));
+  if (byId("warnings").textContent === texts.join("")) return; // or a selection in it would be lost
+  byId("warnings").replaceChildren(...texts.map((text) => element("p", text)));
 }
 
 function showErrors() {
@@ -93,15 +113,22 @@ function showErrors() {
 
 function showMemory(memories) {
   byId("memory").replaceChildren(...memories.flatMap((memory) => {
+    const part = (model, bytes, title, className) => {
+      const span = Object.assign(element("span", "", className), { title });
+      span.style.width = `${(100 * bytes) / Math.max(memory.budget, 1)}%`;
+      span.style.background = colour(model.name);
+      return span;
+    };
+    const loaded = models.filter((model) => model.workers.length);
     const bar = element("div", "", "bar");
-    for (const model of models.filter((model) => model.workers.length)) {
-      const part = Object.assign(element("span"), { title: model.name });
-      part.style.width = `${(100 * (model.memory[memory.name] ?? 0)) / Math.max(memory.budget, 1)}%`;
-      part.style.background = colour(model.name);
-      bar.append(part);
+    bar.append(...loaded.map((model) => part(model, summed(model, "memory")[memory.name] ?? 0, model.name)));
+    for (const model of memory.cache_allowance ? loaded : []) {
+      bar.append(part(model, model.cache_allowance, `${model.name}'s prompt cache`, "allowed"));
     }
-    const budget = `${size(memory.budget)} ${memory.is_limit ? "allowed" : "that were free"}`;
-    return [element("div", `${memory.name}: ${size(memory.used)} of ${budget}`), bar];
+    const budget = `${size(memory.budget)} ${memory.is_limit ? "allowed" : "available"}`;
+    const line = element("div", `${memory.name}: ${size(memory.allocated)} of ${budget} `);
+    if (memory.cache_allowance) line.append(element("small", `and up to ${size(memory.cache_allowance)} of prompt caches`));
+    return [line, bar];
   }));
 }
 
@@ -178,6 +205,7 @@ async function refresh() {
     document.querySelector("main").hidden = false;
     showConnection(status.healthy ? "serving" : "not ready", status.healthy ? "good" : "warning");
     showModels();
+    showWarnings();
     showErrors();
     showMemory(status.memory);
     showEntries((await (await call(`logs?after=${lastEntry}`)).json()).entries);

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from llamasup.options.readers import shown_size
 from llamasup.options.settings import HOST
-from llamasup.spec.needs import DEFAULT_CACHE_RAM, RPC_PREFIX, Memory
+from llamasup.spec.memory.needs import DEFAULT_CACHE_RAM, RPC_DEVICE_PREFIX, RPC_PREFIX, Memory
+from llamasup.units import shown_size
 
 MODELS = "models"  # counted as one more kind of memory, of which each model needs 1
 
@@ -36,6 +36,12 @@ class Budget:
             for name in {**self.capacity, **self.limits}
         }
 
+    def keeping(self, margins: Memory) -> "Budget":
+        """Return the budget that leaves this much of the machine's memories free."""
+        return Budget(
+            self.limits, {name: size - margins[name] for name, size in self.capacity.items()}
+        )
+
     def shortages(self, held: Memory) -> set[str]:
         return {name for name, size in self.room.items() if held[name] > size}
 
@@ -51,7 +57,7 @@ class Budget:
                     )
                 taken = f", and pinned models take {shown_size(pinned[name])}" * bool(pinned[name])
                 return (
-                    f"It needs about {shown_size(needs[name])} of {name} memory, but memory allows "
+                    f"It needs {shown_size(needs[name])} of {name} memory, but memory allows "
                     f"{shown_size(limit)}{taken}. Lower ctx-size, or raise memory."
                 )
         return None
@@ -67,7 +73,7 @@ class Budget:
             return self.shortages(needs + held) & needs.keys()
 
         chosen: list[Resident] = []
-        for one in sorted(residents, key=_eviction_order):
+        for one in sorted(residents, key=eviction_order):
             if not one.pinned and short(chosen) & one.holds.keys():
                 chosen.append(one)
         if not short(chosen):
@@ -81,7 +87,7 @@ class Budget:
 
         `others` are the unloaded models, each with its number of workers that keep prompts. Those
         that would fit too are counted as loaded. Half of the host memory that is then left is
-        divided among the workers; the other half is for the estimates' error and other programs.
+        divided among the workers; the other half is for checkpoints and other programs.
         """
         for needs, more in sorted(others, key=lambda other: -other[0][HOST]):
             if not self.shortages(held + needs):
@@ -90,16 +96,20 @@ class Budget:
         return int(min(DEFAULT_CACHE_RAM, max(left, 0) / 2 / max(workers, 1)))
 
 
-def _eviction_order(one: Resident) -> tuple[bool, bool, bool, float]:
+def eviction_order(one: Resident) -> tuple[bool, bool, bool, float]:
     # One that drains already comes early, so that a second one is not held up for nothing.
     return not one.obsolete, one.busy, not one.draining, one.last_used
 
 
 def in_bytes(sizes: Mapping[str, int]) -> dict[str, int]:
-    """Leave out the counts of models and of RPC clients, which are budgeted like memory."""
-    return {
-        name: sizes[name] for name in sizes if not (name == MODELS or name.startswith(RPC_PREFIX))
-    }
+    """Keep this machine's memories. Counts of models and of RPC clients are budgeted like them."""
+    others = (RPC_PREFIX, RPC_DEVICE_PREFIX)
+    return {name: sizes[name] for name in sizes if not (name == MODELS or name.startswith(others))}
+
+
+def counts_only(needs: Memory) -> Memory:
+    """Keep what is certain without a measurement."""
+    return Memory({one: needs[one] for one in needs if one == MODELS or one.startswith(RPC_PREFIX)})
 
 
 def total(memories: Iterable[Memory]) -> Memory:

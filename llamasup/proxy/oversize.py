@@ -1,0 +1,67 @@
+"""Refusing text that cannot possibly fit the context.
+
+llama-server tokenizes all of a prompt first, which for 10 MiB takes seconds and hundreds of MiB.
+"""
+
+import asyncio
+import codecs
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from llamasup.errors import InputError
+from llamasup.models.vocabulary import token_size
+from llamasup.proxy.request import Request
+from llamasup.proxy.response import HTTPError
+from llamasup.spec.kinds import Kind
+
+SMALL_BYTES = 256 << 10  # llama-server refuses so little at once itself, and with the exact count.
+# Images and audio lie under other keys.
+_TEXT_KEYS = ("content", "text", "output", "prompt_string")
+
+
+def is_large(request: Request) -> bool:
+    return len(request.body) > SMALL_BYTES and bool(request.kind and request.route.texts)
+
+
+async def refuse_if_too_long(request: Request, model: Path, context: int) -> None:
+    """Raise the error that the worker would give. Its count is a lower bound."""
+    tokens = await asyncio.to_thread(_fewest_tokens, request, model)
+    if tokens > context > 0:
+        raise HTTPError(
+            400,
+            f"request (at least {tokens} tokens) exceeds the available context size "
+            f"({context} tokens), try increasing it",
+            details={
+                "type": "exceed_context_size_error",
+                "n_prompt_tokens": tokens,
+                "n_ctx": context,
+            },
+        )
+
+
+def _fewest_tokens(request: Request, model: Path) -> int:
+    # Whatever else is wrong with the request or the model, the worker says it.
+    with contextlib.suppress(ValueError, RecursionError, InputError, OSError):
+        body = msgspec.json.decode(request.body.removeprefix(codecs.BOM_UTF8), type=dict)
+        values, size = [body.get(field) for field in request.route.texts], token_size(model)
+        prompts: list[object] = [values]
+        if request.route.takes_prompts or request.kind is not Kind.CHAT:
+            prompts = [
+                one for value in values for one in (value if isinstance(value, list) else [value])
+            ]
+        return max((size.fewest_tokens("\n".join(_texts(one))) for one in prompts), default=0)
+    return 0
+
+
+def _texts(value: object) -> Iterator[str]:
+    """Yield the text that reaches the model. Templates may drop the reasoning of earlier turns."""
+    if isinstance(value, str):
+        yield value.rpartition("</think>")[2]
+    elif isinstance(value, list):
+        for item in value:
+            yield from _texts(item)
+    elif isinstance(value, dict) and value.get("type") != "reasoning":
+        yield from _texts([value.get(key) for key in _TEXT_KEYS])

@@ -1,0 +1,72 @@
+"""Where each model would run if it were loaded now, for `llamasup check`."""
+
+import asyncio
+import contextlib
+
+from llamasup.errors import InputError, ServerError
+from llamasup.events import Level, Listener, Notice
+from llamasup.placement import Placement
+from llamasup.spec.fleet import FleetSpec, limit_warnings
+from llamasup.spec.memory.advice import judge
+from llamasup.spec.memory.budget import counts_only, total
+from llamasup.spec.memory.dry_run import DryRuns
+from llamasup.spec.memory.layout import Layout, Room, arrange
+from llamasup.spec.memory.needs import Memory
+from llamasup.spec.memory.sizing import companions
+from llamasup.spec.memory.usage import Usage
+from llamasup.supervisor.measurer import Measurer
+from llamasup.supervisor.state import FleetState, Model
+
+
+async def preview(fleet: FleetSpec, listener: Listener) -> dict[str, list[Placement]]:
+    """Return each replica's placement, by model. Raise for a model that would be refused."""
+    state, dry_runs = FleetState(fleet, [Model(one) for one in fleet.models]), DryRuns()
+    state.capacity.sizes = fleet.capacity()
+    for warning in limit_warnings(fleet, state.capacity.sizes):
+        listener(warning)
+    await _measure_all(state, Measurer(state, dry_runs))
+    layouts: dict[str, list[Layout]] = {}
+    placements: dict[str, list[Placement]] = {model.name: [] for model in fleet.models}
+    for model in sorted(state.models, key=lambda model: model.spec.turn):
+        sizing, prefix = model.sizing, "" if fleet.catch_all else f"[models.{model.name}] "
+        beside = (layouts.get(one.name, ()) for one in companions(fleet, model.spec))
+        held = total(_certain(layout) for some in beside for layout in some)
+        own = layouts[model.name] = arrange(sizing.footprints, Room(state.budget, held))
+        if refusal := state.budget.refusal(total(map(_certain, own)), held):
+            raise InputError(prefix + refusal)
+        warnings = [sizing.warning]
+        for layout in own:
+            fit = await judge(dry_runs, layout, sizing.cut)
+            if fit.refusal:
+                raise ServerError(f"{prefix}{fit.refusal}. {fit.advice}")
+            usage = await _outcome(dry_runs, layout)
+            warnings.append(fit.warning(usage))
+            placements[model.name].append(usage.placement(layout.spec))
+        for text in dict.fromkeys(filter(None, warnings)):
+            listener(Notice(text, Level.WARNING, model=model.name))
+    return placements
+
+
+async def _measure_all(state: FleetState, measurer: Measurer) -> None:
+    with_rpc = asyncio.Lock()  # Two models may share an RPC worker, which takes one client.
+
+    async def measure(model: Model) -> None:
+        async with with_rpc if model.spec.replicas[0].options.rpc else contextlib.nullcontext():
+            await measurer.measure(state.spec, model.spec, model.measurement)
+
+    await asyncio.gather(*map(measure, state.models))
+
+
+def _certain(layout: Layout) -> Memory:
+    return layout.needs if layout.usage.measured else counts_only(layout.needs)
+
+
+async def _outcome(dry_runs: DryRuns, layout: Layout) -> Usage:
+    """Have llama-server confirm a split, and show what --fit would do beside the other models."""
+    with contextlib.suppress(ServerError):
+        if layout.spills:
+            unseen = Memory({name: layout.room.held[name] for name in layout.gpus})
+            return await dry_runs.fitted(layout.spec, layout.fitting_beside(+unseen))
+        if layout.usage.measured and len(layout.gpus) > 1:
+            return await dry_runs.whole(layout.spec, [*layout.footprint.arguments, *layout.devices])
+    return layout.usage

@@ -1,0 +1,71 @@
+"""The reconciler's rule for measuring: no worker starts on an old reading of free memory."""
+
+from collections.abc import Iterator, Sequence
+
+from llamasup.spec.fleet import ModelSpec
+from llamasup.spec.memory.budget import total
+from llamasup.spec.memory.layout import Layout
+from llamasup.spec.memory.needs import rpc_places
+from llamasup.supervisor import actions as do
+from llamasup.supervisor.actions import Action
+from llamasup.supervisor.demand import demands
+from llamasup.supervisor.state import FleetState, Measurement, Model
+
+FRESH_SECONDS = 2
+RELEASE_POLL_SECONDS = 0.05
+QUIET_SECONDS = 1  # After so long without a request, the remaining models are measured.
+
+
+def take_measurements(state: FleetState, now: float) -> Iterator[Action]:
+    """Ask for one at a time, since it may take an RPC worker that the next one needs."""
+    for demand in demands(state, now):
+        is_due = not is_current(demand.measurement, demand.since, state, now)
+        if is_due and not (demand.measurement.is_running or is_rpc_taken(demand.spec, state)):
+            yield do.Measure(demand.spec, demand.measurement)
+            return
+    if (model := next(unmeasured(state), None)) and _is_quiet(state, now):
+        yield do.Measure(model.spec, model.measurement)
+
+
+def unmeasured(state: FleetState) -> Iterator[Model]:
+    """Yield the models to measure in idle time. An RPC worker is not taken up for that."""
+    for model in state.models:
+        if not (model.measurement.sizing or model.is_removed or model.spec.replicas[0].options.rpc):
+            yield model
+
+
+def is_current(measurement: Measurement, since: float, state: FleetState, now: float) -> bool:
+    """Whether free memory was read a moment ago, after `since` and after the last exit."""
+    capacity, sizing = state.capacity, measurement.sizing
+    if not sizing or measurement.is_running or measurement.read_at < max(since, capacity.exited_at):
+        return False
+    gpus = (name for footprint in sizing.footprints for name in footprint.margins)
+    is_releasing = any(capacity.is_releasing(name, measurement.read_at) for name in gpus)
+    return now - measurement.ended_at < (RELEASE_POLL_SECONDS if is_releasing else FRESH_SECONDS)
+
+
+def awaits_release(layouts: Sequence[Layout], read_at: float, state: FleetState) -> bool:
+    """Whether these workers need memory that an ended one has yet to give back."""
+    loading = (one.replica.needs for one in state.workers() if not one.is_serving)
+    needs = total([*loading, *(layout.needs for layout in layouts)])
+    return any(
+        state.capacity.is_releasing(name, read_at)
+        and needs[name] + margin > state.capacity.free[name]
+        for layout in layouts
+        for name, margin in layout.margins.items()
+    )
+
+
+def is_rpc_taken(spec: ModelSpec, state: FleetState) -> bool:
+    """Whether a worker or a dry run of ours is the one client of an RPC worker that it needs."""
+    if not (places := set(rpc_places(spec.replicas[0]))):
+        return False
+    users = [*(one.spec for one in state.deployments), *state.measuring]
+    return any(places.intersection(rpc_places(one.replicas[0])) for one in users)
+
+
+def _is_quiet(state: FleetState, now: float) -> bool:
+    if state.measuring or state.reload or not all(one.has_loaded for one in state.deployments):
+        return False
+    used_at = max(state.started_at, *(model.last_used for model in state.models))
+    return now - used_at >= QUIET_SECONDS and not any(one.queue.tickets for one in state.models)

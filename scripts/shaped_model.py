@@ -1,0 +1,158 @@
+"""Models of the main kinds, whose memory is real. Their weights are zeros, and take no disk."""
+
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from tiny_model import WORDS
+
+_QUANTIZED = gguf.GGMLQuantizationType.Q4_0
+_ALIGNMENT = gguf.GGUF_DEFAULT_ALIGNMENT
+CONVOLUTION, STATE, RANK = 4, 128, 64  # of a recurrent layer
+
+
+@dataclass(frozen=True)
+class Shape:
+    architecture: str
+    layers: int = 16
+    width: int = 1024
+    feed_forward: int = 4096  # of each expert, if there are any
+    heads: int = 8
+    kv_heads: int = 4
+    head: int = 128
+    context: int = 32768
+    vocabulary: int = 32000
+    experts: int = 0
+    window: int = 0
+
+
+SMALL = {
+    "dense": Shape("llama"),
+    "experts": Shape("qwen3moe", feed_forward=512, experts=32),
+    "sliding-window": Shape("gemma3", layers=18, window=1024),
+    "recurrent": Shape("mamba"),
+}
+# These are the shapes of Llama 3.1 8B, Qwen3 30B-A3B and Gemma 3 12B.
+LARGE = {
+    "dense-8b": Shape("llama", 32, 4096, 14336, 32, 8, 128, 131072, 128256),
+    "experts-30b": Shape("qwen3moe", 48, 2048, 768, 32, 4, 128, 262144, 151936, experts=128),
+    "sliding-window-12b": Shape("gemma3", 48, 3840, 15360, 16, 8, 256, 131072, 262144, window=1024),
+}
+
+
+def write_shaped_model(path: Path, shape: Shape) -> Path:
+    writer = gguf.GGUFWriter(path, shape.architecture)
+    _describe(writer, shape)
+    _add_vocabulary(writer, shape.vocabulary)
+    data_size = 0
+    for name, dimensions, is_quantized in _tensors(shape):
+        kind = _QUANTIZED if is_quantized else gguf.GGMLQuantizationType.F32
+        block_weights, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+        size = math.prod(dimensions) // block_weights * block_bytes
+        writer.add_tensor_info(name, dimensions, np.dtype(np.float32), size, raw_dtype=kind)
+        data_size += writer.ggml_pad(size, _ALIGNMENT)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    os.truncate(path, writer.ggml_pad(path.stat().st_size, _ALIGNMENT) + data_size)
+    return path
+
+
+def _describe(writer: gguf.GGUFWriter, shape: Shape) -> None:
+    writer.add_context_length(shape.context)
+    writer.add_embedding_length(shape.width)
+    writer.add_block_count(shape.layers)
+    writer.add_layer_norm_rms_eps(1e-5)
+    if shape.architecture == "mamba":
+        writer.add_ssm_conv_kernel(CONVOLUTION)
+        writer.add_ssm_inner_size(2 * shape.width)
+        writer.add_ssm_state_size(STATE)
+        writer.add_ssm_time_step_rank(RANK)
+        return
+    writer.add_feed_forward_length(shape.feed_forward)
+    writer.add_head_count(shape.heads)
+    writer.add_head_count_kv(shape.kv_heads)
+    writer.add_key_length(shape.head)
+    writer.add_value_length(shape.head)
+    if shape.window:
+        writer.add_sliding_window(shape.window)
+    if shape.experts:
+        writer.add_expert_count(shape.experts)
+        writer.add_expert_used_count(8)
+        writer.add_expert_feed_forward_length(shape.feed_forward)
+
+
+def _add_vocabulary(writer: gguf.GGUFWriter, size: int) -> None:
+    kind = gguf.TokenType
+    # All logits are equal, so the likeliest token is the first, which has to be a word.
+    tokens = [WORDS[0], "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    kinds = [kind.NORMAL, kind.CONTROL, kind.CONTROL, *[kind.BYTE] * 256]
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(tokens + [f"▁{number}" for number in range(size - len(tokens))])
+    writer.add_token_scores([0.0] * size)
+    writer.add_token_types(kinds + [kind.NORMAL] * (size - len(kinds)))
+    writer.add_bos_token_id(1)
+    writer.add_eos_token_id(2)
+
+
+def _tensors(shape: Shape) -> Iterator[tuple[str, tuple[int, ...], bool]]:
+    """Yield each tensor's name, its dimensions, and whether it is quantized."""
+    yield "token_embd.weight", (shape.vocabulary, shape.width), True
+    yield "output.weight", (shape.vocabulary, shape.width), True
+    yield "output_norm.weight", (shape.width,), False
+    quantized, exact = (_recurrent if shape.architecture == "mamba" else _attending)(shape)
+    for layer in range(shape.layers):
+        for name, dimensions in (quantized | exact).items():
+            suffix = "" if name.endswith((".bias", "ssm_a", "ssm_d")) else ".weight"
+            yield f"blk.{layer}.{name}{suffix}", dimensions, name in quantized
+
+
+Tensors = dict[str, tuple[int, ...]]
+
+
+def _attending(shape: Shape) -> tuple[Tensors, Tensors]:
+    width, inner = shape.width, shape.feed_forward
+    queries, keys = shape.heads * shape.head, shape.kv_heads * shape.head
+    each, suffix = ((shape.experts,), "_exps") if shape.experts else ((), "")
+    quantized: Tensors = {
+        "attn_q": (queries, width),
+        "attn_k": (keys, width),
+        "attn_v": (keys, width),
+        "attn_output": (width, queries),
+        f"ffn_gate{suffix}": (*each, inner, width),
+        f"ffn_up{suffix}": (*each, inner, width),
+        f"ffn_down{suffix}": (*each, width, inner),
+    }
+    exact: Tensors = {"attn_norm": (width,), "ffn_norm": (width,)}
+    if shape.architecture != "llama":
+        exact |= {"attn_q_norm": (shape.head,), "attn_k_norm": (shape.head,)}
+    if shape.window:
+        exact |= {"post_attention_norm": (width,), "post_ffw_norm": (width,)}
+    if shape.experts:
+        exact["ffn_gate_inp"] = (shape.experts, width)
+    return quantized, exact
+
+
+def _recurrent(shape: Shape) -> tuple[Tensors, Tensors]:
+    width, inner = shape.width, 2 * shape.width
+    quantized: Tensors = {
+        "ssm_in": (2 * inner, width),
+        "ssm_x": (RANK + 2 * STATE, inner),
+        "ssm_dt": (inner, RANK),
+        "ssm_out": (width, inner),
+    }
+    exact: Tensors = {
+        "attn_norm": (width,),
+        "ssm_conv1d": (inner, CONVOLUTION),
+        "ssm_conv1d.bias": (inner,),
+        "ssm_dt.bias": (inner,),
+        "ssm_a": (inner, STATE),
+        "ssm_d": (inner,),
+    }
+    return quantized, exact
