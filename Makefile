@@ -8,7 +8,7 @@ BIN := .venv/bin
 # Handed over in the environment, so that the shell never reads a file's name as code.
 export MODEL
 
-.PHONY: run build test test-quick lint bench
+.PHONY: run build test test-quick test-gpu lint bench
 
 run: .venv/installed
 	@exec $(BIN)/llamasup run "$$MODEL" $(ARGS)
@@ -21,6 +21,9 @@ test: .venv/installed-dev
 
 test-quick: .venv/installed-dev
 	$(BIN)/pytest -q tests/unit $(ARGS)
+
+test-gpu: .venv/installed-dev
+	$(BIN)/pytest -v tests/gpu $(ARGS)
 
 bench: .venv/installed-dev
 	@$(BIN)/python scripts/benchmark.py $(ARGS)

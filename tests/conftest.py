@@ -19,13 +19,17 @@ from llamasup.cli.console import Console
 from llamasup.errors import InputError
 from llamasup.spec.worker import plan_command
 from other_servers import BUILDS, PIN, older_server
+from prerequisites import require
 from running import Running
+from shaped_model import LARGE, SMALL, write_shaped_model
+from stand_in_gpus import StandInGpus, compile_stand_in
 from tiny_model import write_tiny_model
 
 
 def pytest_addoption(parser):
     parser.addoption("--server", help="a llama-server to test instead of the pinned CPU build")
     parser.addoption("--backend", default="cpu", help="the one that --server was built for")
+    parser.addoption("--stand-in", action="store_true", help="run tests/gpu on a stand-in GPU")
 
 
 @pytest.fixture(scope="session")
@@ -186,6 +190,29 @@ def reranker(hub_model):
 def templates():
     """The chat templates in the pin's tree."""
     return prepare_source(load_pin(), lambda _: None) / "models" / "templates"
+
+
+@pytest.fixture(scope="session")
+def shaped(tmp_path_factory):
+    """The file of a generated model, by the name of its shape in shaped_model.py."""
+    folder = tmp_path_factory.mktemp("shapes")
+    shapes = SMALL | LARGE
+    return functools.cache(lambda name: write_shaped_model(folder / f"{name}.gguf", shapes[name]))
+
+
+@pytest.fixture(scope="session")
+def stand_in_library(tmp_path_factory):
+    require(sys.platform == "linux", "Linux, for the stand-in GPUs")
+    source = prepare_source(load_pin(), lambda _: None)
+    return compile_stand_in(source, tmp_path_factory.mktemp("stand-in"))
+
+
+@pytest.fixture
+def gpus(stand_in_library, server, tmp_path):
+    """Stand-in GPUs of these sizes in MiB. A command that gets their `variables` sees them."""
+    return lambda *sizes, **kind: StandInGpus(
+        stand_in_library, server, tmp_path / "gpus", sizes, **kind
+    )
 
 
 @pytest.fixture

@@ -32,11 +32,13 @@ class Capacity:
         """
         if began >= self.exited_at + RELEASE_SECONDS:
             self._unreleased.clear()
-        least, explained = free + held, free + held + changing
-        size = min(max(self.sizes.get(name, least), least), explained + self._unreleased[name])
-        if size <= explained + SLACK_BYTES and began >= self.exited_at:
+        least = free + held
+        size = min(
+            max(self.sizes.get(name, least), least), least + changing + self._unreleased[name]
+        )
+        if size <= least + SLACK_BYTES and began >= self.exited_at:
             del self._unreleased[name]
-            size = min(size, explained)
+            size = min(size, least + changing)
         self.sizes[name], self.free[name] = size, free
 
     def is_releasing(self, name: str, read_at: float) -> bool:

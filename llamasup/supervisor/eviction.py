@@ -72,8 +72,7 @@ def start_when_it_fits(replica: Replica, state: FleetState, now: float) -> Actio
 
 def _shares_a_gpu_with_a_load(replica: Replica, state: FleetState) -> bool:
     """Whether a worker is loading on one of its GPUs, or an earlier one is about to."""
-    loads = (one for one in state.deployments if not state.is_retired(one))
-    replicas = [one for load in loads for one in load.replicas]
+    replicas = state.replicas()
     earlier = replicas[: replicas.index(replica)]
     return any(
         (one.worker.state is STARTING if one.worker else one in earlier)

@@ -72,8 +72,9 @@ class Lifecycle:
         serving = sum(one.is_serving for one in deployment.workers)
         if not deployment.has_loaded and serving == len(deployment.replicas):
             deployment.has_loaded, model.last_used = True, now
-            if deployment.sizing.is_measured:
-                deployment.measurement.sizing = deployment.sizing
+            if (sizing := deployment.sizing).is_measured:
+                is_short = any(one.layout.is_short for one in deployment.replicas)
+                deployment.measurement.sizing = sizing if is_short else sizing.tolerant()
                 deployment.measurement.is_final = True
             if deployment.closed_at is not None:
                 deployment.closed_at = now  # All requests that waited for the load are answered.

@@ -46,13 +46,17 @@ def is_current(measurement: Measurement, since: float, state: FleetState, now: f
 
 def awaits_release(layouts: Sequence[Layout], read_at: float, state: FleetState) -> bool:
     """Whether these workers need memory that an ended one has yet to give back."""
-    loading = (one.replica.needs for one in state.workers() if not one.is_serving)
-    needs = total([*loading, *(layout.needs for layout in layouts)])
+    others = (one for one in state.replicas() if not any(one.layout is own for own in layouts))
+    coming = (
+        one.needs for one in others if not (one.is_down or (one.worker and one.worker.is_serving))
+    )
+    needs = total([*coming, *(layout.needs for layout in layouts)])
+    capacity = state.capacity
     return any(
-        state.capacity.is_releasing(name, read_at)
-        and needs[name] + margin > state.capacity.free[name]
+        needs[name] + layout.margins[name] > capacity.free[name]
         for layout in layouts
-        for name, margin in layout.margins.items()
+        for name in layout.gpus
+        if capacity.is_releasing(name, read_at)
     )
 
 

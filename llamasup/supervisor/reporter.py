@@ -53,7 +53,9 @@ class Reporter:
             if model.deployment and model.deployment.has_loaded:
                 self._weights(model, model.deployment)
             previous, state = (one.get(model, State.UNLOADED) for one in (before, self._states))
-            if state is not previous:
+            if state is State.WAITING and model.measurement.is_running:
+                self._states[model] = previous  # It may turn out that nobody has to make room.
+            elif state is not previous:
                 text = f"The state is now {state}"
                 self.emit(model, StateChanged(text, Level.DEBUG, state=state, previous=previous))
 

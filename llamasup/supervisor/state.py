@@ -304,6 +304,11 @@ class FleetState:
     def workers(self) -> Iterator[Worker]:
         return (worker for deployment in self.deployments for worker in deployment.workers)
 
+    def replicas(self) -> list[Replica]:
+        """List those of the deployments that are not on their way out, in the order of loading."""
+        loads = (one for one in self.deployments if not self.is_retired(one))
+        return [replica for load in loads for replica in load.replicas]
+
     def deployments_of(self, model: Model) -> list[Deployment]:
         return [one for one in self.deployments if one.model is model]
 

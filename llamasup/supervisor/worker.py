@@ -263,7 +263,7 @@ class WorkerRunner:
             advice = "Check the devices' free memory."
             return Diagnosis(f"--require-gpu is set, but {spill}", advice)
         if self._spec.offload.required and usage.measured and not usage.holders:
-            advice = f"Free some memory, or add --allow-cpu. {fit.warning(usage) or ''}".strip()
+            advice = f"{fit.warning(usage) or 'Check the free memory.'} --allow-cpu accepts this."
             return Diagnosis("it loaded the model on the CPU alone", advice)
         return next(map(_changed, weights.changes(self.weights)), None)
 

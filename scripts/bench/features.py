@@ -1,9 +1,11 @@
-"""The client's cost, the cache hits of two replicas, and the memory estimate's error."""
+"""The client's cost, the cache hits of two replicas, and the error in measuring memory."""
 
 import asyncio
 import itertools
 import json
 import random
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Coroutine
 from pathlib import Path
@@ -16,6 +18,7 @@ import llamasup
 from bench import wire
 from bench.fronts import Bench, one_token
 from bench.tables import Table, interleaved
+from shaped_model import SMALL, write_shaped_model
 
 TOKENS = 1500
 CONVERSATIONS, TURNS = 8, 8
@@ -72,19 +75,23 @@ def replicas(bench: Bench) -> Table:
 def memory(bench: Bench) -> Table:
     """Host memory without --cache-ram, MiB"""
 
-    async def measure(model: str | Path) -> dict[str, list[float]]:
-        config = llamasup.Config(models={"a": {"model": model, "cache-ram": 0}})
-        async with llamasup.serve(config) as server:
+    async def measure(model: str | Path, **options: str) -> dict[str, list[float]]:
+        words = [str(model), *(word for name in options for word in (f"--{name}", options[name]))]
+        command = [sys.executable, "-m", "llamasup", "check", "--json", *words]
+        dry_run = json.loads(subprocess.check_output(command))["placement"]["memory"]["host"]
+        table = {"model": model, "cache-ram": 0, **options}
+        async with llamasup.serve(llamasup.Config(models={"a": table})) as server:
             (before,) = (await server.client.status()).models
             if before.kind == "chat":
-                await server.client.complete("word " * 1500, max_tokens=5)
+                await server.client.complete("word " * 300, max_tokens=5)
             else:
                 await server.client.embed(["cat " * 500] * 4)
             (after,) = (await server.client.status()).models
             resident = psutil.Process(after.workers[0].pid).memory_info().rss
         sizes = {
-            "estimate": before.memory["host"],
-            "corrected": after.memory["host"],
+            "the header's estimate": before.memory["host"],
+            "the dry run": dry_run,
+            "as the worker reported": after.memory["host"],
             "resident after a long input": resident,
         }
         return {name: [size / 2**20] for name, size in sizes.items()}
@@ -94,7 +101,13 @@ def memory(bench: Bench) -> Table:
         "SmolLM2-135M BF16": "hf:HuggingFaceTB/SmolLM2-135M-Instruct",
         "all-MiniLM-L6-v2": "hf:sentence-transformers/all-MiniLM-L6-v2",
     }
-    return {name: asyncio.run(measure(model)) for name, model in models.items()}
+    table = {name: asyncio.run(measure(model)) for name, model in models.items()}
+    # A mapped file would stay resident beside the weights that were repacked from it.
+    unmapped = {"ctx-size": "32k", "load-mode": "none"}
+    for name, shape in SMALL.items():
+        model = write_shaped_model(bench.folder / f"{name}.gguf", shape)
+        table[f"Generated, {name}"] = asyncio.run(measure(model, **unmapped))
+    return table
 
 
 def _converse(ports: list[wire.Port], seed: int) -> dict[str, float]:

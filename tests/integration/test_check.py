@@ -22,7 +22,7 @@ def said(events):
 def test_it_prints_the_command(server, tiny):
     argv = [str(server), "--model", str(tiny), "--ctx-size", "32768", "--flash-attn", "on"]
     words = [tiny, "--flash-attn", "on", "-c", "32k", "--port", "9"]
-    assert json.loads(llamasup("check", *words, "--json").stdout) == {"argv": argv}
+    assert json.loads(llamasup("check", *words, "--json").stdout)["argv"] == argv
     assert shlex.split(llamasup("check", *words).stdout) == argv
 
 

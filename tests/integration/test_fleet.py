@@ -131,7 +131,6 @@ async def test_idle_time_counts_from_the_end_of_the_last_request(fleet, events):
 
 async def test_memory_is_kept_and_the_cache_gets_what_is_left(fleet):
     async with fleet(memory="200MiB", a={}, b={}, c={"ctx-size": 256, "cache-ram": 10}) as server:
-        estimate = (await status(server, "a")).memory["host"]
         for name, expected in zip("acb", ["a", "ac", "bc"], strict=True):
             await ask(server, name)
             assert await loaded(server) == expected
@@ -140,8 +139,6 @@ async def test_memory_is_kept_and_the_cache_gets_what_is_left(fleet):
         argv = (await status(server, "b")).command
         assert 0 < int(argv[argv.index("--cache-ram") + 1]) < 50
         assert (await status(server, "c")).command.count("--cache-ram") == 1
-        corrected = (await status(server, "a")).memory["host"]
-        assert corrected != estimate == pytest.approx(corrected, rel=0.1)
 
 
 async def test_a_model_larger_than_the_machine_is_warned_of_and_loads_alone(
@@ -149,10 +146,10 @@ async def test_a_model_larger_than_the_machine_is_warned_of_and_loads_alone(
 ):
     monkeypatch.setattr(machine, "available_memory", lambda: 80 * MIB)
     async with fleet(a={"ctx-size": 256}, z={}) as server:
-        assert [event.model for event in events if "loads alone" in str(event)] == ["z"]
         for name in "aza":
             await ask(server, name)
             assert await loaded(server) == name
+        assert [event.model for event in events if "loads alone" in str(event)] == ["z"]
 
 
 async def test_a_model_that_cannot_load_says_why_and_spares_the_others(fleet, tmp_path):

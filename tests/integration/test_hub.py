@@ -3,6 +3,7 @@
 import hashlib
 import http.server
 import json
+import re
 import threading
 import urllib.parse
 from pathlib import Path
@@ -198,4 +199,4 @@ def test_a_real_model_is_converted_once_and_answers(launch):
     assert "Paris" in reply.choices[0].message.content
     again = llamasup("check", model)
     assert again.returncode == 0
-    assert again.stderr == ""
+    assert re.fullmatch(r"It would run with 31 layers on CPU; .*\n", again.stderr)

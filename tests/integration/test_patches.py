@@ -1,6 +1,7 @@
 """Each patch's test, on the bare binary. `--server STOCK_BUILD` shows them fail without it."""
 
 import contextlib
+import json
 import os
 import re
 import shutil
@@ -17,8 +18,10 @@ import psutil
 import pytest
 
 from faults import freeze_inference
+from llamasup.binary.devices import parse_devices
 from llamasup.binary.pin import load_pin
 from running import is_gone, until
+from tiny_model import write_tiny_projector
 
 STOP_SECONDS = 10
 
@@ -125,6 +128,56 @@ def test_the_heartbeat_stops_only_with_the_inference_thread(server, tiny):
             # We are its tracer too, so Popen would take the stop for an exit and not kill it.
             os.kill(process.pid, signal.SIGKILL)
             until(lambda: is_gone(psutil.Process(process.pid)))
+
+
+def dry_run(server, *arguments, **variables):
+    role = {"LLAMA_SERVER_ROUTER_PORT": "1", "LLAMA_SERVER_CHILD_ROLE": "measure"}
+    output = subprocess.check_output(
+        [server, *arguments], env=os.environ | role | variables, text=True
+    )
+    return json.loads(output.partition("cmd_child_to_router:state:")[2])["payload"]
+
+
+def test_the_dry_run_reports_what_a_loaded_server_does(server, tiny, tmp_path):
+    def total(report):
+        return sum(row["model"] + row["context"] + row["compute"] for row in report["devices"])
+
+    words = ["--mmproj", write_tiny_projector(tmp_path / "eyes.gguf"), "-md", tiny, "-c", "512"]
+    words += ["--spec-type", "draft-simple"]
+    dry = dry_run(server, "-m", tiny, *words, LLAMA_SERVER_MEASURE_PLACEMENT="1")["placement"]
+    with bare_server(server, tiny, *words) as (_, http), http.stream("GET", "/models/sse") as feed:
+        loaded = json.loads(next(feed.iter_lines()).removeprefix("data: "))["data"]["placement"]
+    assert {row["part"] for row in dry["devices"]} == {"model", "draft", "projector"}
+    assert dry["layers"] == ["CPU"] * 3
+    assert loaded | {"devices": []} == dry | {"devices": []}
+    assert total(loaded) == pytest.approx(total(dry), rel=0.01)
+
+
+def test_upstreams_dry_run_keeps_its_contract(server, tiny):
+    """This is what llamasup reads from a binary without the patch. It is a private protocol."""
+    payload = dry_run(server, "-m", tiny, "-c", "512", "--fit", "off")
+    (host,) = payload["max"]["devices"]
+    assert (payload["n_ctx_train"], payload["max"]["n_ctx"], host["kind"]) == (32768, 512, "host")
+    assert host["context"] == 512 * 1024 and host["model"] > 0 and host["compute"] > 0
+    assert "max" not in dry_run(server, "-m", "missing.gguf")
+
+
+def test_devices_are_listed_with_their_bus_ids(server, gpus):
+    variables = gpus(1000, 2000).variables | {"CUDA_VISIBLE_DEVICES": "1"}
+    listing = subprocess.check_output(
+        [server, "--list-devices"], env=os.environ | variables, text=True
+    )
+    assert [(gpu.name, gpu.bus_id) for gpu in parse_devices(listing)] == [("CUDA0", "0000:01:00.0")]
+
+
+def test_an_abort_keeps_the_last_log_lines(server, tiny, gpus, tmp_path):
+    cards = gpus(4000)
+    cards.abort_with("CUDA error: the reason")
+    variables = os.environ | cards.variables | {"GGML_NO_BACKTRACE": "1"}
+    for attempt in range(10):  # The stock build loses the line about every other time.
+        argv = [server, "-m", tiny, "--host", f"{attempt}.sock"]
+        result = subprocess.run(argv, env=variables, cwd=tmp_path, capture_output=True, text=True)
+        assert "E CUDA error: the reason" in result.stderr
 
 
 @pytest.mark.parametrize("patch", load_pin().patches, ids=lambda patch: patch.name)

@@ -7,8 +7,9 @@ import re
 import pytest
 
 from llamasup.binary.backend import Backend
+from llamasup.binary.devices import Device
 from llamasup.binary.pin import load_pin
-from llamasup.binary.probe import Device, Devices
+from llamasup.binary.probe import Devices
 from llamasup.binary.recipe import ACCELERATORS, IGNORED, cmake_variables, parse_definitions
 from llamasup.binary.source import prepare_source
 from llamasup.binary.verify import Evidence, differences
@@ -62,7 +63,9 @@ def test_the_real_build_is_recorded(server):
 def test_each_kind_of_evidence_can_fail_a_build():
     variables = cmake_variables(PIN, Backend.CUDA, {})
     cache = variables | {"GGML_AVAILABLE_BACKENDS": "ggml-cpu;ggml-cuda"}
-    sound = Evidence(cache, PIN.short_commit, Devices((Device("CUDA0", "a GPU"),), True, ""), False)
+    sound = Evidence(
+        cache, PIN.short_commit, Devices((Device("CUDA0", "a GPU", "CUDA0"),), True, ""), False
+    )
 
     def found(**changes):
         return differences(Backend.CUDA, variables, dataclasses.replace(sound, **changes))
@@ -70,6 +73,6 @@ def test_each_kind_of_evidence_can_fail_a_build():
     assert found() == []
     assert found(devices=Devices((), True, "")) == []  # built for another machine
     assert "no sign of CUDA" in found(devices=Devices((), False, ""))[0]
-    assert "MTL0" in found(devices=Devices((Device("MTL0", "a GPU"),), True, ""))[0]
+    assert "MTL0" in found(devices=Devices((Device("MTL0", "a GPU", "MTL0"),), True, ""))[0]
     assert "commit 1234567" in found(commit="1234567")[0]
     assert "CUDA backend is missing" in found(cmake_cache=variables)[0]

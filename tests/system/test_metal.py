@@ -11,8 +11,9 @@ import pytest
 
 from llamasup.binary.backend import Backend
 from llamasup.binary.cmake import WorkFolder
+from llamasup.binary.devices import Device
 from llamasup.binary.pin import load_pin
-from llamasup.binary.probe import Device, Devices
+from llamasup.binary.probe import Devices
 from llamasup.binary.recipe import cmake_variables
 from llamasup.binary.source import prepare_source
 from llamasup.binary.toolchain import find_toolchain
@@ -20,7 +21,7 @@ from llamasup.binary.verify import SHADER_SECTION, Evidence, differences
 
 PIN = load_pin()
 FRAMEWORKS = ("FOUNDATION_LIBRARY", "METAL_FRAMEWORK", "METALKIT_FRAMEWORK")
-MAC = Devices((Device("MTL0", "Apple M1"),), True, "")
+MAC = Devices((Device("MTL0", "Apple M1", "MTL0"),), True, "")
 NO_GPU = Devices((), False, "")
 
 

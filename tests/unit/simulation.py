@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import selectors
 from types import SimpleNamespace
+from unittest import mock
 
 from llamasup.binary.devices import Device
 from llamasup.errors import ServerError
@@ -22,6 +23,7 @@ from llamasup.supervisor.diagnosis import Diagnosis, WorkerError
 from llamasup.supervisor.fleet import Fleet
 from llamasup.supervisor.measurer import Measurer
 from llamasup.supervisor.queue import QUARANTINE_DEATHS, Ticket, Unavailable
+from llamasup.system import machine
 
 SLOTS = 2
 GIB = 1 << 30
@@ -46,9 +48,18 @@ class FakeClockLoop(asyncio.SelectorEventLoop):
         return []
 
 
-def simulate(coroutine):
-    with asyncio.Runner(loop_factory=FakeClockLoop) as runner:
-        return runner.run(coroutine)
+def simulated(test):
+    """Run an async test on the fake clock, and on a machine with 1,000 bytes of free memory."""
+
+    @functools.wraps(test)
+    def run(**arguments):
+        with (
+            mock.patch.object(machine, "available_memory", return_value=1000),
+            asyncio.Runner(loop_factory=FakeClockLoop) as runner,
+        ):
+            runner.run(test(**arguments))
+
+    return run
 
 
 class BareUsage(Usage):

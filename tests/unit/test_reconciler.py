@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import random
 
 import pytest
@@ -11,17 +10,7 @@ from llamasup.errors import ServerError
 from llamasup.events import State
 from llamasup.supervisor.reconcile import reconcile
 from llamasup.supervisor.state import MOVES, Worker, WorkerState
-from llamasup.system import machine
-from simulation import World, config, model, simulate
-
-
-@pytest.fixture(autouse=True)
-def plenty_of_memory(monkeypatch):
-    monkeypatch.setattr(machine, "available_memory", lambda: 1000)
-
-
-def simulated(test):
-    return functools.wraps(test)(lambda **arguments: simulate(test(**arguments)))
+from simulation import World, config, model, simulated
 
 
 def start(coroutine):

@@ -54,7 +54,7 @@ class Fit:
     layout: Layout
     cut: Cut | None
     remedies: Sequence[str] = ()
-    with_experts_on_cpu: str | None = None  # the context that then fits, if nothing else does
+    with_experts_on_cpu: str | None = None  # the context that then fits, for a mixture
 
     @property
     def refusal(self) -> str | None:
@@ -90,11 +90,12 @@ class Fit:
 
     @property
     def advice(self) -> str:
-        if self.remedies:
-            return f"All layers fit with {', or with '.join(self.remedies)}."
-        if self.with_experts_on_cpu:
-            return f"With --cpu-moe, the rest fits at {self.with_experts_on_cpu}."
-        return (
+        sentences = [
+            self.remedies and f"All layers fit with {', or with '.join(self.remedies)}.",
+            self.with_experts_on_cpu
+            and f"With --cpu-moe, the rest fits at {self.with_experts_on_cpu}.",
+        ]
+        return " ".join(map(str, filter(None, sentences))) or (
             "No shorter context makes all layers fit. Free some memory, use a smaller "
             "quantization, or set --n-gpu-layers to accept it."
         )
@@ -121,15 +122,15 @@ async def judge(dry_runs: DryRuns, layout: Layout, cut: Cut | None) -> Fit:
     if quantized and quantized > (shorter or 0):
         also = [_context(spec, quantized)] if quantized < context else []
         remedies.append(" ".join([*also, *QUANTIZED_CACHE]))
-    margin = min(layout.margins[name] - layout.missing[name] for name in layout.margins) >> 20
+    margin = min(layout.margins[name] - layout.missing[name] for name in layout.gpus) >> 20
     if margin >= SMALLEST_MARGIN_MIB and layout.spills:
         remedies.append(f"--fit-target {margin - margin % 64}")
-    if remedies or not (layout.spills and spec.header.count(".expert_count")):
+    if not (layout.spills and spec.header.count(".expert_count")):
         return Fit(layout, cut, remedies)
     offloaded = await longest(
         Curve(dry_runs, spec, cut.trained if cut else context, ("--cpu-moe",))
     )
-    return Fit(layout, cut, (), _context(spec, offloaded) if offloaded else None)
+    return Fit(layout, cut, remedies, _context(spec, offloaded) if offloaded else None)
 
 
 def spilled(intended: Usage, usage: Usage) -> str | None:

@@ -14,7 +14,7 @@ from llamasup.placement import CPU, Placement
 from llamasup.spec.memory.budget import Budget
 from llamasup.spec.memory.dry_run import NO_FITTING
 from llamasup.spec.memory.needs import Memory, memory_name, needs_of
-from llamasup.spec.memory.usage import Usage, device
+from llamasup.spec.memory.usage import Usage, apportion, device
 from llamasup.spec.worker import WorkerSpec
 
 DEFAULT_MARGIN_MIB = 1024  # --fit-target's own
@@ -29,7 +29,7 @@ class Footprint:
     arguments: tuple[str, ...]  # the context, if we chose it
     spread: Usage  # over all of its GPUs
     whole: Usage | None = None  # on the first of them alone, if it is for us to choose one
-    tolerance: int = 0  # how much of a margin it may take, rather than spill
+    tolerance: int = 0  # how much of a margin it may take, rather than be split or spill
 
     @property
     def margins(self) -> Memory:
@@ -125,12 +125,15 @@ def arrange(footprints: Sequence[Footprint], room: Room) -> list[Layout]:
     return layouts
 
 
-def drawbacks(layouts: Sequence[Layout]) -> tuple[int, int, int]:
+def drawbacks(layouts: Sequence[Layout]) -> tuple[int, ...]:
     """Return what makes an arrangement worse, with the worst first."""
     choices = [one for one in layouts if one.footprint.whole]
     uses = Counter(name for one in choices for name in one.gpus)
     splits = sum(len(one.gpus) > 1 for one in choices)
-    return sum(one.missing_on_gpus for one in layouts), splits, uses.total() - len(uses)
+    tight = sum(
+        one.margins[name] < one.footprint.margins[name] for one in layouts for name in one.gpus
+    )
+    return sum(one.missing_on_gpus for one in layouts), splits, uses.total() - len(uses), tight
 
 
 def may_divide(options: Options) -> bool:
@@ -194,19 +197,18 @@ def _moved(usage: Usage, label: str) -> Usage:
 
 
 def _divided(usage: Usage, spare: Mapping[str, int]) -> Usage:
-    """Deal the layers out again, each to the GPU that has the most left."""
+    """Deal the layers out again, in proportion to the room that each GPU has for them."""
     first = next((label for label in usage.gpus if usage.layers.get(label)), None)
     each = usage.of_layers[first] // usage.layers[first] if first else 0
     # What a GPU holds beyond its number of layers stays with it. The output layer is larger.
-    sizes = {one: max(usage.of_layers[one] - each * usage.layers.get(one, 0), 0) for one in spare}
-    layers = dict.fromkeys(usage.gpus, 0)
-    for _ in range(sum(usage.layers.get(label, 0) for label in usage.gpus)):
-        label = max(usage.gpus, key=lambda one: spare[one] - usage.fixed[one] - sizes[one])
-        layers[label] += 1
-        sizes[label] += each
-    of_layers = Counter({**usage.of_layers, **sizes})
-    layers[CPU] = usage.layers.get(CPU, 0)
-    return dataclasses.replace(usage, of_layers=+of_layers, layers=layers)
+    rest = {one: max(usage.of_layers[one] - each * usage.layers.get(one, 0), 0) for one in spare}
+    shares = {one: max(spare[one] - usage.fixed[one] - rest[one], 1) for one in usage.gpus}
+    layers = apportion(sum(usage.layers.get(label, 0) for label in usage.gpus), shares)
+    sizes = {label: rest[label] + each * layers[label] for label in usage.gpus}
+    of_layers = +Counter({**usage.of_layers, **sizes})
+    return dataclasses.replace(
+        usage, of_layers=of_layers, layers=layers | {CPU: usage.layers.get(CPU, 0)}
+    )
 
 
 def _can_spill(options: Options, gpus: int) -> bool:

@@ -49,6 +49,12 @@ class Sizing:
     def context(self) -> int:
         return self.footprints[0].spread.context
 
+    def tolerant(self) -> "Sizing":
+        """Once a model fits, a little more use by other programs must not make it spill."""
+        half = 0 if self.footprints[0].spec.options.fit_target else (DEFAULT_MARGIN_MIB << 20) // 2
+        footprints = (dataclasses.replace(one, tolerance=half) for one in self.footprints)
+        return dataclasses.replace(self, footprints=tuple(footprints))
+
 
 async def size_model(
     dry_runs: DryRuns,
@@ -130,13 +136,13 @@ class _Sizer:
         own = self._parts[model.name] = await self._parts_of(model)
         curves = [part for part in own if isinstance(part, Curve)]
         if not curves:
-            footprints = [part for part in own if isinstance(part, Footprint)]
-            return Sizing(self._tolerant(footprints, not self._missing([model], {})), files)
+            return Sizing(tuple(part for part in own if isinstance(part, Footprint)), files)
         group, context = await self._tightest_group()
         chosen = min(context or self._shortest, longest := curves[0].longest)
         footprints = [await curve.measure(chosen) for curve in curves]
         cut = await self._explain(group, chosen, context) if chosen < longest else None
-        return Sizing(self._tolerant(footprints, context is not None), files, cut)
+        sizing = Sizing(tuple(footprints), files, cut)
+        return sizing.tolerant() if context else sizing
 
     async def _tightest_group(self) -> tuple[list[ModelSpec], int | None]:
         """Return the models that limit the context most, and that context if any fits."""
@@ -240,14 +246,6 @@ class _Sizer:
         curve = Curve(self._dry_runs, spec, trained)
         await curve.measure(trained)
         return curve
-
-    @staticmethod
-    def _tolerant(footprints: list[Footprint], fits: bool) -> tuple[Footprint, ...]:
-        """Once a model fits, a little more use by other programs must not make it spill."""
-        if not fits or footprints[0].spec.options.fit_target:
-            return tuple(footprints)
-        half = (DEFAULT_MARGIN_MIB << 20) // 2
-        return tuple(dataclasses.replace(one, tolerance=half) for one in footprints)
 
 
 def _file_sizes(model: ModelSpec) -> int:
