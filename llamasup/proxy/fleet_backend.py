@@ -82,7 +82,7 @@ class FleetBackend:
     async def connect(self, request: Request, model: ModelInfo) -> FleetUpstream:
         found = self._models[model.name]
         if oversize.is_large(request):
-            context = self._fleet.state.placement_of(found).context
+            context = self._fleet.state.longest_context(found)
             await oversize.refuse_if_too_long(request, found.spec.replicas[0].model, context)
             found = self._named(model.name)  # A reload may have removed it meanwhile.
         spec = found.spec.replicas[0]

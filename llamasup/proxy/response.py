@@ -21,9 +21,8 @@ class HTTPError(Exception):
     ) -> None:
         super().__init__(message)
         self.status = status
-        self._details = (
-            details or {}
-        )  # They add to the dialect's error object, or replace its type.
+        # These add to the dialect's error object, and may replace its type.
+        self._details = details or {}
         self.headers = [(b"retry-after", b"1")] if status == 503 else []
         if final:
             self.headers.append((b"x-should-retry", b"false"))

@@ -45,8 +45,8 @@ class ModelSpec:
         return total([*needs, Memory({MODELS: 1})])
 
     @property
-    def turn(self) -> int:
-        """The order of loading at the start. Pinned models come first, since they stay."""
+    def start_order(self) -> int:
+        """Lower ones are loaded sooner at the start. Pinned models come first, since they stay."""
         return 0 if self.policy.pinned else 1 if self.policy.preload else 2
 
     @property

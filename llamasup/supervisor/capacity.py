@@ -32,13 +32,13 @@ class Capacity:
         """
         if began >= self.exited_at + RELEASE_SECONDS:
             self._unreleased.clear()
-        least = free + held
-        size = min(
-            max(self.sizes.get(name, least), least), least + changing + self._unreleased[name]
-        )
-        if size <= least + SLACK_BYTES and began >= self.exited_at:
+        at_least = free + held
+        once_released = at_least + changing
+        at_most = once_released + self._unreleased[name]
+        size = min(max(self.sizes.get(name, at_least), at_least), at_most)
+        if size <= at_least + SLACK_BYTES and began >= self.exited_at:
             del self._unreleased[name]
-            size = min(size, least + changing)
+            size = min(size, once_released)
         self.sizes[name], self.free[name] = size, free
 
     def is_releasing(self, name: str, read_at: float) -> bool:

@@ -40,8 +40,9 @@ class Demand:
     @property
     def certain_needs(self) -> Memory:
         """What it may be refused for, which is never an estimate."""
-        is_measured = all(one.usage.measured for one in self.layouts)
-        return self.needs if is_measured else counts_only(self.needs)
+        return counts_only(self.needs) | self.needs & total(
+            one.certain_needs for one in self.layouts
+        )
 
     def budget(self, state: FleetState) -> Budget:
         margins = Memory()

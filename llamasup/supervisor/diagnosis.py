@@ -30,7 +30,7 @@ class Diagnosis:
     is_lasting: bool = False  # another start would end the same way
     kind: Cause = Cause.CRASH
     is_transient: bool = False  # another start may well work, so even a first load is retried
-    is_of_the_build: bool = False  # It is lasting even if the worker had served before.
+    is_always_lasting: bool = False  # It is lasting even if the worker had served before.
     is_external: bool = False  # an RPC worker or a file is at fault, which the next start waits for
 
 
@@ -66,7 +66,7 @@ _SIGNATURES = {
         "it was built for another GPU ({})",
         "Build it again on this machine, with `llamasup build --force`.",
         is_lasting=True,
-        is_of_the_build=True,
+        is_always_lasting=True,
     ),
     rf"(?i){_NO_MEMORY}": Diagnosis(
         "there is not enough memory", _LESS_MEMORY, kind=Cause.OUT_OF_MEMORY
@@ -119,7 +119,7 @@ def diagnose(
     found = _OUT_OF_MEMORY if killed_for_memory else _ENDINGS.get(status) or _from_log(status, log)
     # After a death, only the next start can show that no start will work.
     cause = f"{found.cause} ({describe_exit(status)})"
-    is_lasting = found.is_lasting and (found.is_of_the_build or not served)
+    is_lasting = found.is_lasting and (found.is_always_lasting or not served)
     # An abort is the server's own verdict, as an exit status is. Other signals come from outside.
     is_transient = status <= 0 and status != -signal.SIGABRT and not is_lasting
     return dataclasses.replace(found, cause=cause, is_lasting=is_lasting, is_transient=is_transient)

@@ -16,7 +16,7 @@ from llamasup.supervisor import actions as do
 from llamasup.supervisor.actions import Action
 from llamasup.supervisor.demand import Demand, best_layouts, demands
 from llamasup.supervisor.readings import awaits_release, is_current, is_rpc_taken
-from llamasup.supervisor.state import STARTING, STOPPING, Deployment, FleetState, Replica
+from llamasup.supervisor.state import STOPPING, Deployment, FleetState
 
 DRAIN_SECONDS = 600  # how long anything waits for running requests to finish
 
@@ -49,38 +49,6 @@ def share_memory(state: FleetState, now: float) -> Iterator[Action]:
             yield do.Reopen(deployment)
 
 
-def start_when_it_fits(replica: Replica, state: FleetState, now: float) -> Action | None:
-    """Start a replica's next worker. After a crash, its GPUs may have less free than before."""
-    deployment, layout = replica.deployment, replica.layout
-    measurement = deployment.measurement
-    if layout.spills and _shares_a_gpu_with_a_load(replica, state):
-        return None  # --fit would take what that load has yet to allocate.
-    if not (replica.worker and layout.gpus) or layout.spec.options.rpc:
-        return do.Start(replica)
-    if not is_current(measurement, replica.start_at, state, now):
-        return None if measurement.is_running else do.Measure(deployment.spec, measurement)
-    if awaits_release([layout], measurement.read_at, state):
-        return None
-    if measurement.sizing and measurement.sizing.files != deployment.sizing.files:
-        return do.Unload(deployment, "to measure it again, as its files have changed")
-    free, wanted = state.capacity.free, layout.needs + layout.footprint.least_margins
-    is_short = any(wanted[name] > free.get(name, math.inf) for name in layout.gpus)
-    if is_short and not layout.is_short:
-        return do.Unload(deployment, "to place it again, as its GPU has less memory free")
-    return do.Start(replica)
-
-
-def _shares_a_gpu_with_a_load(replica: Replica, state: FleetState) -> bool:
-    """Whether a worker is loading on one of its GPUs, or an earlier one is about to."""
-    replicas = state.replicas()
-    earlier = replicas[: replicas.index(replica)]
-    return any(
-        (one.worker.state is STARTING if one.worker else one in earlier)
-        for one in replicas
-        if set(one.layout.gpus) & set(replica.layout.gpus)
-    )
-
-
 def idle_deadline(deployment: Deployment, now: float) -> float:
     """Return the earliest time at which `idle-unload` can be due."""
     model = deployment.model
@@ -91,9 +59,9 @@ def idle_deadline(deployment: Deployment, now: float) -> float:
 
 
 def exceeded_limits(state: FleetState) -> set[str]:
-    """Name the user's limits that are exceeded, after a reload or a load that took more."""
+    """Name the user's limits that are exceeded, as after a reload that lowers one."""
     limits = Budget(state.spec.limits, {})
-    return limits.shortages(total(one.holds for one in _certain(_residents(state))))
+    return limits.shortages(total(one.holds for one in _admitted(_residents(state))))
 
 
 def _unload_unwanted(state: FleetState, now: float) -> Iterator[Action]:
@@ -113,7 +81,7 @@ def _unload_unwanted(state: FleetState, now: float) -> Iterator[Action]:
         return
     is_loading = any(not one.has_loaded for one in state.deployments)
     if not (state.reload or is_loading) and (over := exceeded_limits(state)):
-        residents = _certain(_residents(state))
+        residents = _admitted(_residents(state))
         nothing = Memory(dict.fromkeys(over, 0))
         for one in Budget(state.spec.limits, {}).victims(nothing, list(residents)):
             if not one.busy:
@@ -135,21 +103,8 @@ def _laid_out(state: FleetState, now: float) -> Iterator[Demand]:
             yield dataclasses.replace(demand, layouts=layouts)
 
 
-def _is_known(demand: Demand, state: FleetState, now: float) -> bool:
-    """Whether its figures are fresh enough to evict or to load by."""
-    is_free = not is_rpc_taken(demand.spec, state)
-    return is_free and is_current(demand.measurement, demand.since, state, now)
-
-
-def _can_load(demand: Demand, state: FleetState, now: float) -> bool:
-    is_early = awaits_release(demand.layouts, demand.measurement.read_at, state)
-    return _is_known(demand, state, now) and not (
-        is_early or _awaits_its_predecessor(demand, state)
-    )
-
-
 def _refusal(demand: Demand, state: FleetState) -> str | None:
-    pinned = total(one.holds for one in _certain(_residents(state, demand)) if one.pinned)
+    pinned = total(one.holds for one in _admitted(_residents(state, demand)) if one.pinned)
     return state.budget.refusal(demand.certain_needs, pinned)
 
 
@@ -173,14 +128,14 @@ def _make_room(
     busy = [one for one in victims if _is_busy(one, state, demand)]
     if victims and not busy:
         why = "for a reload" if demand.for_reload else f"to make room for {demand.model.name}"
-        is_certain = not demand.layouts or _is_known(demand, state, now)
-        return [do.Unload(victim, why) for victim in victims if is_certain]
-    if not victims and _can_load(demand, state, now):
+        unloads: list[Action] = [do.Unload(victim, why) for victim in victims]
+        return _on_a_fresh_reading(unloads, demand, state, now) if demand.layouts else unloads
+    if not (victims or _awaits_its_predecessor(demand, state)):
         held = _held(state, state.deployments, demand) + demand.needs
         is_short = demand.budget(state).shortages(held) & demand.needs.keys()
         # A model that is too large for the machine loads once every evictable one has exited.
         if not (is_short and any(map(state.is_retired, state.deployments))):
-            return [_load(demand, held, state)]
+            return _load_when_free(demand, held, state, now)
     blockers = busy or filter(state.is_retired, state.deployments)
     if now < demand.due + DRAIN_SECONDS or not any(
         one.is_busy and one.has_loaded for one in blockers
@@ -198,9 +153,26 @@ def _load_beside(
     afterwards = _held(state, staying, claim) + claim.needs
     held = (_held(state, state.deployments, demand) | afterwards) + demand.needs
     is_short = demand.budget(state).shortages(held) & demand.needs.keys()
-    if is_short or not _can_load(demand, state, now):
+    if is_short or _awaits_its_predecessor(demand, state):
         return []
-    return [_load(demand, held, state)]
+    return _load_when_free(demand, held, state, now)
+
+
+def _load_when_free(demand: Demand, held: Memory, state: FleetState, now: float) -> list[Action]:
+    is_early = awaits_release(demand.layouts, demand.measurement.read_at, state)
+    loads = [_load(demand, held, state)] if demand.layouts and not is_early else []
+    return _on_a_fresh_reading(loads, demand, state, now)
+
+
+def _on_a_fresh_reading(
+    actions: list[Action], demand: Demand, state: FleetState, now: float
+) -> list[Action]:
+    """Return the actions if the figures that led to them are current, and else read again."""
+    if demand.measurement.is_running or is_rpc_taken(demand.spec, state):
+        return []
+    if is_current(demand.measurement, demand.since, state, now):
+        return actions
+    return [do.Measure(demand.spec, demand.measurement)]
 
 
 def _load(demand: Demand, held: Memory, state: FleetState) -> Action:
@@ -262,12 +234,10 @@ def _held(state: FleetState, deployments: Collection[Deployment], demand: Demand
     return total(_holds(one, state, demand) for one in deployments)
 
 
-def _certain(residents: dict[Resident, Deployment]) -> dict[Resident, Deployment]:
-    """Leave out the sizes that are only estimates, since a hard limit must not go by those."""
+def _admitted(residents: dict[Resident, Deployment]) -> dict[Resident, Deployment]:
+    """Count each resident as a hard limit does."""
     return {
-        one
-        if load.sizing.is_measured
-        else dataclasses.replace(one, holds=counts_only(one.holds)): load
+        dataclasses.replace(one, holds=counts_only(one.holds) | one.holds & load.admitted): load
         for one, load in residents.items()
     }
 

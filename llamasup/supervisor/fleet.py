@@ -126,7 +126,7 @@ class Fleet:
             except ServerError as error:
                 raise ServerError(f"The model {model.name} was not loaded. {error}") from None
 
-        in_turn = sorted(self.state.models, key=lambda model: model.spec.turn)
+        in_turn = sorted(self.state.models, key=lambda model: model.spec.start_order)
         policies = {model: model.spec.policy for model in in_turn}
         await all_of(*(preload(one) for one, its in policies.items() if its.preload or its.pinned))
         self.state.started_at = self.now()
@@ -234,8 +234,8 @@ class Fleet:
             worker.runner.abort()
 
     async def _compare(self, spec: FleetSpec, restart_all: bool) -> tuple[Changes, Reload]:
-        outgrown = await self._measurer.outgrown(spec)
-        return compare(self.state, spec, self.now(), outgrown, restart_all=restart_all)
+        resized = await self._measurer.models_to_resize(spec)
+        return compare(self.state, spec, self.now(), resized, restart_all=restart_all)
 
     def _add_memories(self, spec: FleetSpec) -> None:
         """Start each new memory with what the checks found free. Each load reads it again."""

@@ -74,7 +74,7 @@ class Lifecycle:
             deployment.has_loaded, model.last_used = True, now
             if (sizing := deployment.sizing).is_measured:
                 is_short = any(one.layout.is_short for one in deployment.replicas)
-                deployment.measurement.sizing = sizing if is_short else sizing.tolerant()
+                deployment.measurement.sizing = sizing if is_short else sizing.with_tolerance()
                 deployment.measurement.is_final = True
             if deployment.closed_at is not None:
                 deployment.closed_at = now  # All requests that waited for the load are answered.

@@ -40,7 +40,7 @@ class Measurer:
         sizing = measurement.sizing
         if trouble := await rpc_peers.trouble(spec.replicas[0].options.rpc or ()):
             measurement.read_at = self._now()
-            measurement.sizing = sizing or estimated_sizing(spec, trouble.cause)
+            measurement.sizing = sizing or estimated_sizing(spec, failure=trouble.cause)
             return
         measurement.read_at = await self._read_free_memory(spec)
         if not (sizing and measurement.is_final and sizing.files == weight_versions(spec)):
@@ -49,7 +49,7 @@ class Measurer:
             if self._dry_runs.started > started:  # That took a while.
                 measurement.read_at = await self._read_free_memory(spec)
 
-    async def outgrown(self, fleet: FleetSpec) -> set[str]:
+    async def models_to_resize(self, fleet: FleetSpec) -> set[str]:
         """Name the models whose contexts a new config chooses again.
 
         That happens if their neighbours or limits change, but a loaded model only ever shrinks.

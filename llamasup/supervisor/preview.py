@@ -8,7 +8,7 @@ from llamasup.events import Level, Listener, Notice
 from llamasup.placement import Placement
 from llamasup.spec.fleet import FleetSpec, limit_warnings
 from llamasup.spec.memory.advice import judge
-from llamasup.spec.memory.budget import counts_only, total
+from llamasup.spec.memory.budget import total
 from llamasup.spec.memory.dry_run import DryRuns
 from llamasup.spec.memory.layout import Layout, Room, arrange
 from llamasup.spec.memory.needs import Memory
@@ -27,12 +27,12 @@ async def preview(fleet: FleetSpec, listener: Listener) -> dict[str, list[Placem
     await _measure_all(state, Measurer(state, dry_runs))
     layouts: dict[str, list[Layout]] = {}
     placements: dict[str, list[Placement]] = {model.name: [] for model in fleet.models}
-    for model in sorted(state.models, key=lambda model: model.spec.turn):
+    for model in sorted(state.models, key=lambda model: model.spec.start_order):
         sizing, prefix = model.sizing, "" if fleet.catch_all else f"[models.{model.name}] "
         beside = (layouts.get(one.name, ()) for one in companions(fleet, model.spec))
-        held = total(_certain(layout) for some in beside for layout in some)
+        held = total(layout.certain_needs for some in beside for layout in some)
         own = layouts[model.name] = arrange(sizing.footprints, Room(state.budget, held))
-        if refusal := state.budget.refusal(total(map(_certain, own)), held):
+        if refusal := state.budget.refusal(total(one.certain_needs for one in own), held):
             raise InputError(prefix + refusal)
         warnings = [sizing.warning]
         for layout in own:
@@ -57,16 +57,14 @@ async def _measure_all(state: FleetState, measurer: Measurer) -> None:
     await asyncio.gather(*map(measure, state.models))
 
 
-def _certain(layout: Layout) -> Memory:
-    return layout.needs if layout.usage.measured else counts_only(layout.needs)
-
-
 async def _outcome(dry_runs: DryRuns, layout: Layout) -> Usage:
     """Have llama-server confirm a split, and show what --fit would do beside the other models."""
     with contextlib.suppress(ServerError):
         if layout.spills:
-            unseen = Memory({name: layout.room.held[name] for name in layout.gpus})
-            return await dry_runs.fitted(layout.spec, layout.fitting_beside(+unseen))
+            hidden = Memory({name: layout.room.held[name] for name in layout.gpus})
+            return await dry_runs.fitted(layout.spec, layout.fitting_beside(+hidden))
         if layout.usage.measured and len(layout.gpus) > 1:
-            return await dry_runs.whole(layout.spec, [*layout.footprint.arguments, *layout.devices])
+            return await dry_runs.whole(
+                layout.spec, [*layout.footprint.arguments, *layout.device_arguments]
+            )
     return layout.usage

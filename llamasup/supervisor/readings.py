@@ -1,10 +1,11 @@
 """The reconciler's rule for measuring: no worker starts on an old reading of free memory."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from llamasup.spec.fleet import ModelSpec
 from llamasup.spec.memory.budget import total
-from llamasup.spec.memory.layout import Layout
+from llamasup.spec.memory.layout import DEFAULT_MARGIN_MIB, Layout
 from llamasup.spec.memory.needs import rpc_places
 from llamasup.supervisor import actions as do
 from llamasup.supervisor.actions import Action
@@ -12,6 +13,7 @@ from llamasup.supervisor.demand import demands
 from llamasup.supervisor.state import FleetState, Measurement, Model
 
 FRESH_SECONDS = 2
+WAITING_SECONDS = 15  # between readings for a model that waits, as each may take a process
 RELEASE_POLL_SECONDS = 0.05
 QUIET_SECONDS = 1  # After so long without a request, the remaining models are measured.
 
@@ -19,18 +21,29 @@ QUIET_SECONDS = 1  # After so long without a request, the remaining models are m
 def take_measurements(state: FleetState, now: float) -> Iterator[Action]:
     """Ask for one at a time, since it may take an RPC worker that the next one needs."""
     for demand in demands(state, now):
-        is_due = not is_current(demand.measurement, demand.since, state, now)
-        if is_due and not (demand.measurement.is_running or is_rpc_taken(demand.spec, state)):
-            yield do.Measure(demand.spec, demand.measurement)
+        measurement = demand.measurement
+        is_due = measurement.read_at < demand.since or now - measurement.ended_at >= WAITING_SECONDS
+        if is_due and not (measurement.is_running or is_rpc_taken(demand.spec, state)):
+            yield do.Measure(demand.spec, measurement)
             return
     if (model := next(unmeasured(state), None)) and _is_quiet(state, now):
         yield do.Measure(model.spec, model.measurement)
 
 
 def unmeasured(state: FleetState) -> Iterator[Model]:
-    """Yield the models to measure in idle time. An RPC worker is not taken up for that."""
-    for model in state.models:
-        if not (model.measurement.sizing or model.is_removed or model.spec.replicas[0].options.rpc):
+    """Yield the models to measure in idle time.
+
+    No RPC worker is taken up for that, and nothing of the margin that a GPU's workers may need.
+    """
+    held = total(one.holds for one in state.deployments)
+    for model in (one for one in state.models if not (one.measurement.sizing or one.is_removed)):
+        spec, sizes = model.spec.replicas[0], state.capacity.sizes
+        spare = (
+            sizes[gpu.label] - held[gpu.label] - gpu.driver
+            for gpu in spec.offload.gpus
+            if gpu.driver and held[gpu.label]
+        )
+        if not spec.options.rpc and min(spare, default=math.inf) >= DEFAULT_MARGIN_MIB << 20:
             yield model
 
 

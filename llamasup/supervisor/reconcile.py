@@ -16,9 +16,9 @@ from llamasup.supervisor.eviction import (
     exceeded_limits,
     idle_deadline,
     share_memory,
-    start_when_it_fits,
 )
 from llamasup.supervisor.readings import QUIET_SECONDS, take_measurements, unmeasured
+from llamasup.supervisor.starting import start_when_it_fits
 from llamasup.supervisor.state import (
     DRAINING,
     EXITED,

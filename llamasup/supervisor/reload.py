@@ -34,11 +34,11 @@ class Changes:
 
 
 def compare(
-    state: FleetState, spec: FleetSpec, now: float, outgrown: Collection[str], *, restart_all: bool
+    state: FleetState, spec: FleetSpec, now: float, resized: Collection[str], *, restart_all: bool
 ) -> tuple[Changes, Reload]:
     """Return the report for the user, and the reload that the fleet would have to carry out.
 
-    The `outgrown` models have their contexts chosen again.
+    The `resized` models have their contexts chosen again.
     """
     models = {model.name: model for model in state.models if not model.is_removed}
     changes = Changes(settings=spec.settings_changed_from(state.spec))
@@ -52,8 +52,8 @@ def compare(
         replicas = load.replicas if load else []
         cache_ram = max((replica.cache_ram for replica in replicas), default=0)
         crowds_out = new.policy.pinned and cache_ram > max(cache_limit, 0)
-        crowds_out |= bool(load) and new.name in outgrown
-        is_alike = old and new.runs_the_same_as(old.spec) and new.name not in outgrown
+        crowds_out |= bool(load) and new.name in resized
+        is_alike = old and new.runs_the_same_as(old.spec) and new.name not in resized
         reload.measurements[model] = model.measurement if is_alike else Measurement()
         is_touched = True
         if new.fault:

@@ -152,6 +152,14 @@ class Deployment:
         return total(one.needs + Memory({HOST: one.cache_ram}) for one in self.replicas)
 
     @property
+    def admitted(self) -> Memory:
+        """What a hard limit goes by. If the workers took more, they would do so at each load."""
+        return total(
+            (one.needs & one.layout.certain_needs) + Memory({HOST: one.cache_ram})
+            for one in self.replicas
+        )
+
+    @property
     def is_owed(self) -> bool:
         """Whether a request waits that this deployment has to answer before it is unloaded."""
         waiting = self.model.queue.waiting if self.model.deployment is self else ()
@@ -289,6 +297,12 @@ class FleetState:
         """Return where its first worker runs, or where one would."""
         workers = self.shown_workers(model)
         return workers[0].runner.placement if workers else self.expected(model.spec)[0].placement
+
+    def longest_context(self, model: Model) -> int:
+        """Return the most that a request may get. Until its first load, that is still open."""
+        if model.measurement.is_final or model.is_serving:
+            return self.placement_of(model).context
+        return model.spec.estimates[0].placement(model.spec.replicas[0]).context
 
     def needs_of(self, spec: ModelSpec) -> Memory:
         return total([*(layout.needs for layout in self.expected(spec)), Memory({MODELS: 1})])

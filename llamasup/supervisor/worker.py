@@ -16,6 +16,7 @@ from llamasup.events import Event, Level, Listener, Notice, Progress
 from llamasup.options.settings import HOST
 from llamasup.spec.memory.advice import Fit, judge, spilled
 from llamasup.spec.memory.dry_run import DryRuns
+from llamasup.spec.memory.sizing import weight_versions
 from llamasup.spec.memory.usage import Usage
 from llamasup.supervisor import health, rpc_peers, weights
 from llamasup.supervisor.comparison import (
@@ -96,6 +97,7 @@ class WorkerRunner:
     async def start(self) -> None:
         """Return once the worker can serve, or raise with the cause."""
         await self._wait_for_obstacles()
+        self._check_the_layout()
         fit = await judge(self._dry_runs, self._layout, self._worker.replica.deployment.sizing.cut)
         if fit.refusal:
             refusal = Diagnosis(fit.refusal, fit.advice, is_lasting=True)
@@ -203,6 +205,15 @@ class WorkerRunner:
         except BeingWritten as error:
             return f"{error} is being written, or is incomplete"
         return None
+
+    def _check_the_layout(self) -> None:
+        """Raise if its weights have changed since its GPUs were chosen. The next start measures."""
+        deployment = self._worker.replica.deployment
+        is_placed = self._layout.gpus and not self._spec.options.rpc
+        if is_placed and deployment.sizing.files != weight_versions(deployment.spec):
+            cause, advice = "its files changed after they were measured", "It is measured again."
+            changed = Diagnosis(cause, advice, is_transient=True, is_external=True)
+            raise WorkerError("was not started", changed, self._spec.argv, ())
 
     def _predecessors(self) -> list["WorkerRunner"]:
         """Return the runners that a reload starts this one beside, and whose caches it takes."""

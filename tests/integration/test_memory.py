@@ -87,6 +87,18 @@ def test_upstreams_own_dry_run_will_do(wrapped, shaped):
     assert theirs == ours | {"memory": pytest.approx(ours["memory"], abs=100 * MIB)}
 
 
+def test_a_model_that_cannot_be_measured_fails_alone(serve, wrapped, tmp_path):
+    stock = wrapped("unset LLAMA_SERVER_MEASURE_PLACEMENT")
+    draft = write_tiny_model(tmp_path / "draft.gguf")
+    running = serve(f"""
+        models.a.model = 'tiny.gguf'
+        models.x = {{ model = 'tiny.gguf', model-draft = '{draft}', server = '{stock}' }}
+    """)
+    draft.unlink()
+    statuses = [running.http.post(CHAT, json=chat(1, model=name)).status_code for name in "xa"]
+    assert statuses == [503, 200]
+
+
 def test_results_are_kept_by_file_binary_and_options(counted, tmp_path):
     (server, dry_runs), model = counted, write_tiny_model(tmp_path / "a.gguf")
 

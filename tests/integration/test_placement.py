@@ -1,8 +1,11 @@
 """Fitting and placing models, with the real server on stand-in GPUs."""
 
 import json
+import os
 import re
 import shlex
+import shutil
+from pathlib import Path
 
 import psutil
 import pytest
@@ -253,6 +256,38 @@ def test_metal_has_a_limit_of_its_own_within_the_hosts_memory(gpus, fleet):
         "host": sum(model["placement"]["memory"].values()) + model["cache_allowance"]
     }
     assert "CPU" in ask(running, "x")["layers"]  # Alone, it would fit.
+
+
+def test_what_would_spill_counts_against_the_hosts_limit(gpus, fleet):
+    running = fleet(gpus(TIGHT), "memory = '400MiB'", a="c = '32k'")
+    answer = running.http.post(CHAT, json=chat(1))
+    assert (answer.status_code, "of host memory" in answer.text) == (503, True)
+
+
+def test_a_chosen_context_leaves_headroom_under_a_gpus_limit(gpus, fleet):
+    running = fleet(gpus(ROOMY), "memory = { CUDA0 = '1200MiB' }", a="")
+    assert 900 * MIB < ask(running)["memory"]["CUDA0"] <= (1200 - 256) * MIB
+
+
+def test_a_measurement_from_idle_time_refuses_no_text(gpus, fleet):
+    cards = gpus(ROOMY)
+    cards.take(2400)
+    running = fleet(cards, a="")
+    until(lambda: running.model()["placement"]["context"] == 4096)
+    cards.take(0)
+    body = {"prompt": " a" * 5000, "max_tokens": 1, "padding": " " * 300_000}
+    assert running.http.post("/v1/completions", json=body).status_code == 200
+
+
+def test_a_model_that_is_written_again_is_placed_again(gpus, launch, dense, tmp_path):
+    model = Path(shutil.copy(dense, tmp_path / "a.gguf"))
+    running = launch(model, variables=gpus(TIGHT).variables)
+    first = running.model()["placement"]
+    os.truncate(model, 1 << 20)
+    until(lambda: "is being written" in running.stderr)
+    os.truncate(model, dense.stat().st_size)
+    assert ask(running) == first
+    assert "off" in running.model()["command"]
 
 
 def test_a_cuda_abort_shows_its_reason(gpus, launch, tiny):

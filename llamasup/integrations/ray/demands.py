@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -119,7 +120,9 @@ def _measured(entry: Entry, gpus: int) -> int:
     spec = complete(draft, lambda _: None, None, recognise=True)
     trained = spec.header.count(".context_length") or 0
     context = ["--ctx-size", str(trained * streams(spec.options))] if has_open_context(spec) else []
-    return asyncio.run(DryRuns().whole(spec, context)).placement(spec).memory[HOST]
+    with ThreadPoolExecutor() as thread:  # The caller may have an event loop running.
+        usage = thread.submit(asyncio.run, DryRuns().whole(spec, context)).result()
+    return usage.placement(spec).memory[HOST]
 
 
 def _estimated(entry: Entry) -> int | None:

@@ -1,5 +1,6 @@
 """Telling the user of a model that does not fit: how much is missing, and what would fit."""
 
+import asyncio
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from llamasup.spec.worker import WorkerSpec
 from llamasup.units import shown_size, shown_tokens
 
 QUANTIZED_CACHE = ("-ctk", "q8_0", "-ctv", "q8_0")
+ADVICE_SECONDS = 20  # The load waits for it, and must not seem to have stalled.
 SMALLEST_MARGIN_MIB = 256  # We advise no smaller one.
 
 
@@ -53,7 +55,7 @@ class Fit:
 
     layout: Layout
     cut: Cut | None
-    remedies: Sequence[str] = ()
+    remedies: Sequence[str] | None = None  # None if they were not found out
     with_experts_on_cpu: str | None = None  # the context that then fits, for a mixture
 
     @property
@@ -69,7 +71,8 @@ class Fit:
             why = f": {self._shortage}.{cut} {self.advice}" if layout.spills else "."
             return f"{spill}, which is slow{why}"
         # Where nothing is moved, a model may well run within the margins.
-        if not (beyond := Memory() if layout.spills else layout.missing - layout.margins):
+        beyond = layout.missing - layout.margins
+        if layout.spills or not beyond:
             return str(self.cut) if self.cut else None
         needs = _amounts(Memory({name: layout.needs[name] for name in beyond}))
         rough = "" if layout.usage.measured else ", by a rough estimate"
@@ -90,6 +93,10 @@ class Fit:
 
     @property
     def advice(self) -> str:
+        if self.remedies is None:
+            return (
+                "Lower --ctx-size, quantize the cache (-ctk q8_0 -ctv q8_0), or free some memory."
+            )
         sentences = [
             self.remedies and f"All layers fit with {', or with '.join(self.remedies)}.",
             self.with_experts_on_cpu
@@ -103,8 +110,14 @@ class Fit:
 
 async def judge(dry_runs: DryRuns, layout: Layout, cut: Cut | None) -> Fit:
     """Find by dry runs what would make a layout fit, if it does not."""
-    if not (layout.is_short and layout.usage.measured):
-        return Fit(layout, cut)
+    if layout.is_short and layout.usage.measured:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(ADVICE_SECONDS):
+                return await _with_remedies(dry_runs, layout, cut)
+    return Fit(layout, cut)
+
+
+async def _with_remedies(dry_runs: DryRuns, layout: Layout, cut: Cut | None) -> Fit:
     spec, context, remedies = layout.spec, layout.usage.context // streams(layout.spec.options), []
 
     def fits(points: dict[Curve, Footprint]) -> bool:

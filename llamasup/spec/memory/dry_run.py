@@ -7,8 +7,10 @@ import asyncio
 import contextlib
 import hashlib
 import json
+import math
 import os
 import re
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,6 +25,7 @@ from llamasup.system.tools import ToolError, output_of
 
 FORMAT = 1  # of the cache, in whose file names it is hashed
 DRY_RUN_SECONDS = 60
+HUNG_SECONDS = 300  # For so long after one has hung, loads go by the estimate without waiting.
 AT_ONCE = 2  # Each takes a core, and the driver's share of every GPU.
 KEPT_REPORTS = 4096
 NO_FITTING = ("--fit", "off")
@@ -51,6 +54,7 @@ class DryRuns:
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._reports: dict[str, dict[str, Any]] = {}
         self._too_old: set[object] = set()
+        self._hung_at: dict[tuple[str, ...], float] = {}  # by the worker's own arguments
 
     async def whole(self, spec: WorkerSpec, arguments: Sequence[str] = ()) -> Usage:
         """Measure what the options ask for, however little is free. Raises ServerError."""
@@ -65,16 +69,18 @@ class DryRuns:
                     self._locks.pop(oldest := next(iter(self._reports)), None)
                     del self._reports[oldest]
                 self._reports[key] = report
-        return reported_usage(spec, self._reports[key])
+        return _usage(spec, self._reports[key])
 
     async def fitted(self, spec: WorkerSpec, arguments: Sequence[str]) -> Usage:
         """Measure what --fit makes of the options with the memory that is free now."""
-        return reported_usage(spec, await self._run(spec, arguments))
+        return _usage(spec, await self._run(spec, arguments))
 
     async def _run(self, spec: WorkerSpec, arguments: Sequence[str]) -> dict[str, Any]:
         binary = file_version(spec.binary.path)
         if "--fit" not in spec.binary.flags or binary in self._too_old:  # --fit is the older one.
             raise NoDryRun
+        if time.monotonic() - self._hung_at.get(spec.argv, -math.inf) < HUNG_SECONDS:
+            raise ServerError("it gave no answer a short time ago")
         # Other lines of the log could be written into the middle of the answer.
         argv = [spec.argv[0], "--offline", *spec.argv[1:], *arguments, "--verbosity", "1"]
         async with self._turns:
@@ -83,6 +89,7 @@ class DryRuns:
             try:
                 output = await output_of(argv, spec.environment | _VARIABLES, DRY_RUN_SECONDS)
             except ToolError as error:
+                self._hung_at[spec.argv] = time.monotonic()
                 raise ServerError(str(error)) from None
             finally:
                 self.running -= 1
@@ -101,6 +108,14 @@ def _report_in(payload: dict[str, Any]) -> dict[str, Any]:
     return payload.get("placement") or {**payload["max"], "n_ctx_train": payload["n_ctx_train"]}
 
 
+def _usage(spec: WorkerSpec, report: dict[str, Any]) -> Usage:
+    """A report may be of an unknown shape, and the files that complete it may be gone."""
+    try:
+        return reported_usage(spec, report)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise ServerError(f"its report could not be used ({error})") from None
+
+
 def _key(spec: WorkerSpec, arguments: Sequence[str]) -> str:
     variables = sorted(pair for pair in spec.environment.items() if _CHANGES_MEMORY.match(pair[0]))
     gpus = [(gpu.label, gpu.description) for gpu in spec.binary.devices.gpus]
@@ -114,8 +129,8 @@ def _read(spec: WorkerSpec, path: Path) -> dict[str, Any] | None:
     """Return None if the file is missing or damaged, so that it is measured again."""
     try:
         report: dict[str, Any] = json.loads(path.read_bytes())
-        reported_usage(spec, report)
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        _usage(spec, report)
+    except (OSError, ValueError, ServerError):
         return None
     return report
 

@@ -11,7 +11,7 @@ from llamasup.options.generated import SplitMode
 from llamasup.options.model import Options
 from llamasup.options.settings import HOST
 from llamasup.placement import CPU, Placement
-from llamasup.spec.memory.budget import Budget
+from llamasup.spec.memory.budget import Budget, counts_only
 from llamasup.spec.memory.dry_run import NO_FITTING
 from llamasup.spec.memory.needs import Memory, memory_name, needs_of
 from llamasup.spec.memory.usage import Usage, apportion, device
@@ -67,7 +67,7 @@ class Layout:
     footprint: Footprint
     room: Room
     usage: Usage
-    devices: tuple[str, ...]  # the arguments that put it there
+    device_arguments: tuple[str, ...]  # They put it there.
     placement: Placement
     needs: Memory
     margins: Memory
@@ -93,8 +93,12 @@ class Layout:
     @property
     def spills(self) -> bool:
         """Whether --fit will move a part of the model to the CPU."""
-        can = _can_spill(self.spec.options, len(self.gpus))
-        return self.is_short and can and self.usage.measured
+        return self.is_short and _can_spill(self.spec.options, self.usage)
+
+    @property
+    def certain_needs(self) -> Memory:
+        """What a hard limit may go by, which is never an estimate."""
+        return self.needs if self.usage.measured else counts_only(self.needs)
 
     @property
     def arguments(self) -> tuple[str, ...]:
@@ -104,15 +108,15 @@ class Layout:
             asks_for_all = spec.options.n_gpu_layers is None and self.gpus
             return ALL_LAYERS if spec.settings.require_gpu and asks_for_all else ()
         if not self.spills:
-            return (*self.footprint.arguments, *self.devices, *NO_FITTING)
+            return (*self.footprint.arguments, *self.device_arguments, *NO_FITTING)
         # Metal tells a process only of its own use.
-        unseen = Memory({name: self.room.held[name] for name in self.gpus if is_metal(name)})
-        return self.fitting_beside(+unseen)
+        hidden = Memory({name: self.room.held[name] for name in self.gpus if is_metal(name)})
+        return self.fitting_beside(+hidden)
 
-    def fitting_beside(self, unseen: Memory) -> tuple[str, ...]:
-        """Return the arguments that have --fit leave room for models that it cannot see."""
-        sizes = (math.ceil((self.margins[name] + unseen[name]) / 2**20) for name in self.gpus)
-        target = ("--fit-target", ",".join(map(str, sizes))) if unseen else ()
+    def fitting_beside(self, hidden: Memory) -> tuple[str, ...]:
+        """Return the arguments that have --fit leave this much to models that it cannot see."""
+        sizes = (math.ceil((self.margins[name] + hidden[name]) / 2**20) for name in self.gpus)
+        target = ("--fit-target", ",".join(map(str, sizes))) if hidden else ()
         return (*self.footprint.arguments, *target)
 
 
@@ -174,10 +178,13 @@ def _layout(footprint: Footprint, room: Room, usage: Usage, devices: tuple[str, 
         left = room.left(margins)
         return +Memory({name: needs[name] - left[name] for name in needs.keys() & left.keys()})
 
-    lacking = missing(margins)
+    lacking, gpus = missing(margins), set(margins)
     taken = Memory({name: min(lacking[name], footprint.tolerance) for name in margins})
-    if not missing(margins - taken).keys() & margins.keys():
+    if not missing(margins - taken).keys() & gpus:
         margins -= taken
+    elif _can_spill(footprint.spec.options, usage):  # The host gets what the GPUs cannot hold.
+        moved = (min(lacking[name], needs[name]) for name in gpus if not is_metal(name))
+        needs[HOST] += sum(moved)
     return Layout(footprint, room, usage, devices, placement, needs, margins, missing(margins))
 
 
@@ -211,9 +218,10 @@ def _divided(usage: Usage, spare: Mapping[str, int]) -> Usage:
     )
 
 
-def _can_spill(options: Options, gpus: int) -> bool:
+def _can_spill(options: Options, usage: Usage) -> bool:
     """--fit leaves the layers alone once the user has said anything of where they go."""
     offloads = (options.override_tensor, options.cpu_moe, options.n_cpu_moe, options.n_cpu_ffn)
     if options.fit is False or options.split_mode is SplitMode.TENSOR or any(offloads):
         return False
-    return options.n_gpu_layers in (None, -1, "auto") and (gpus == 1 or may_divide(options))
+    is_left_to_it = options.n_gpu_layers in (None, -1, "auto") and usage.measured
+    return is_left_to_it and (len(usage.gpus) == 1 or may_divide(options))

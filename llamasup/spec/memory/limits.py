@@ -14,6 +14,8 @@ from llamasup.spec.memory.sizing import smallest_context
 from llamasup.spec.memory.usage import Usage, estimated_usage
 from llamasup.spec.worker import WorkerSpec
 
+MAX_SUSPECTS = 4  # They delay the start. Any further model is refused when it is asked for.
+
 
 def limit_faults(fleet: FleetSpec) -> Iterator[tuple[str | None, Fault]]:
     """Yield each fault with the name of the model that it concerns, if any.
@@ -27,7 +29,7 @@ def limit_faults(fleet: FleetSpec) -> Iterator[tuple[str | None, Fault]]:
     measured: dict[str, Memory] = {}
     if fleet.settings.memory:
         rough = {model.name: total(map(_estimate, model.replicas)) for model in fleet.models}
-        if suspects := {name for name, _ in _faults(fleet, rough)}:
+        if suspects := {name for name, _ in list(_faults(fleet, rough))[:MAX_SUSPECTS]}:
             suspects.update(model.name for model in _loaded_first(fleet))
             measured = asyncio.run(_measure([one for one in fleet.models if one.name in suspects]))
     yield from _faults(fleet, measured)

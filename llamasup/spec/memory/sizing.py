@@ -24,6 +24,7 @@ from llamasup.spec.worker import WorkerSpec
 from llamasup.system import machine
 
 SHORTEST_CONTEXT = 4096  # --fit-ctx's own
+LIMIT_HEADROOM = 256 << 20  # under a GPU's limit, for what its backend allocates as it computes
 MAX_GUESTS_TRIED = 3
 
 Part = Curve | Footprint  # one worker, whose context is open or settled
@@ -49,7 +50,7 @@ class Sizing:
     def context(self) -> int:
         return self.footprints[0].spread.context
 
-    def tolerant(self) -> "Sizing":
+    def with_tolerance(self) -> "Sizing":
         """Once a model fits, a little more use by other programs must not make it spill."""
         half = 0 if self.footprints[0].spec.options.fit_target else (DEFAULT_MARGIN_MIB << 20) // 2
         footprints = (dataclasses.replace(one, tolerance=half) for one in self.footprints)
@@ -64,15 +65,20 @@ async def size_model(
     settled: Mapping[str, Sizing],
 ) -> Sizing:
     """`settled` has the models whose context is chosen already. Without a dry run, estimate."""
+    files = weight_versions(model)
     try:
-        return await _Sizer(dry_runs, fleet, model, budget, settled).size()
+        return await _Sizer(dry_runs, fleet, model, budget, settled).size(files)
     except ServerError as error:
-        return estimated_sizing(model, None if isinstance(error, NoDryRun) else str(error))
+        return estimated_sizing(model, files, None if isinstance(error, NoDryRun) else str(error))
 
 
-def estimated_sizing(model: ModelSpec, failure: str | None = None) -> Sizing:
+def estimated_sizing(
+    model: ModelSpec, files: tuple[object, ...] = (), failure: str | None = None
+) -> Sizing:
     pairs = zip(model.replicas, model.estimates, strict=True)
-    return Sizing(tuple(Footprint(spec, (), usage) for spec, usage in pairs), failure=failure)
+    return Sizing(
+        tuple(Footprint(spec, (), usage) for spec, usage in pairs), files, failure=failure
+    )
 
 
 def weight_versions(model: ModelSpec) -> tuple[object, ...]:
@@ -124,15 +130,19 @@ class _Sizer:
         self._shortest = shortest_context(model.replicas[0])
         self._parts: dict[str, Sequence[Part]] = {}
         self._may_split = False
+        gpus = fleet.settings.memory.keys() - {HOST}
+        limits = {
+            name: size - LIMIT_HEADROOM * (name in gpus) for name, size in budget.limits.items()
+        }
         # As with --fit, the host's size only counts without a GPU, where the cache lies there.
         capacity = {name: size for name, size in budget.capacity.items() if name != HOST}
         if not model.replicas[0].offload.uses_a_device:
             size = machine.total_memory()
             capacity[HOST] = size - min(DEFAULT_MARGIN_MIB << 20, size // 8)
-        self._room = Room(Budget(budget.limits, capacity), Memory())
+        self._room = Room(Budget(limits, capacity), Memory())
 
-    async def size(self) -> Sizing:
-        model, files = self._model, weight_versions(self._model)
+    async def size(self, files: tuple[object, ...]) -> Sizing:
+        model = self._model
         own = self._parts[model.name] = await self._parts_of(model)
         curves = [part for part in own if isinstance(part, Curve)]
         if not curves:
@@ -142,7 +152,7 @@ class _Sizer:
         footprints = [await curve.measure(chosen) for curve in curves]
         cut = await self._explain(group, chosen, context) if chosen < longest else None
         sizing = Sizing(tuple(footprints), files, cut)
-        return sizing.tolerant() if context else sizing
+        return sizing.with_tolerance() if context else sizing
 
     async def _tightest_group(self) -> tuple[list[ModelSpec], int | None]:
         """Return the models that limit the context most, and that context if any fits."""
@@ -234,7 +244,9 @@ class _Sizer:
         names = {model.name for model in group} & self._parts.keys()
         # A model that a reload has removed is in no config any more.
         in_order = {one.name: one for one in (*self._fleet.models, self._model)}.values()
-        return sorted((one for one in in_order if one.name in names), key=lambda one: one.turn)
+        return sorted(
+            (one for one in in_order if one.name in names), key=lambda one: one.start_order
+        )
 
     async def _parts_of(self, model: ModelSpec) -> list[Part]:
         return [await self._part(spec) for spec in model.replicas]
