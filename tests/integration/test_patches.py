@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import re
 import shutil
@@ -20,8 +21,8 @@ import pytest
 from faults import freeze_inference
 from llamasup.binary.devices import parse_devices
 from llamasup.binary.pin import load_pin
-from running import is_gone, until
-from tiny_model import write_tiny_projector
+from running import MESSAGES, is_gone, until
+from tiny_model import TOOL_CALL_ID, write_tiny_projector
 
 STOP_SECONDS = 10
 
@@ -178,6 +179,168 @@ def test_an_abort_keeps_the_last_log_lines(server, tiny, gpus, tmp_path):
         argv = [server, "-m", tiny, "--host", f"{attempt}.sock"]
         result = subprocess.run(argv, env=variables, cwd=tmp_path, capture_output=True, text=True)
         assert "E CUDA error: the reason" in result.stderr
+
+
+def streamed(http, path, body, **headers):
+    """Return a stream's text as it is, and its events."""
+    response = http.post(path, json=body | {"stream": True}, headers=headers)
+    lines = (line for line in response.iter_lines() if line.startswith("data: {"))
+    return response.text, [json.loads(line[6:]) for line in lines]
+
+
+def test_a_generation_resumes_from_its_tokens(server, tiny):
+    def ask(tokens, **more):
+        body = {"prompt": "a", "n_predict": 5, "resume_tokens": tokens, **more}
+        return streamed(http, "/completion", body, **{"x-resume-tokens": str(len(tokens))})
+
+    with bare_server(server, tiny) as (_, http):
+        text, events = ask([100, 101, 102])
+        assert "".join(event["content"] for event in events[:3]) == "abc"
+        assert re.findall(r": tokens (\d+)", text) == [str(one["tokens"][0]) for one in events[3:5]]
+        assert (events[-1]["tokens_evaluated"], events[-1]["tokens_predicted"]) == (2, 5)
+        assert events[-1]["prompt"] == "<s>a"
+        for wrong in (-1, 268, 1.5, "a", None, 2**40):
+            assert "invalid token id" in ask([wrong])[0]
+        for rejected in (101, 2):
+            assert "grammar rejects" in ask([100, rejected], grammar='root ::= "aa"')[0]
+        assert http.post("/completion", json={"prompt": "a", "resume_tokens": [5]}).is_client_error
+        assert ask([100])[1][-1]["stop"]
+
+
+def test_a_stream_begins_once_and_opens_each_block_once(server, tiny):
+    # The first token gives no text, and the last one is held back until the end.
+    request = {"max_tokens": 99, "grammar": 'root ::= "é <"', "stop": ["<x"]}
+    with bare_server(server, tiny) as (_, http):
+        body = {"messages": MESSAGES, "max_tokens": 99, "extra_params": request}
+        types = [event["type"] for event in streamed(http, "/v1/messages", body)[1]]
+        assert (types[:2], types.count("content_block_start")) == (
+            ["message_start", "content_block_start"],
+            1,
+        )
+        types = [
+            event["type"] for event in streamed(http, "/v1/responses", request | {"input": "a"})[1]
+        ]
+        assert types.count("response.created") == 1
+
+
+def test_an_answer_says_why_it_stopped(server, tiny):
+    with bare_server(server, tiny) as (_, http):
+        body = {"input": "a", "max_output_tokens": 4}
+        last = streamed(http, "/v1/responses", body)[1][-1]
+        assert last["type"] == "response.incomplete"
+        for response in (last["response"], http.post("/v1/responses", json=body).json()):
+            assert response["status"] == response["output"][0]["status"] == "incomplete"
+            assert response["incomplete_details"] == {"reason": "max_output_tokens"}
+        body = {"messages": MESSAGES, "max_tokens": 99, "stop_sequences": [" "]}
+        assert http.post("/v1/messages", json=body).json()["stop_reason"] == "stop_sequence"
+
+
+def test_tool_choice_is_obeyed(server, tiny, templates):
+    schema = {"type": "object", "properties": {}}
+    names = ("weather", "send_email")
+    forced = {
+        "logit_bias": {str(TOOL_CALL_ID): 1000, "2": 2000, str(ord("w") + 3): 500},
+        "max_tokens": 200,
+    }
+    flat = [{"type": "function", "name": name, "parameters": schema} for name in names]
+    named = {"type": "function", "name": "send_email"}
+    nested = {"type": "function", "function": {"name": "send_email"}}
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [nested]}}
+    chat = {"messages": MESSAGES, "tools": [{"type": "function", "function": one} for one in flat]}
+    messages = {
+        "messages": MESSAGES,
+        "tools": [{"name": name, "input_schema": schema} for name in names],
+    }
+    template = templates / "Qwen-Qwen2.5-7B-Instruct.jinja"
+    with bare_server(server, tiny, "--chat-template-file", template) as (_, http):
+
+        def called(path, body, choice):
+            body = body | forced | {"tool_choice": choice, "extra_params": forced}
+            return set(
+                re.findall(r'"name":"(\w+)"', http.post(path, json=body).raise_for_status().text)
+            )
+
+        assert called("/v1/chat/completions", chat, "required") == {"weather"}
+        assert called("/v1/chat/completions", chat, nested) == {"send_email"}
+        assert called("/v1/chat/completions", chat, allowed) == {"send_email"}
+        assert called("/v1/responses", {"input": "a", "tools": flat}, named) == {"send_email"}
+        assert called("/v1/messages", messages, named | {"type": "tool"}) == {"send_email"}
+        forced["logit_bias"].pop("2")  # Now it would rather call again than end.
+        body = chat | forced | {"tool_choice": "required", "parallel_tool_calls": False}
+        (choice,) = http.post("/v1/chat/completions", json=body).json()["choices"]
+        assert len(choice["message"]["tool_calls"]) == 1
+        assert called("/v1/messages", messages, {"type": "none"}) == set()
+        body = messages | {"tool_choice": {"type": "tool", "name": "other"}}
+        assert http.post("/v1/messages", json=body).status_code == 400
+
+
+def test_messages_drops_nothing_that_was_asked_for(server, tiny, templates):
+    schema = {
+        "type": "object",
+        "properties": {"a": {"const": 1}},
+        "required": ["a"],
+        "additionalProperties": False,
+    }
+    body = {"messages": MESSAGES, "max_tokens": 200, "thinking": {"type": "disabled"}}
+    with bare_server(server, tiny, "--chat-template-file", templates / "Qwen-Qwen3-0.6B.jinja") as (
+        _,
+        http,
+    ):
+        config = {"output_config": {"format": {"type": "json_schema", "schema": schema}}}
+        (block,) = http.post("/v1/messages", json=body | config).json()["content"]
+        assert json.loads(block["text"]) == {"a": 1}
+        # This template closes an empty thought when thinking is off.
+        counts = [
+            http.post("/v1/messages/count_tokens", json=body | {"thinking": {"type": kind}}).json()[
+                "input_tokens"
+            ]
+            for kind in ("enabled", "disabled")
+        ]
+        assert counts[0] < counts[1]
+        document = {"type": "document", "source": {"type": "text", "data": "a"}}
+        body["messages"] = [{"role": "user", "content": [document]}]
+        assert http.post("/v1/messages", json=body).status_code == 400
+
+
+def test_an_input_that_is_too_long_is_named_or_cut(server, embedder, reranker):
+    texts = ["cat", "dog " * 600]
+    with bare_server(server, embedder, "--embedding") as (_, http):
+        refusal = http.post("/v1/embeddings", json={"input": texts})
+        assert refusal.status_code == 400
+        assert "input 1 has 602 tokens, but the limit is 512" in refusal.text
+        cut, short = (
+            http.post("/v1/embeddings", json={"input": text, "truncate": True}).json()["data"]
+            for text in (texts[1], "dog " * 510)
+        )
+        assert cut == short
+    with bare_server(server, reranker, "--rerank") as (_, http):
+        body = {"query": "dog", "documents": texts}
+        assert "document 1 has 604 tokens" in http.post("/rerank", json=body).text
+        assert (
+            http.post("/rerank", json=body | {"truncate": True}).json()["usage"]["total_tokens"]
+            == 5 + 512
+        )
+        assert (
+            http.post("/rerank", json=body | {"query": texts[1], "truncate": True}).status_code
+            == 400
+        )
+
+
+def test_an_embedding_has_the_dimensions_that_were_asked_for(server, embedder):
+    with bare_server(server, embedder, "--embedding") as (_, http):
+        whole, short = (
+            http.post("/v1/embeddings", json={"input": "cat", **more}).json()["data"][0][
+                "embedding"
+            ]
+            for more in ({}, {"dimensions": 128})
+        )
+        length = math.hypot(*whole[:128])
+        assert short == pytest.approx([value / length for value in whole[:128]], abs=1e-6)
+        for wrong in (0, 385, "128"):
+            assert (
+                http.post("/v1/embeddings", json={"input": "a", "dimensions": wrong}).status_code
+                == 400
+            )
 
 
 @pytest.mark.parametrize("patch", load_pin().patches, ids=lambda patch: patch.name)
