@@ -1,11 +1,13 @@
 """Many clients against a worker that is killed, frozen and reloaded at seeded random moments.
 
-Every answer is compared with the one that the same request got before any fault. Linux only.
+Every answer is compared with the one that the same request got before any fault. With
+--real, SmolLM2 samples its answers, and each is checked against its grammar. Linux only.
 """
 
 import asyncio
 import contextlib
 import logging
+import math
 import multiprocessing
 import os
 import random
@@ -24,11 +26,24 @@ import uvloop
 
 import llamasup
 from faults import freeze_inference
+from llamasup.binary.pin import load_pin
+from llamasup.binary.source import prepare_source
 from llamasup.proxy.forward import COMPLETED
 from llamasup.supervisor.pool import IDLE_SECONDS
-from soak_requests import Outcome, Question, ask, ask_and_leave, questions
+from soak_requests import (
+    CALL_MARKS,
+    Answer,
+    Outcome,
+    Question,
+    ask,
+    ask_and_leave,
+    questions,
+    real_questions,
+)
 from tiny_model import write_tiny_model
 
+REAL_MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"
+TOOL_TEMPLATE = "Qwen-Qwen2.5-7B-Instruct.jinja"  # SmolLM2's own has no place for tools.
 HANG_SECONDS = 2
 PATIENCE_SECONDS = 120
 LEAVING_SECONDS = 0.02  # between two clients that leave
@@ -41,6 +56,9 @@ class Tally:
     outcomes: Counter[Outcome] = field(default_factory=Counter)
     faults: Counter[str] = field(default_factory=Counter)
     left: int = 0
+    struck_at: float = -math.inf  # the last fault
+    cut: Counter[str] = field(default_factory=Counter)  # the streams that had begun then, by route
+    completed: Counter[str] = field(default_factory=Counter)
     violations: list[str] = field(default_factory=list)
 
 
@@ -51,6 +69,7 @@ def main(
     loads: Annotated[int, typer.Option(help="Loads and unloads, after the faults.")] = 100,
     seed: int = 1,
     draft: Annotated[bool, typer.Option("--draft", help="Use a draft model too.")] = False,
+    real: Annotated[bool, typer.Option("--real", help="Use SmolLM2, sampling and tools.")] = False,
 ) -> None:
     """Exit 1 if any guarantee was broken."""
     with tempfile.TemporaryDirectory() as name:
@@ -58,6 +77,19 @@ def main(
         options = llamasup.Options(
             model=write_tiny_model(folder / "tiny.gguf"), ctx_size="8k", parallel=4, threads=1
         )
+        if real:
+            source = prepare_source(load_pin(), print) / "models" / "templates" / TOOL_TEMPLATE
+            text = source.read_text().replace("<tool_call>", CALL_MARKS[0])
+            (template := folder / "tools.jinja").write_text(
+                text.replace("</tool_call>", CALL_MARKS[1])
+            )
+            options = llamasup.Options(
+                model=REAL_MODEL,
+                chat_template_file=template,
+                parallel=clients,
+                kv_unified=True,
+                ctx_size="16k",
+            )
         if draft:
             model = write_tiny_model(folder / "draft.gguf", seed=1)
             options = options.replace(spec_draft_model=model, spec_type="draft-simple")
@@ -69,7 +101,7 @@ def main(
         host = context.Process(target=_host, args=(options, loads, theirs), daemon=True)
         host.start()
         theirs.close()
-        soak = Soak(psutil.Process(host.pid), ours, random.Random(seed))
+        soak = Soak(psutil.Process(host.pid), ours, random.Random(seed), real)
         uvloop.run(soak.run(clients, requests, faults, loads))
         host.join(PATIENCE_SECONDS)
         if left := [*(folder / "sockets").iterdir(), *filter(psutil.Process.is_running, soak.seen)]:
@@ -80,8 +112,11 @@ def main(
 
 
 class Soak:
-    def __init__(self, host: psutil.Process, pipe: Connection, chance: random.Random) -> None:
+    def __init__(
+        self, host: psutil.Process, pipe: Connection, chance: random.Random, is_real: bool
+    ) -> None:
         self.tally = Tally()
+        self._is_real = is_real
         self.seen: set[psutil.Process] = set()
         self._host, self._pipe, self._chance = host, pipe, chance
 
@@ -90,9 +125,15 @@ class Soak:
         async with httpx.AsyncClient(
             base_url=url, timeout=PATIENCE_SECONDS, trust_env=False
         ) as http:
-            expected = {question: (await ask(http, question))[1] for question in questions()}
+            expected = dict.fromkeys(real_questions(), "") if self._is_real else {}
+            for question in () if self._is_real else questions():
+                expected[question] = (await ask(http, question)).text
             plan = self._chance.choices(list(expected), k=requests)
             moments = sorted(self._chance.sample(range(requests), faults))
+            if (
+                self._is_real
+            ):  # Its answers take so long that faults in a cluster would hit one thrice.
+                moments = list(range(clients, requests, requests // max(faults, 1)))[:faults]
             started, half = time.monotonic(), requests // 2
             usages = []
             for part, offset in ((plan[:half], 0), (plan[half:], half)):
@@ -119,12 +160,7 @@ class Soak:
             for number, question in pending:
                 if number in moments:
                     due.put_nowait(self._chance.choice(FAULTS))
-                outcome, text = await ask(http, question)
-                if outcome is Outcome.WHOLE and text != expected[question]:
-                    outcome = Outcome.WRONG
-                self.tally.outcomes[outcome] += 1
-                if outcome in (Outcome.WRONG, Outcome.SILENTLY_CUT, Outcome.FAILED):
-                    self.tally.violations.append(f"{outcome}: {question}: {text[:200]}")
+                self._count(question, await ask(http, question), expected[question])
 
         async def strike() -> None:
             while True:
@@ -139,13 +175,25 @@ class Soak:
             await due.join()
             striker.cancel()
 
+    def _count(self, question: Question, answer: Answer, expected: str) -> None:
+        tally, outcome, text = self.tally, answer.outcome, answer.text
+        is_right = question.is_of_its_form(text) if question.sampled else text == expected
+        if outcome is Outcome.WHOLE and not is_right:
+            outcome = Outcome.WRONG
+        tally.outcomes[outcome] += 1
+        if outcome not in (Outcome.WHOLE, Outcome.HIT_THRICE):
+            tally.violations.append(f"{outcome}: {question.path}: {text[:300]}")
+        if answer.began < tally.struck_at:
+            tally.cut[question.path] += 1
+            tally.completed[question.path] += outcome is Outcome.WHOLE
+
     async def _keep_leaving(self, http: httpx.AsyncClient, questions: list[Question]) -> None:
         """No part of an answer that was left unread may reach another client."""
         chance = random.Random(self._chance.random())
         while True:
             await ask_and_leave(http.base_url, chance.choice(questions), chance.uniform(0, 0.02))
             self.tally.left += 1
-            await asyncio.sleep(LEAVING_SECONDS)
+            await asyncio.sleep(LEAVING_SECONDS * (500 if self._is_real else 1))
 
     async def _cause(self, fault: str, http: httpx.AsyncClient) -> None:
         self.tally.faults[fault] += 1
@@ -156,6 +204,7 @@ class Soak:
         while not (await http.get("/health")).is_success:
             await asyncio.sleep(0.01)
         worker = max(self._workers(), key=psutil.Process.create_time)
+        self.tally.struck_at = time.monotonic()
         with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
             if fault == "kill":
                 worker.kill()
@@ -198,8 +247,9 @@ class Soak:
         for outcome in Outcome:
             typer.echo(f"  {outcome}: {outcomes[outcome]}")
         typer.echo(f"Besides, {self.tally.left} clients left without reading their answers")
-        cut = completed + outcomes[Outcome.STREAM_ERROR]
-        typer.echo(f"Cut chat and text streams that were completed: {completed} of {cut}")
+        typer.echo(f"llamasup completed {completed} cut streams. Of those under way at a fault:")
+        for path, count in sorted(self.tally.cut.items()):
+            typer.echo(f"  {path}: {self.tally.completed[path]} of {count} were whole and right")
 
     async def _command(self, command: str | None) -> Any:
         if command:

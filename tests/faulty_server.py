@@ -5,6 +5,7 @@ after it the id of the one process that has it, unless all do.
 """
 
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -47,22 +48,38 @@ def to_the_server(client, server):
         server.shutdown(socket.SHUT_RDWR)
 
 
+def place_to_cut(data, matches):
+    """Each line of the file `cuts` has a count and a pattern, for one process to die after."""
+    first, _, rest = CUTS.read_bytes().partition(b"\n")
+    count, _, pattern = first.partition(b" ")
+    for event in re.finditer(rb"(?s)%b.*?\n\n" % pattern, data) if first else ():
+        if next(matches) == int(count):
+            CUTS.write_bytes(rest)
+            return event.end()
+    return None
+
+
 def relay(client):
     with client, socket.socket(socket.AF_UNIX) as server, contextlib.suppress(OSError):
         while server.connect_ex(INNER):
             time.sleep(0.005)
         threading.Thread(target=to_the_server, args=(client, server), daemon=True).start()
+        matches = itertools.count(1)
         while data := server.recv(1 << 16):
             if fault() == "fails" and re.fullmatch(rb"(?s)\w+\r\ndata: .*\n\n\r\n", data):
                 event = b"data: %b\n\n" % json.dumps(COMPUTE_ERROR, separators=",:").encode()
                 client.sendall(b"%x\r\n%b\r\n0\r\n\r\n" % (len(event), event))
                 break
+            if fault() == "cuts" and (end := place_to_cut(data, matches)):
+                client.sendall(data[:end])
+                os.kill(os.getpid(), signal.SIGKILL)
             client.sendall(data)
         client.shutdown(socket.SHUT_RDWR)
 
 
 if __name__ == "__main__":
     FAULT_FILE, argv = Path(sys.argv[1]), sys.argv[2:]
+    CUTS = FAULT_FILE.with_name("cuts")
     at = argv.index("--host") + 1
     outer, INNER = argv[at], argv[at].replace(".sock", "-inner.sock")
     subprocess.Popen([*argv[:at], INNER, *argv[at + 1 :]])

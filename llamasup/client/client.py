@@ -128,9 +128,14 @@ class Client:
         return await self._post("/infill", body, Completion.model_validate)
 
     async def embed(
-        self, texts: str | Sequence[Prompt], *, model: str | None = None
+        self,
+        texts: str | Sequence[Prompt],
+        *,
+        dimensions: int | None = None,
+        truncate: bool | None = None,
+        model: str | None = None,
     ) -> replies.Embeddings:
-        body = {"input": texts, "model": model}
+        body = {"input": texts, "dimensions": dimensions, "truncate": truncate, "model": model}
         return await self._post("/v1/embeddings", body, replies.Embeddings.model_validate)
 
     async def rerank(
@@ -139,10 +144,13 @@ class Client:
         documents: Sequence[str],
         *,
         top_n: int | None = None,
+        truncate: bool | None = None,
         model: str | None = None,
     ) -> replies.Ranking:
-        body = {"query": query, "documents": documents, "top_n": top_n, "model": model}
-        return await self._post("/v1/rerank", body, replies.Ranking.model_validate)
+        body = {"query": query, "documents": documents, "top_n": top_n, "truncate": truncate}
+        return await self._post(
+            "/v1/rerank", body | {"model": model}, replies.Ranking.model_validate
+        )
 
     # Tokens and templates
 

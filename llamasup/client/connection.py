@@ -21,7 +21,7 @@ from llamasup.errors import (
 from llamasup.system.machine import is_loopback
 
 DEFAULT_URL = "http://127.0.0.1:8080"
-# Nothing comes while a request waits for a slot, a load or a long prompt.
+# Unless it is a stream, nothing comes while a request waits for a slot, a load or a long prompt.
 DEFAULT_TIMEOUT = httpx.Timeout(3600, connect=10, write=600)
 # llama-server closes a connection after five idle seconds.
 _LIMITS = httpx.Limits(max_connections=1000, max_keepalive_connections=20, keepalive_expiry=2)
@@ -142,6 +142,12 @@ def error_from(
         return ContextExceededError(message, status, body, *counts)
     kinds = {401: UnauthorizedError, 502: UnavailableError, 503: UnavailableError}
     return kinds.get(status or 0, default)(message, status, body)
+
+
+def status_in(event: Any) -> int | None:
+    """Return the HTTP status that an error event stands for, if it names one."""
+    code = event["error"].get("code") if isinstance(event["error"], dict) else None
+    return code if isinstance(code, int) else None
 
 
 def _body(response: httpx.Response) -> Any:

@@ -6,8 +6,8 @@ from typing import Any, Generic, Self, TypeVar, cast
 import httpx
 from pydantic_core import from_json
 
-from llamasup.client.connection import error_from
-from llamasup.errors import StreamCutError
+from llamasup.client.connection import error_from, status_in
+from llamasup.errors import RequestError, StreamCutError
 
 MAX_LINE_BYTES = 64 << 20
 
@@ -84,11 +84,12 @@ class Stream(Generic[Chunk, Whole]):
         await self._chunks.aclose()
 
     async def _read(self, response: httpx.Response) -> AsyncGenerator[Chunk]:
-        parser = EventParser()
+        parser, has_begun = EventParser(), False
         try:
             async for data in cast(httpx.AsyncByteStream, response.stream):
                 self._received.append(data)
                 for event in parser.feed(data):
+                    has_begun = True
                     yield self._make(event)
         except (httpx.TransportError, ValueError) as error:
             if not parser.has_ended:
@@ -97,7 +98,10 @@ class Stream(Generic[Chunk, Whole]):
                     cause = f"nothing came for {response.request.extensions['timeout']['read']:g} s"
                 raise StreamCutError(f"The stream broke off ({cause}). Ask again.") from error
         if parser.error:
-            raise error_from(parser.error, default=StreamCutError)
+            # If only pings came before it, it would have been an HTTP error but for those.
+            is_late = not has_begun and self._received[0].startswith(b":")
+            status = status_in(parser.error) if is_late else None
+            raise error_from(parser.error, status, RequestError if status else StreamCutError)
         if not parser.has_ended:
             raise StreamCutError("The stream ended before the answer did. Ask again.")
         self._is_whole = True

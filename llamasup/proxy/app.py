@@ -16,6 +16,7 @@ from llamasup.proxy.forward import ProxiedRequest
 from llamasup.proxy.request import Request
 from llamasup.proxy.response import HTTPError, ResponseWriter
 from llamasup.proxy.traffic import Traffic
+from llamasup.proxy.unsupported import refuse_unsupported
 from llamasup.spec.access import Access
 from llamasup.supervisor.queue import SHUTTING_DOWN, Unavailable
 from llamasup.system.tasks import unless
@@ -101,6 +102,7 @@ class ProxyApp:
                 arrived = time.monotonic()
                 model = self._backend.catalog.route(request)
                 name = model.name
+                refuse_unsupported(request)
                 upstream, emit = await self._backend.connect(request, model), self._backend.emit
                 proxied = ProxiedRequest(request, writer, model, upstream, emit, traffic.budget)
                 if request.is_resumable:

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Protocol
 
 from llamasup.events import Event
+from llamasup.proxy.dialects.base import Json
 from llamasup.proxy.request import Request
 from llamasup.proxy.response import Headers, ResponseWriter
 from llamasup.proxy.routing import Catalog, ModelInfo
@@ -17,8 +18,12 @@ class Upstream(Protocol):
 
     leased_at: float | None  # when it first got a worker, on the monotonic clock
 
-    async def send(self, body: Sequence[bytes]) -> tuple[int, Headers]:
-        """Wait for a worker, and return the head of its answer. Raise `Cut` if none comes."""
+    async def send(self, fields: Json, tokens: Sequence[int] | None) -> tuple[int, Headers]:
+        """Wait for a worker, and return the head of its answer. Raise `Cut` if none comes.
+
+        The `fields` are added to the request's own. With `tokens`, a worker that can is to resume
+        from those, and to put the ids of further ones into its stream.
+        """
 
     async def read(self) -> tuple[bytes, bool]:
         """Return more of the answer, and whether that was the last; or raise `Cut`."""

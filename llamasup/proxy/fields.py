@@ -4,6 +4,7 @@ import asyncio
 import codecs
 import contextlib
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -22,12 +23,32 @@ class Fields(msgspec.Struct, frozen=True):
     id_slot: Any = None
     n: Any = None
     n_cmpl: Any = None
+    sse_ping_interval: Any = None
+    extra_params: Any = None
+    resume_tokens: Any = None
+    truncate: Any = None
+    tool_choice: Any = None
+    # Some dialect lists each of these as unsupported.
+    audio: Any = None
+    background: Any = None
+    container: Any = None
+    context_management: Any = None
+    conversation: Any = None
+    function_call: Any = None
+    functions: Any = None
+    mcp_servers: Any = None
+    modalities: Any = None
+    moderation: Any = None
+    store: Any = None
+    verbosity: Any = None
+    web_search_options: Any = None
     # These may be large, and are parsed only on demand.
     prompt: msgspec.Raw = _NULL
     input: msgspec.Raw = _NULL
     messages: msgspec.Raw = _NULL
     system: msgspec.Raw = _NULL
     instructions: msgspec.Raw = _NULL
+    tools: msgspec.Raw = _NULL
 
     @property
     def choices(self) -> int:
@@ -62,6 +83,11 @@ def beginning(value: msgspec.Raw) -> Any:
         start = bytes(memoryview(value)[:BEGINNING_BYTES])
         return from_json(start, allow_partial="trailing-strings")
     return None
+
+
+def with_fields(body: bytes, fields: Mapping[str, object]) -> list[bytes]:
+    """Add fields to a JSON object that has some. Of two equal keys, llama-server takes the last."""
+    return [body.rstrip()[:-1], b"," + msgspec.json.encode(fields)[1:]] if fields else [body]
 
 
 def _model_of_form(body: bytes, content_type: bytes) -> str | None:

@@ -91,7 +91,7 @@ class FleetBackend:
         if is_ours and request.route.role is Role.SLOT_ACTION and request.method == "POST":
             raise HTTPError(501, "This server does not support slot actions. Add --slot-save-path.")
         self._check_share(found)
-        return FleetUpstream(self._fleet, found, request)
+        return FleetUpstream(self._fleet, found, request, self.emit)
 
     def _named(self, name: str | None) -> Model:
         found = self.catalog.named(name)
@@ -169,6 +169,7 @@ def _info(model: ModelSpec) -> ModelInfo:
         model.policy.aliases,
         spec.settings.replay,
         spec.options.seed,
+        spec.options.sse_ping_interval,
         model.kind,
         has_other_routes=not has_known_routes,
         catch_all=model.policy.catch_all,

@@ -23,16 +23,18 @@ _TEXT_KEYS = ("content", "text", "output", "prompt_string")
 
 
 def is_large(request: Request) -> bool:
-    return len(request.body) > SMALL_BYTES and bool(request.kind and request.route.texts)
+    may_be_cut = request.fields.truncate and request.kind is not Kind.CHAT
+    return len(request.body) > SMALL_BYTES and bool(request.kind) and not may_be_cut
 
 
 async def refuse_if_too_long(request: Request, model: Path, context: int) -> None:
     """Raise the error that the worker would give. Its count is a lower bound."""
-    tokens = await asyncio.to_thread(_fewest_tokens, request, model)
-    if tokens > context > 0:
+    counts = await asyncio.to_thread(_fewest_tokens, request, model)
+    if (tokens := max(counts, default=0)) > context > 0:
+        subject = "request" if request.kind is Kind.CHAT else f"input {counts.index(tokens)}"
         raise HTTPError(
             400,
-            f"request (at least {tokens} tokens) exceeds the available context size "
+            f"{subject} (at least {tokens} tokens) exceeds the available context size "
             f"({context} tokens), try increasing it",
             details={
                 "type": "exceed_context_size_error",
@@ -42,18 +44,22 @@ async def refuse_if_too_long(request: Request, model: Path, context: int) -> Non
         )
 
 
-def _fewest_tokens(request: Request, model: Path) -> int:
+def _fewest_tokens(request: Request, model: Path) -> list[int]:
+    """Return one count for each prompt that is evaluated by itself."""
     # Whatever else is wrong with the request or the model, the worker says it.
     with contextlib.suppress(ValueError, RecursionError, InputError, OSError):
         body = msgspec.json.decode(request.body.removeprefix(codecs.BOM_UTF8), type=dict)
-        values, size = [body.get(field) for field in request.route.texts], token_size(model)
+        values, size = (
+            [body[field] for field in request.route.texts if field in body],
+            token_size(model),
+        )
         prompts: list[object] = [values]
         if request.route.takes_prompts or request.kind is not Kind.CHAT:
             prompts = [
                 one for value in values for one in (value if isinstance(value, list) else [value])
             ]
-        return max((size.fewest_tokens("\n".join(_texts(one))) for one in prompts), default=0)
-    return 0
+        return [size.fewest_tokens("\n".join(_texts(one))) for one in prompts]
+    return []
 
 
 def _texts(value: object) -> Iterator[str]:

@@ -1,47 +1,49 @@
-"""Completing a cut stream from a replay of its request: exactly, or not at all.
+"""Completing a cut stream from a second run of its request: exactly, or not at all.
 
-A generation cannot be resumed from the middle and come out the same, but with the same seed it
-can be made again from the start. Each event of the replay must equal the one that the client
-already has; only what follows is sent, under the ids that the client knows.
+A worker that was handed the first run's tokens resumes from them, and sends their events again.
+Any other generates anew, with the same seed. Either way, each event must equal the one that the
+client already has; only what follows is sent, under the ids that the client knows.
 """
 
+import asyncio
 import json
 from collections import defaultdict, deque
 from collections.abc import Iterator
 
 from llamasup.proxy.dialects.base import Dialect, Json
 from llamasup.proxy.response import Headers, HTTPError, ResponseWriter, is_event_stream
-from llamasup.proxy.stream import Transcript, WholeEvents
+from llamasup.proxy.stream import WholeEvents
+from llamasup.proxy.transcript import Transcript, only_tokens, without_tokens
 from llamasup.supervisor.connection import Cut
 
-RANDOM_SEEDS = (None, -1, 2**32 - 1)  # what llama-server takes for "pick one"
+EVENTS_AT_ONCE = 500  # A long transcript is read in parts, so that other streams go on.
 _DONE = b"[DONE]"
-
-
-def with_seed(body: bytes, seed: int) -> list[bytes]:
-    """Add a seed to a JSON object. Of two equal keys, llama-server takes the last."""
-    return [body.rstrip()[:-1], b',"seed":%d}' % seed]
 
 
 class Replay:
     """The sink for an attempt whose client has the beginning of its stream already."""
 
     def __init__(self, writer: ResponseWriter, dialect: Dialect, transcript: Transcript) -> None:
-        assert dialect.chunks is not None
         self._writer = writer
         self._dialect = dialect
         self._format = dialect.chunks
         self._transcript = transcript
         self._events = WholeEvents()
         self._latest = b""
-        self._ids: dict[object, object] = {}
         self._expected: dict[object, deque[int]] = defaultdict(deque)  # digests, by their lane
-        for payload in _payloads(bytes(transcript.data or b"")):
+        # In each lane, the second run's ids appear in the same order as the first one's did.
+        self._old_ids: dict[object, list[str]] = defaultdict(list)
+        self._new_ids: dict[object, list[str]] = defaultdict(list)
+        self._renamed: dict[str, str] = {}
+
+    async def read_transcript(self) -> None:
+        for number, (_, payload) in enumerate(_split(bytes(self._transcript.data or b"")), 1):
             event = _parse(payload)
-            for name, holder, key in self._format.ids(event):
-                self._ids.setdefault(name, holder[key])
+            self._note_ids(event, self._old_ids)
             if not _is_progress(event):
                 self._expected[self._lane(event)].append(self._digest(event))
+            if number % EVENTS_AT_ONCE == 0:
+                await asyncio.sleep(0)
 
     def start(self, status: int, headers: Headers) -> None:
         if status != 200 or not is_event_stream(headers):
@@ -50,32 +52,44 @@ class Replay:
     async def write(self, data: bytes, *, last: bool) -> None:
         events = self._events.take(data, last=last)
         self._latest = events or self._latest
-        fresh = b"".join(map(self._unsent, _payloads(events)))
+        fresh = b"".join(self._unsent(*one) for one in _split(events))
         cut = last and not self._dialect.ends(self._latest)
         if last and not cut and any(self._expected.values()):
             raise _failed("its replay ended sooner")
+        self._transcript.add(only_tokens(events) + fresh)
         if fresh or (last and not cut):
-            self._transcript.add(fresh)
             await self._writer.write(fresh, last=last and not cut)
         if cut:
             raise Cut
 
-    def _unsent(self, payload: bytes) -> bytes:
+    def _unsent(self, head: bytes, payload: bytes) -> bytes:
         """Return the event as the client should get it, or nothing if the client has it."""
         event = _parse(payload)
+        lane = self._lane(event)
+        if self._note_ids(event, self._new_ids):
+            self._renamed |= zip(self._new_ids[lane], self._old_ids[lane], strict=False)
         if _is_progress(event):
             return b""
-        if expected := self._expected[self._lane(event)]:
+        if expected := self._expected[lane]:
             if expected.popleft() != self._digest(event):
                 raise _failed("its replay gave another answer")
             return b""
         if payload == _DONE and any(self._expected.values()):
             raise _failed("its replay ended sooner")
         if payload != _DONE:
-            for name, holder, key in self._format.ids(event):
-                holder[key] = self._ids.get(name, holder[key])
+            for holder, key in self._format.ids(event):
+                holder[key] = self._renamed.get(holder[key], holder[key])
             payload = json.dumps(event, ensure_ascii=False, separators=(",", ":")).encode()
-        return b"data: %s\n\n" % payload
+        return b"%bdata: %b\n\n" % (head, payload)
+
+    def _note_ids(self, event: Json, seen: dict[object, list[str]]) -> bool:
+        """Return whether the event has an id that is new in its lane."""
+        ids = seen[self._lane(event)]
+        count = len(ids)
+        for holder, key in self._format.ids(event):
+            if holder[key] not in ids:
+                ids.append(holder[key])
+        return len(ids) > count
 
     def _lane(self, event: Json) -> object:
         return self._format.lane(event) if event else _DONE
@@ -88,10 +102,13 @@ def _failed(why: str) -> HTTPError:
     return HTTPError(502, f"llama-server died before it finished the answer, and {why}. Ask again.")
 
 
-def _payloads(events: bytes) -> Iterator[bytes]:
-    """Skip the pings, and the nulls with which the server marks a further prompt's start."""
-    lines = (line for line in events.split(b"\n") if line != b"data: null")
-    return (line[6:] for line in lines if line.startswith(b"data: "))
+def _split(events: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """Yield the line that names each event, if any, and its data."""
+    for event in without_tokens(events).split(b"\n\n"):
+        head, found, payload = event.partition(b"data: ")
+        # Pings are skipped, and so are the nulls with which the server marks a further prompt.
+        if found and payload != b"null" and head != b"event: ping\n":
+            yield head, payload
 
 
 def _parse(payload: bytes) -> Json:

@@ -22,9 +22,11 @@ HOP_BY_HOP = {
     *(b"connection", b"keep-alive", b"proxy-authorization", b"proxy-connection"),
     *(b"te", b"trailer", b"transfer-encoding", b"upgrade"),
 }
+RESUME_HEADER = b"x-resume-tokens"  # Only with it does a worker take tokens back.
 # We have acted on these. Keys in particular must not reach a process that may log them.
 _NOT_FORWARDED = HOP_BY_HOP | {
-    *(b"host", b"content-length", b"expect", b"authorization", b"x-api-key", b"origin")
+    *(b"host", b"content-length", b"expect", b"authorization", b"x-api-key", b"origin"),
+    RESUME_HEADER,
 }
 
 
@@ -101,6 +103,10 @@ class Request:
         The length of `body` is taken from the budget, and is the caller's to give back.
         """
         _check_size(int(self.headers.get(b"content-length", 0)))
+        if self.headers.get(b"content-encoding", b"").lower() not in (b"", b"identity"):
+            raise HTTPError(
+                415, "The request's body is compressed (Content-Encoding). Send it as it is."
+            )
         pieces: list[bytes] = []
         size, more = 0, True
         deadline = time.monotonic() + UPLOAD_SECONDS

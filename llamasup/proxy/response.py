@@ -10,6 +10,7 @@ from llamasup.proxy.dialects.base import Dialect, Json
 
 Headers = list[tuple[bytes, bytes]]
 
+COMMENT = b":\n\n"  # llama-server's own ping
 JSON = "application/json; charset=utf-8"
 
 
@@ -32,6 +33,18 @@ class HTTPError(Exception):
         return json.dumps(body | {"error": body["error"] | self._details}).encode()
 
 
+class WorkerRefusal(HTTPError):
+    """A worker's error, for a stream whose headers have gone. It may quote the prompt."""
+
+    def __init__(self, status: int, body: bytes) -> None:
+        try:
+            details = dict(json.loads(body)["error"])
+        except (ValueError, KeyError, TypeError):
+            details = {}
+        text = details.get("message") or f"llama-server answered status {status} without a stream."
+        super().__init__(status if status >= 400 else 502, text, details=details)
+
+
 def is_event_stream(headers: Sequence[tuple[bytes, bytes]]) -> bool:
     return dict(headers).get(b"content-type", b"").startswith(b"text/event-stream")
 
@@ -42,7 +55,8 @@ class ResponseWriter:
     def __init__(self, scope: Scope, send: Send, dialect: Dialect, extra_headers: Headers) -> None:
         self.send = send
         self.status = 0
-        self.started_at = 0.0  # on the monotonic clock
+        self.started_at = self.written_at = 0.0  # on the monotonic clock
+        self.has_answer = False  # The client has got more than the headers and pings.
         self._dialect = dialect
         self._extra_headers = extra_headers
         # A WebSocket's handshake is refused with "websocket.http" messages.
@@ -66,15 +80,16 @@ class ResponseWriter:
 
     async def write(self, data: bytes, *, last: bool = False) -> None:
         """Return when the client can take more, which is what slows the worker down."""
-        self._ends_an_event = data.endswith(b"\n\n") and not last
+        self._ends_an_event, self.written_at = data.endswith(b"\n\n") and not last, time.monotonic()
+        self.has_answer = self.has_answer or data not in (self._dialect.ping, COMMENT)
         await self.send(
             {"type": f"{self._kind}.response.body", "body": data, "more_body": not last}
         )
 
     async def ping(self) -> None:
-        """Send a comment, which keeps a stream's connection open and which clients ignore."""
+        """Send what keeps a stream's connection open, and what its clients ignore."""
         if self.is_between_events:
-            await self.write(b":\n\n")
+            await self.write(self._dialect.ping)
 
     async def whole(
         self, status: int, body: bytes, headers: Headers | None = None, kind: str = JSON

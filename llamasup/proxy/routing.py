@@ -26,6 +26,7 @@ class ModelInfo:
     aliases: Sequence[str]
     replay: bool
     seed: int | None  # the one that its options set
+    ping_seconds: int | None = None  # its --sse-ping-interval
     kind: Kind | None = None  # None where only its workers know
     has_other_routes: bool = True  # than those that our dialects list
     catch_all: bool = False

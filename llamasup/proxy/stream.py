@@ -5,12 +5,12 @@ has no answer yet can be asked again, and a stream is never left in the middle o
 """
 
 from llamasup.proxy.dialects.base import Dialect
-from llamasup.proxy.request import HOP_BY_HOP, ByteBudget
-from llamasup.proxy.response import Headers, ResponseWriter, is_event_stream
+from llamasup.proxy.request import HOP_BY_HOP
+from llamasup.proxy.response import Headers, ResponseWriter, WorkerRefusal, is_event_stream
+from llamasup.proxy.transcript import Transcript, without_tokens
 from llamasup.supervisor.connection import Cut
 
 MAX_HELD_BYTES = 8 << 20  # a larger body or event is passed on in parts
-MAX_TRANSCRIPT_BYTES = 16 << 20  # some 60,000 tokens of a chat
 
 
 class WholeEvents:
@@ -33,28 +33,8 @@ class WholeEvents:
         return events
 
 
-class Transcript:
-    """The bytes that a stream's client has, as long as they stay within bounds."""
-
-    def __init__(self, budget: ByteBudget) -> None:
-        self.data: bytearray | None = bytearray()
-        self._budget = budget
-
-    def add(self, events: bytes) -> None:
-        if self.data is None:
-            return
-        if len(self.data) + len(events) <= MAX_TRANSCRIPT_BYTES and self._budget.take(len(events)):
-            self.data += events
-        else:
-            self.close()
-
-    def close(self) -> None:
-        self._budget.give_back(len(self.data or b""))
-        self.data = None
-
-
 class Passthrough:
-    """The sink for an attempt whose client has nothing yet."""
+    """The sink for an attempt whose client has nothing yet, but for pings."""
 
     def __init__(
         self,
@@ -72,6 +52,7 @@ class Passthrough:
         self._events: WholeEvents | None = None
         self._held: list[bytes] | None = None
         self._latest = b""
+        self._has_started = False  # The response's head is this attempt's, and not a ping's.
 
     def start(self, status: int, headers: Headers) -> None:
         self._status = status
@@ -96,9 +77,13 @@ class Passthrough:
         cut = last and self._must_end_well and self._status == 200 and not self._ends_well()
         if data or (last and not cut):
             if not self._writer.started:
+                self._has_started = True
                 await self._writer.start(self._status, self._headers)
+            elif not (self._events or self._has_started):
+                raise WorkerRefusal(self._status, data)
             if self._transcript and self._events:
                 self._transcript.add(data)
+                data = without_tokens(data)
             await self._writer.write(data, last=last and not cut)
         if cut:
             raise Cut

@@ -3,10 +3,13 @@
 import time
 from collections.abc import Sequence
 
-from llamasup.proxy.dialects.base import Role
-from llamasup.proxy.request import Request
+from llamasup.events import Level, Listener, Notice
+from llamasup.proxy.dialects.base import Json, Role
+from llamasup.proxy.fields import with_fields
+from llamasup.proxy.request import RESUME_HEADER, Request
 from llamasup.proxy.response import Headers, HTTPError
 from llamasup.proxy.routing import hint_for
+from llamasup.proxy.unsupported import IGNORED_HEADER, RESUME_FIELD, ignored
 from llamasup.supervisor.affinity import NO_HINT
 from llamasup.supervisor.connection import LOCALHOST, Connection, Cut, NotSent, request_head
 from llamasup.supervisor.fleet import Fleet
@@ -23,11 +26,13 @@ class FleetUpstream:
 
     _worker: Worker  # of the latest attempt
 
-    def __init__(self, fleet: Fleet, model: Model, request: Request) -> None:
+    def __init__(self, fleet: Fleet, model: Model, request: Request, emit: Listener) -> None:
         self.leased_at: float | None = None
         self._fleet = fleet
         self._model = model
         self._request = request
+        self._emit = emit
+        self._weights: object = None  # those of every worker so far, or False if they differed
         self._connection: Connection | None = None
         fields = request.fields
         self._ticket = Ticket(
@@ -43,21 +48,22 @@ class FleetUpstream:
         )
         fleet.submit(model, self._ticket)
 
-    async def send(self, body: Sequence[bytes]) -> tuple[int, Headers]:
+    async def send(self, fields: Json, tokens: Sequence[int] | None) -> tuple[int, Headers]:
         if self.leased_at:
             self._disconnect()
             self._fleet.retry(self._model, self._ticket, after_a_death=True)
         while True:
             self._worker = await self._ticket.lease()
             self.leased_at = self.leased_at or time.monotonic()
+            notes = self._note_what_is_ignored()
             try:
-                self._connection = connection = await self._open(body)
+                self._connection = connection = await self._open(fields, self._resumable(tokens))
                 break
             except NotSent:
                 self._fleet.retry(self._model, self._ticket, after_a_death=False)
         connection.on_ahead = self._note_lag
         await connection.head()
-        return connection.status, connection.headers
+        return connection.status, connection.headers + notes
 
     async def read(self) -> tuple[bytes, bool]:
         connection, runner, request = self._connection, self._worker.runner, self._request
@@ -107,12 +113,35 @@ class FleetUpstream:
         self._ticket.on_revoked = None  # A cycle would be left for the garbage collector.
         self._fleet.release(self._model, self._ticket)
 
-    async def _open(self, body: Sequence[bytes]) -> Connection:
-        request, size = self._request, sum(map(len, body))
+    def _resumable(self, tokens: Sequence[int] | None) -> Sequence[int] | None:
+        """Tokens are never handed to other weights than made them. Such a worker starts anew."""
+        if tokens is None:
+            return None
+        worker = self._worker
+        weights = worker.runner.weights, worker.replica.spec.adapters, worker.adapter_scales
+        is_the_same = self._weights == weights or not (tokens or self._weights is False)
+        self._weights = is_the_same and weights
+        return tokens if is_the_same else None
+
+    def _note_what_is_ignored(self) -> Headers:
+        if not (found := ignored(self._request, has_tools=self._worker.runner.has_tools)):
+            return []
+        for name in found.keys() - self._model.ignored:
+            self._model.ignored.add(name)
+            text = f"A request's {name} had no effect. {found[name]}"
+            self._emit(Notice(text, Level.WARNING, model=self._model.name))
+        return [(IGNORED_HEADER, ", ".join(found).encode())]
+
+    async def _open(self, fields: Json, tokens: Sequence[int] | None) -> Connection:
+        request = self._request
+        body = with_fields(request.body, fields | {RESUME_FIELD: tokens} if tokens else fields)
+        size = sum(map(len, body))
         self._worker.runner.check_weights(own_leases=1)
         if self._worker.runner.is_stale:
             raise NotSent("the worker is being replaced")
         headers = [LOCALHOST, *request.forwarded_headers]
+        if tokens is not None:
+            headers.append((RESUME_HEADER, b"%d" % len(tokens)))
         pieces = [request_head(request.method, request.target, size, headers), *body]
         try:
             pieces = pieces if size > JOINED_BYTES else [b"".join(pieces)]

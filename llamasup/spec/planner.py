@@ -137,7 +137,7 @@ class _ConfigPlanner:
 
     def _complete(self, entry: Entry, drafts: Sequence[Draft]) -> ModelSpec:
         emit, revisions = functools.partial(self._emit, entry.name), _revisions(self._running)
-        specs = tuple(complete(draft, emit, revisions, recognise=True) for draft in drafts)
+        specs = tuple(complete(draft, emit, revisions) for draft in drafts)
         estimates = tuple(map(estimated_usage, specs))
         return ModelSpec(
             entry.name, entry.policy, specs, estimates, _source(entry), revisions.maps[0]

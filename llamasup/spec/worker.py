@@ -158,12 +158,10 @@ def make_draft(
     return Draft(sound, settings, binary, variables, env or {}, offload, access)
 
 
-def complete(
-    draft: Draft, listener: Listener, revisions: Revisions | None, *, recognise: bool = False
-) -> WorkerSpec:
+def complete(draft: Draft, listener: Listener, revisions: Revisions | None) -> WorkerSpec:
     """Fetch the models and check their files. This comes last, so a typo costs no download.
 
-    With `recognise`, an embedding or rerank model gets the options that it needs.
+    An embedding or rerank model gets the options that it needs.
     """
     binary = draft.binary
     options = fetch_models(draft.options, listener, revisions)
@@ -171,8 +169,7 @@ def complete(
         _raise(_local_faults(options, binary.flags)[1])
     assert isinstance(options.model, Path)
     model, header = options.model, read_header(options.model)
-    if recognise:
-        options = suited_to_its_kind(options, header)
+    options = suited_to_its_kind(options, header)
     arguments, faults = render(options, binary.flags)
     _raise(faults + rule_faults(options, binary.flags))
     for warning in (

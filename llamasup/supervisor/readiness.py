@@ -22,6 +22,7 @@ class Loaded:
     report: dict[str, Any] | None  # of its buffers, as a dry run gives it
     listing: dict[str, Any]  # its own /v1/models
     has_heartbeat: bool  # which our patch adds to /health
+    has_tools: bool  # Its chat template can show tools, or it does not say.
 
 
 async def wait_until_loaded(pool: ConnectionPool, on_progress: Callable[[float], None]) -> Loaded:
@@ -37,6 +38,7 @@ async def wait_until_loaded(pool: ConnectionPool, on_progress: Callable[[float],
                 report=event.get("placement") or event.get("memory"),
                 listing=await pool.request_json("/v1/models", None),
                 has_heartbeat="heartbeat" in health,
+                has_tools=props.get("chat_template_caps", {}).get("supports_tools", True),
             )
         await asyncio.sleep(POLL_SECONDS)
 

@@ -191,6 +191,7 @@ class Model:
     progress: float = 0
     restarts: int = 0
     last_error: str | None = None
+    ignored: set[str] = field(default_factory=set)  # the fields of requests that the log has named
     warnings: tuple[str, ...] = ()  # on where its last workers ran
     weights: Weights = field(default_factory=dict)  # those that it last served
 

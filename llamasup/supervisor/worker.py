@@ -68,7 +68,7 @@ class WorkerRunner:
         self.is_stale = False  # It has to be replaced before it gets another request.
         self.is_corrupt = False  # Nothing that it has computed may be passed on any more.
         # These are known once it has loaded.
-        self.device, self.slots = "", 0
+        self.device, self.slots, self.has_tools = "", 0, True
         self.placement = worker.replica.layout.placement
         self.warning: str | None = None  # on where it runs
         self.listing: dict[str, Any] = {}
@@ -256,6 +256,7 @@ class WorkerRunner:
             return
         self.device, self.slots = device_in_use(self._spec, usage), loaded.slots or 1
         self.listing, self._has_heartbeat = loaded.listing, loaded.has_heartbeat
+        self.has_tools = loaded.has_tools
         self.placement = await placement_of(self._spec, usage, loaded, process.pid)
         self.warning = fit.warning(usage)
         dropped = await dropped_sampling(self._spec, process.pool)

@@ -22,7 +22,7 @@ class Scripted:
     def __init__(self, attempts, chance):
         self._attempts, self._chance = iter(attempts), chance
 
-    async def send(self, _):
+    async def send(self, *_):
         self._rest, self._is_whole = next(self._attempts)
         return 200, [(b"content-type", b"text/event-stream")]
 

@@ -54,7 +54,13 @@ def app(arguments: Mapping[str, Any]) -> serve.Application:
         ray_actor_options={"num_cpus": 0, "resources": {_HEAD_NODE: 0.001}},
     )(Ingress)
     infos = [
-        ModelInfo(one.name, one.policy.aliases, one.settings.replay, one.options.seed)
+        ModelInfo(
+            one.name,
+            one.policy.aliases,
+            one.settings.replay,
+            one.options.seed,
+            one.options.sse_ping_interval,
+        )
         for one in config.entries
     ]
     return ingress.bind(access, infos, models)

@@ -117,7 +117,7 @@ def _measured(entry: Entry, gpus: int) -> int:
     draft = make_draft(options, describe(found[0]), entry.settings)
     if gpus and not draft.offload.gpus:
         raise ServerError("This node has no GPU.")
-    spec = complete(draft, lambda _: None, None, recognise=True)
+    spec = complete(draft, lambda _: None, None)
     trained = spec.header.count(".context_length") or 0
     context = ["--ctx-size", str(trained * streams(spec.options))] if has_open_context(spec) else []
     with ThreadPoolExecutor() as thread:  # The caller may have an event loop running.

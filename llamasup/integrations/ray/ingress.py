@@ -15,6 +15,8 @@ from llamasup.integrations.ray.replica import log
 from llamasup.proxy import paths
 from llamasup.proxy.app import ProxyApp
 from llamasup.proxy.backend import Handler
+from llamasup.proxy.dialects.base import Json
+from llamasup.proxy.fields import with_fields
 from llamasup.proxy.request import Request
 from llamasup.proxy.response import Headers, HTTPError, ResponseWriter
 from llamasup.proxy.routing import Catalog, ModelInfo
@@ -61,6 +63,7 @@ class RayUpstream:
     def __init__(self, request: Request, name: str, handle: Any) -> None:
         self.leased_at: float | None = None
         self._name = name
+        self._body = request.body
         self._handle = handle
         self._scope = {
             "type": "http",
@@ -73,7 +76,9 @@ class RayUpstream:
         self._messages: list[dict[str, Any]] = []
         self._loss: str | None = None
 
-    async def send(self, body: Sequence[bytes]) -> tuple[int, Headers]:
+    async def send(self, fields: Json, tokens: Sequence[int] | None) -> tuple[int, Headers]:
+        """There are never any tokens, since each replica's own proxy keeps those."""
+        body = with_fields(self._body, fields)
         self.leased_at = self.leased_at or time.monotonic()
         self._batches = self._handle.answer.remote(self._scope, b"".join(body))
         self._messages, self._loss = [], None

@@ -26,6 +26,16 @@ class Role(Enum):
 
 
 @dataclass(frozen=True)
+class Unsupported:
+    """A field of the API that llama-server takes, and does nothing for."""
+
+    name: str  # `Fields` has it too.
+    advice: str
+    is_refused: bool = True  # Otherwise it is only a hint, and the answer says that it was ignored.
+    is_asked_by: Callable[[Any], object] = bool
+
+
+@dataclass(frozen=True)
 class Route:
     path: str
     kind: Kind | None = None  # the kind of model that it computes with, in a slot
@@ -33,15 +43,17 @@ class Route:
     role: Role | None = None
     takes_prompts: bool = False  # Its `prompt` may be a list of several.
     texts: tuple[str, ...] = ()  # the fields whose text has to fit the context
+    unsupported: tuple[Unsupported, ...] = ()
+    foreign_tool: Callable[[Json], bool] | None = None  # Only routes that take tools have this.
 
 
 @dataclass(frozen=True)
 class ChunkFormat:
     """How to compare a stream's events with those of its replay."""
 
-    lane: Callable[[Json], object]  # Events of one lane come in the same order each time.
     substance: Callable[[Json], object]  # what was generated, without ids and timings
-    ids: Callable[[Json], Iterator[tuple[object, Json, str]]]  # a name, an object and its key
+    ids: Callable[[Json], Iterator[tuple[Json, str]]]  # each random one's object and key
+    lane: Callable[[Json], object] = lambda _: None  # One lane's events keep their order.
 
 
 @dataclass(frozen=True)
@@ -49,7 +61,9 @@ class Dialect:
     routes: Sequence[Route]
     error: Callable[[int, str], Json]  # from a status and a message
     ending: re.Pattern[bytes]  # Generated text cannot match it, since that is JSON-escaped.
-    chunks: ChunkFormat | None = None  # Without one, its streams are not replayed.
+    chunks: ChunkFormat
+    ping: bytes = b":\n\n"
+    has_extra_seed: bool = False  # llama-server reads a seed only from its "extra_params".
     error_event: bytes = b"data: %b\n\n"
 
     def ends(self, events: bytes) -> bool:

@@ -13,8 +13,8 @@ DIALECT = Dialect(
         Route("/infill", Kind.CHAT, is_pure=True, takes_prompts=True),
         Route("/embedding", Kind.EMBEDDING, is_pure=True, texts=("input", "content")),
         Route("/embeddings", Kind.EMBEDDING, is_pure=True, texts=("input", "content")),
-        Route("/rerank", Kind.RERANK, is_pure=True, texts=("query", "documents", "texts")),
-        Route("/reranking", Kind.RERANK, is_pure=True, texts=("query", "documents", "texts")),
+        Route("/rerank", Kind.RERANK, is_pure=True, texts=("documents", "texts", "query")),
+        Route("/reranking", Kind.RERANK, is_pure=True, texts=("documents", "texts", "query")),
         Route("/tokenize", is_pure=True),
         Route("/detokenize", is_pure=True),
         Route("/apply-template", is_pure=True),
@@ -33,8 +33,8 @@ DIALECT = Dialect(
     error=openai.error,
     ending=re.compile(rb'"stop":true'),
     chunks=ChunkFormat(
-        lane=lambda event: event.get("index"),
         substance=lambda event: [event.get(key) for key in ("content", "tokens", "stop", "error")],
         ids=lambda event: iter(()),
+        lane=lambda event: event.get("index"),
     ),
 )

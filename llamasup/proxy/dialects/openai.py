@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from llamasup.proxy.dialects.base import ChunkFormat, Dialect, Json, Route
+from llamasup.proxy.dialects.base import ChunkFormat, Dialect, Json, Route, Unsupported
 from llamasup.spec.kinds import Kind
 
 ERROR_TYPES = {
@@ -21,6 +21,10 @@ def error(status: int, message: str) -> Json:
     return {"error": {"code": status, "message": message, "type": kind}}
 
 
+def is_foreign_tool(tool: Json) -> bool:
+    return bool(tool.get("type") != "function")
+
+
 def _lane(event: Json) -> object:
     return event["choices"][0].get("index") if event.get("choices") else "usage"
 
@@ -34,17 +38,42 @@ def _substance(event: Json) -> object:
     return said
 
 
-def _ids(event: Json) -> Iterator[tuple[object, Json, str]]:
-    yield from ((key, event, key) for key in ("id", "created") if key in event)
-    for choice in event.get("choices") or ():
-        for call in choice.get("delta", {}).get("tool_calls") or ():
-            if call.get("id"):
-                yield (choice.get("index"), call.get("index")), call, "id"
+def _ids(event: Json) -> Iterator[tuple[Json, str]]:
+    deltas = (choice.get("delta") or {} for choice in event.get("choices") or ())
+    calls = (call for delta in deltas for call in delta.get("tool_calls") or ())
+    return ((holder, "id") for holder in (event, *calls) if holder.get("id"))
 
+
+_USE_TOOLS = 'Use "tools" and "tool_choice".'
+_ONLY_TEXT = "Answers are text; /v1/audio/speech makes speech."
+MODERATION = Unsupported("moderation", "Nothing is moderated, so leave it out.")
+_CHAT_UNSUPPORTED = (
+    Unsupported("functions", _USE_TOOLS),
+    Unsupported("function_call", _USE_TOOLS, is_asked_by=lambda value: value not in (None, "none")),
+    Unsupported("audio", _ONLY_TEXT),
+    Unsupported(
+        "modalities", _ONLY_TEXT, is_asked_by=lambda value: value not in (None, [], ["text"])
+    ),
+    Unsupported(
+        "web_search_options",
+        "Offer a search tool of your own.",
+        is_asked_by=lambda value: value is not None,
+    ),
+    MODERATION,
+    Unsupported("verbosity", "Ask for it in the prompt.", is_refused=False),
+    Unsupported("store", "Nothing is stored.", is_refused=False),
+)
 
 DIALECT = Dialect(
     routes=(
-        Route("/v1/chat/completions", Kind.CHAT, is_pure=True, texts=("messages",)),
+        Route(
+            "/v1/chat/completions",
+            Kind.CHAT,
+            is_pure=True,
+            texts=("messages",),
+            unsupported=_CHAT_UNSUPPORTED,
+            foreign_tool=is_foreign_tool,
+        ),
         Route("/v1/completions", Kind.CHAT, is_pure=True, takes_prompts=True, texts=("prompt",)),
         Route("/v1/embeddings", Kind.EMBEDDING, is_pure=True, texts=("input", "content")),
         Route("/v1/chat/completions/input_tokens", is_pure=True),
@@ -54,5 +83,5 @@ DIALECT = Dialect(
     ),
     error=error,
     ending=re.compile(rb"^data: \[DONE\]", re.MULTILINE),
-    chunks=ChunkFormat(_lane, _substance, _ids),
+    chunks=ChunkFormat(_substance, _ids, _lane),
 )

@@ -1,16 +1,49 @@
 """OpenAI's Responses API."""
 
 import re
+from collections.abc import Iterator
 
 from llamasup.proxy.dialects import openai
-from llamasup.proxy.dialects.base import Dialect, Route
+from llamasup.proxy.dialects.base import ChunkFormat, Dialect, Json, Route, Unsupported
 from llamasup.spec.kinds import Kind
+
+
+def _substance(event: Json) -> object:
+    item = event.get("item") or {}
+    return [*map(event.get, ("type", "output_index", "delta", "text", "error")), item.get("name")]
+
+
+def _ids(event: Json) -> Iterator[tuple[Json, str]]:
+    response = event.get("response") or {}
+    for holder in (event, response, event.get("item") or {}, *(response.get("output") or ())):
+        yield from ((holder, key) for key in ("id", "item_id", "call_id") if holder.get(key))
+
+
+_NOTHING_IS_STORED = 'Nothing is stored, so send the whole conversation in "input".'
+_UNSUPPORTED = (
+    Unsupported("background", 'Use "stream" for a long answer.'),
+    Unsupported("conversation", _NOTHING_IS_STORED),
+    Unsupported(
+        "prompt", _NOTHING_IS_STORED, is_asked_by=lambda raw: memoryview(raw)[0] == ord("{")
+    ),
+    openai.MODERATION,
+    Unsupported("context_management", "Nothing is compacted.", is_refused=False),
+    Unsupported("store", "Nothing is stored.", is_refused=False),
+)
 
 DIALECT = Dialect(
     routes=(
-        Route("/v1/responses", Kind.CHAT, is_pure=True, texts=("instructions", "input")),
+        Route(
+            "/v1/responses",
+            Kind.CHAT,
+            is_pure=True,
+            texts=("instructions", "input"),
+            unsupported=_UNSUPPORTED,
+            foreign_tool=openai.is_foreign_tool,
+        ),
         Route("/v1/responses/input_tokens", is_pure=True),
     ),
     error=openai.error,
     ending=re.compile(rb"^event: response\.(completed|incomplete|failed)$", re.MULTILINE),
+    chunks=ChunkFormat(_substance, _ids),
 )
