@@ -8,10 +8,15 @@ from pathlib import Path
 
 import pytest
 
+from llamasup.client.connection import DEFAULT_URL
 from llamasup.spec.config.command import plan_serve_command
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+READERS_CONFIG = """
+    models.chat = { model = "model.gguf", n-predict = 20 }
+    models.embed.model = "embed.gguf"
+"""
 
 
 def blocks(page, language):
@@ -26,9 +31,11 @@ def readers_folder(tmp_path, monkeypatch, tiny, embedder, reranker):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples_run_and_links_lead_somewhere(page, readers_folder):
+def test_examples_run_and_links_lead_somewhere(page, readers_folder, serve):
     names = {}
     for example in blocks(page, "python"):
+        if DEFAULT_URL in example:  # It takes a running server for granted.
+            example = example.replace(DEFAULT_URL, serve(READERS_CONFIG).url)
         code = compile(example, page.name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
         if inspect.iscoroutine(result := eval(code, names)):
             asyncio.run(result)
