@@ -134,7 +134,7 @@ async def ask(http: httpx.AsyncClient, question: Question) -> Answer:
     except httpx.HTTPError as error:
         return Answer(Outcome.FAILED, repr(error))
     text = data.decode()
-    if "times in a row" in text:
+    if "may be the cause" in text:
         return Answer(Outcome.HIT_THRICE, text[-300:], began)
     if not response.is_success:
         return Answer(Outcome.FAILED, text)

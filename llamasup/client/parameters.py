@@ -100,7 +100,7 @@ class Templating(TypedDict, total=False):
     model: str | None
     extra: Mapping[str, Any]
     tools: Sequence[Mapping[str, Any]] | None
-    tool_choice: Literal["auto", "required", "none"] | None
+    tool_choice: Literal["auto", "required", "none"] | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
     reasoning_effort: str | None
@@ -130,10 +130,11 @@ def checked(given: Mapping[str, Any], allowed: type[Any]) -> dict[str, Any]:
         raise InputError("stop must be a text, or a list of texts.")
     if unknown := [name for name in fields.get("samplers", ()) if name not in _SAMPLERS]:
         raise InputError(f"{unknown[0]!r} is no sampler. Give a list of: {', '.join(_SAMPLERS)}.")
-    if fields.get("tool_choice", "auto") not in ("auto", "required", "none"):
+    choice = fields.get("tool_choice", "auto")
+    if not (choice in ("auto", "required", "none") or isinstance(choice, Mapping)):
         raise InputError(
-            'tool_choice must be "auto", "required" or "none": the server ignores a named tool. '
-            'To force one, offer only that tool, with "required".'
+            'tool_choice must be "auto", "required", "none", or '
+            '{"type": "function", "function": {"name": NAME}}.'
         )
     extra = fields.pop("extra", {})
     return {**fields, **extra}

@@ -61,7 +61,7 @@ class ProxyApp:
             pass
         except asyncio.CancelledError:
             # The HTTP server is done waiting, and would answer a bare 500.
-            if not writer.started:
+            if not writer.has_answer:
                 await writer.fail(HTTPError(503, SHUTTING_DOWN))
             raise
 
@@ -118,9 +118,9 @@ class ProxyApp:
             traffic.metrics.count(
                 name,
                 request.route,
-                status or writer.status or CLIENT_LEFT,
+                status or (writer.status if writer.has_answer else CLIENT_LEFT),
                 leased_at - arrived if leased_at else None,
-                writer.started_at - arrived if writer.started else None,
+                writer.answered_at - arrived if writer.has_answer else None,
             )
 
 

@@ -31,15 +31,20 @@ class Fields(msgspec.Struct, frozen=True):
     # Some dialect lists each of these as unsupported.
     audio: Any = None
     background: Any = None
+    best_of: Any = None
     container: Any = None
     context_management: Any = None
     conversation: Any = None
+    echo: Any = None
     function_call: Any = None
     functions: Any = None
     mcp_servers: Any = None
     modalities: Any = None
     moderation: Any = None
     store: Any = None
+    suffix: Any = None
+    text: Any = None
+    truncation: Any = None
     verbosity: Any = None
     web_search_options: Any = None
     # These may be large, and are parsed only on demand.

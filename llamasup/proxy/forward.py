@@ -43,7 +43,7 @@ class ProxiedRequest:
         self._is_ours = request.streams and not request.is_resumable
         if self._is_ours and model.replay:
             self._transcript = Transcript(budget)
-            self._fix_the_seed()
+        self._place_the_seed()
 
     async def run(self) -> None:
         answered = was_cut = False
@@ -75,18 +75,19 @@ class ProxiedRequest:
         choices = (self._request.fields.sse_ping_interval, self._model.ping_seconds)
         return next((one for one in choices if type(one) is int and one < 1 << 31), PING_SECONDS)
 
-    def _fix_the_seed(self) -> None:
-        """Choose the seed ourselves, so that a replay can have the same one."""
+    def _place_the_seed(self) -> None:
+        """Put the seed where the worker reads it. We choose a random one, for a replay's sake."""
         request, fields = self._request, self._request.fields
-        is_random = (self._model.seed if fields.seed is None else fields.seed) in RANDOM_SEEDS
+        seed = fields.seed
+        is_random = (self._model.seed if seed is None else seed) in RANDOM_SEEDS
         # One seed would give equal prompts equal answers.
-        if not is_random or (request.route.takes_prompts and fields.prompts > 1):
-            return
-        seed = {"seed": _SEEDS.getrandbits(31)}
+        has_prompts = request.route.takes_prompts and fields.prompts > 1
+        if is_random and self._transcript and not has_prompts:
+            seed = _SEEDS.getrandbits(31)
         if not request.dialect.has_extra_seed:
-            self._fields = dict(seed)
-        elif isinstance(extra := fields.extra_params or {}, dict):
-            self._fields = {"extra_params": seed | extra}
+            self._fields = {} if seed is fields.seed else {"seed": seed}
+        elif seed is not None and isinstance(extra := fields.extra_params or {}, dict):
+            self._fields = {"extra_params": {"seed": seed} | extra}
 
     async def _attempt(self) -> bool:
         """Return whether the client now has its whole answer."""
@@ -117,7 +118,7 @@ class ProxiedRequest:
     def _check_for_another_attempt(self, death: str, deaths: int) -> None:
         if deaths > QUARANTINE_DEATHS:
             self.upstream.blame()
-            text = f"{death}, {deaths} times in a row. This request may be the cause."
+            text = f"{death}, {deaths} times during this request, which may be the cause."
             raise HTTPError(502, text, final=True)
         if self._writer.has_answer or (self._writer.started and not self._is_ours):
             if self._transcript is None or self._transcript.data is None:

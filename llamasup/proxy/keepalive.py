@@ -6,7 +6,8 @@ import time
 from llamasup.proxy.response import ResponseWriter
 
 AFTER_A_CUT_SECONDS = 2
-_HEADERS = [(b"content-type", b"text/event-stream")]
+# Without the second, which llama-server sends too, nginx would hold the stream back.
+_HEADERS = [(b"content-type", b"text/event-stream"), (b"x-accel-buffering", b"no")]
 
 
 class Keepalive:

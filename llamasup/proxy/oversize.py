@@ -18,24 +18,27 @@ from llamasup.proxy.response import HTTPError
 from llamasup.spec.kinds import Kind
 
 SMALL_BYTES = 256 << 10  # llama-server refuses so little at once itself, and with the exact count.
+MAX_TOKENS_TO_CUT = 250_000  # `truncate` too tokenizes all of an input first.
 # Images and audio lie under other keys.
 _TEXT_KEYS = ("content", "text", "output", "prompt_string")
 
 
 def is_large(request: Request) -> bool:
-    may_be_cut = request.fields.truncate and request.kind is not Kind.CHAT
-    return len(request.body) > SMALL_BYTES and bool(request.kind) and not may_be_cut
+    return len(request.body) > SMALL_BYTES and bool(request.kind)
 
 
 async def refuse_if_too_long(request: Request, model: Path, context: int) -> None:
     """Raise the error that the worker would give. Its count is a lower bound."""
     counts = await asyncio.to_thread(_fewest_tokens, request, model)
-    if (tokens := max(counts, default=0)) > context > 0:
+    may_be_cut = request.fields.truncate is True and request.kind is not Kind.CHAT
+    limit = max(context, MAX_TOKENS_TO_CUT) if may_be_cut else context
+    if (tokens := max(counts, default=0)) > limit and context:
         subject = "request" if request.kind is Kind.CHAT else f"input {counts.index(tokens)}"
+        advice = "and is too long to be truncated" if may_be_cut else "try increasing it"
         raise HTTPError(
             400,
             f"{subject} (at least {tokens} tokens) exceeds the available context size "
-            f"({context} tokens), try increasing it",
+            f"({context} tokens), {advice}",
             details={
                 "type": "exceed_context_size_error",
                 "n_prompt_tokens": tokens,

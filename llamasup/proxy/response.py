@@ -55,8 +55,7 @@ class ResponseWriter:
     def __init__(self, scope: Scope, send: Send, dialect: Dialect, extra_headers: Headers) -> None:
         self.send = send
         self.status = 0
-        self.started_at = self.written_at = 0.0  # on the monotonic clock
-        self.has_answer = False  # The client has got more than the headers and pings.
+        self.answered_at = self.written_at = 0.0  # on the monotonic clock
         self._dialect = dialect
         self._extra_headers = extra_headers
         # A WebSocket's handshake is refused with "websocket.http" messages.
@@ -69,11 +68,16 @@ class ResponseWriter:
         return self.status != 0
 
     @property
+    def has_answer(self) -> bool:
+        """Whether the client has got more than the headers and pings."""
+        return self.answered_at != 0
+
+    @property
     def is_between_events(self) -> bool:
         return self._ends_an_event and is_event_stream(self._headers)
 
     async def start(self, status: int, headers: Headers) -> None:
-        self.status, self.started_at = status, time.monotonic()
+        self.status = status
         self._headers = headers + self._extra_headers
         head = {"status": status, "headers": self._headers}
         await self.send({"type": f"{self._kind}.response.start", **head})
@@ -81,7 +85,8 @@ class ResponseWriter:
     async def write(self, data: bytes, *, last: bool = False) -> None:
         """Return when the client can take more, which is what slows the worker down."""
         self._ends_an_event, self.written_at = data.endswith(b"\n\n") and not last, time.monotonic()
-        self.has_answer = self.has_answer or data not in (self._dialect.ping, COMMENT)
+        if not (self.answered_at or data in (self._dialect.ping, COMMENT)):
+            self.answered_at = self.written_at
         await self.send(
             {"type": f"{self._kind}.response.body", "body": data, "more_body": not last}
         )

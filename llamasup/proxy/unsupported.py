@@ -23,7 +23,7 @@ def ignored(request: Request, *, has_tools: bool) -> dict[str, str]:
     """Return what the answer does without, and why. `has_tools` is of the model's template."""
     fields, route = request.fields, request.route
     found = {
-        field.name: field.advice
+        field.name + field.part: field.advice
         for field in route.unsupported
         if field.is_asked_by(getattr(fields, field.name))
     }

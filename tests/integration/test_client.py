@@ -213,8 +213,8 @@ async def test_what_the_server_would_ignore_is_an_error():
         client.stream_complete(["a", "b"])
     with pytest.raises(llamasup.InputError, match="no sampler"):
         await client.complete("a", samplers=["topp_k"])
-    with pytest.raises(llamasup.InputError, match="ignores a named tool"):
-        await client.chat(MESSAGES, tools=[WEATHER], tool_choice=WEATHER)
+    with pytest.raises(llamasup.InputError, match="tool_choice must be"):
+        await client.chat(MESSAGES, tools=[WEATHER], tool_choice="weather")
 
 
 def test_the_pin_reads_every_parameter():

@@ -272,6 +272,9 @@ def test_tool_choice_is_obeyed(server, tiny, templates):
         assert called("/v1/messages", messages, {"type": "none"}) == set()
         body = messages | {"tool_choice": {"type": "tool", "name": "other"}}
         assert http.post("/v1/messages", json=body).status_code == 400
+        allowed["allowed_tools"]["tools"] = []
+        body = chat | {"tool_choice": allowed}
+        assert http.post("/v1/chat/completions", json=body).status_code == 400
 
 
 def test_messages_drops_nothing_that_was_asked_for(server, tiny, templates):
@@ -297,6 +300,9 @@ def test_messages_drops_nothing_that_was_asked_for(server, tiny, templates):
             for kind in ("enabled", "disabled")
         ]
         assert counts[0] < counts[1]
+        built_in = {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}
+        count = http.post("/v1/messages/count_tokens", json=body | built_in).json()
+        assert count["input_tokens"] == counts[1]
         document = {"type": "document", "source": {"type": "text", "data": "a"}}
         body["messages"] = [{"role": "user", "content": [document]}]
         assert http.post("/v1/messages", json=body).status_code == 400
@@ -341,6 +347,14 @@ def test_an_embedding_has_the_dimensions_that_were_asked_for(server, embedder):
                 http.post("/v1/embeddings", json={"input": "a", "dimensions": wrong}).status_code
                 == 400
             )
+
+
+@pytest.mark.parametrize("path", ["/v1/messages", "/v1/responses"])
+def test_every_answer_ends_with_its_timings(server, tiny, path):
+    body = {"messages": MESSAGES, "input": "a", "max_tokens": 3}
+    with bare_server(server, tiny) as (_, http):
+        assert http.post(path, json=body).json()["timings"]["predicted_n"] == 3
+        assert '"predicted_n":3' in streamed(http, path, body)[0]
 
 
 @pytest.mark.parametrize("patch", load_pin().patches, ids=lambda patch: patch.name)

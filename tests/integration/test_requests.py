@@ -51,6 +51,9 @@ def test_only_built_in_tools_are_reported_where_the_template_has_tools(launch, t
         (CHAT, "function_call", "auto", "none"),
         (CHAT, "modalities", ["text", "audio"], ["text"]),
         (CHAT, "web_search_options", {}, None),
+        ("/v1/completions", "suffix", "b", ""),
+        ("/v1/completions", "echo", True, False),
+        ("/v1/completions", "best_of", 2, 1),
         ("/v1/responses", "background", True, False),
         ("/v1/responses", "conversation", "conv_1", None),
         ("/v1/responses", "prompt", {"id": "pmpt_1"}, None),
@@ -58,7 +61,7 @@ def test_only_built_in_tools_are_reported_where_the_template_has_tools(launch, t
     ],
 )
 def test_a_field_that_would_have_no_effect_is_refused(served, path, field, asked, harmless):
-    body = chat(1, input="a")
+    body = chat(1, input="a", prompt="a")
     refusal = served.http.post(path, json=body | {field: asked})
     assert (refusal.status_code, field in refusal.json()["error"]["message"]) == (400, True)
     assert served.http.post(path, json=body | {field: harmless}).status_code == 200
@@ -66,6 +69,17 @@ def test_a_field_that_would_have_no_effect_is_refused(served, path, field, asked
 
 def test_a_hint_that_has_no_effect_is_reported(served):
     assert served.http.post(CHAT, json=chat(1, verbosity="low")).headers[IGNORED] == "verbosity"
+    body = chat(1, input="a", text={"verbosity": "low"}, truncation="auto")
+    answer = served.http.post("/v1/responses", json=body)
+    assert answer.headers[IGNORED] == "text.verbosity, truncation"
+
+
+def test_messages_obeys_a_seed(served):
+    def answer(seed):
+        body = chat(30, temperature=50, top_k=0, seed=seed, extra_params={"min_p": 0})
+        return served.http.post("/v1/messages", json=body).json()["content"]
+
+    assert answer(1) == answer(1) != answer(2)
 
 
 def test_a_compressed_body_is_refused_with_the_reason(served):
@@ -82,6 +96,8 @@ async def test_run_recognises_an_embedding_model(launch, embedder):
             await client.embed(["a", "dog " * 200_000])
         assert caught.value.context_size == 512
         (vector,) = (await client.embed("dog " * 200_000, dimensions=8, truncate=True)).vectors
+        with pytest.raises(llamasup.ContextExceededError, match="too long to be truncated"):
+            await client.embed("dog " * 2_000_000, truncate=True)
     assert len(vector) == 8
 
 
@@ -104,7 +120,7 @@ def free_the_slot(one_slot):
 def test_a_stream_that_waits_for_a_slot_gets_pings(one_slot, free_the_slot, path, ping):
     with one_slot.http.stream("POST", path, json=chat(2, stream=True)) as response:
         lines = response.iter_lines()
-        assert next(lines) == ping
+        assert (next(lines), response.headers["x-accel-buffering"]) == (ping, "no")
         free_the_slot()
         assert [line for line in lines if line][-1] in (
             "data: [DONE]",

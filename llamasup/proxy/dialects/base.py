@@ -33,6 +33,7 @@ class Unsupported:
     advice: str
     is_refused: bool = True  # Otherwise it is only a hint, and the answer says that it was ignored.
     is_asked_by: Callable[[Any], object] = bool
+    part: str = ""  # if only this part of it is meant
 
 
 @dataclass(frozen=True)

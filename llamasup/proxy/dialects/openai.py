@@ -63,6 +63,13 @@ _CHAT_UNSUPPORTED = (
     Unsupported("verbosity", "Ask for it in the prompt.", is_refused=False),
     Unsupported("store", "Nothing is stored.", is_refused=False),
 )
+_TEXT_UNSUPPORTED = (
+    Unsupported("suffix", "Use /infill to fill in the middle."),
+    Unsupported("echo", "Put the prompt before the answer yourself."),
+    Unsupported(
+        "best_of", 'Use "n", and choose.', is_asked_by=lambda value: value not in (None, 1)
+    ),
+)
 
 DIALECT = Dialect(
     routes=(
@@ -74,7 +81,14 @@ DIALECT = Dialect(
             unsupported=_CHAT_UNSUPPORTED,
             foreign_tool=is_foreign_tool,
         ),
-        Route("/v1/completions", Kind.CHAT, is_pure=True, takes_prompts=True, texts=("prompt",)),
+        Route(
+            "/v1/completions",
+            Kind.CHAT,
+            is_pure=True,
+            takes_prompts=True,
+            texts=("prompt",),
+            unsupported=_TEXT_UNSUPPORTED,
+        ),
         Route("/v1/embeddings", Kind.EMBEDDING, is_pure=True, texts=("input", "content")),
         Route("/v1/chat/completions/input_tokens", is_pure=True),
         Route("/v1/chat/completions/control"),

@@ -29,6 +29,19 @@ _UNSUPPORTED = (
     openai.MODERATION,
     Unsupported("context_management", "Nothing is compacted.", is_refused=False),
     Unsupported("store", "Nothing is stored.", is_refused=False),
+    Unsupported(
+        "text",
+        "Ask for it in the prompt.",
+        is_refused=False,
+        is_asked_by=lambda value: isinstance(value, dict) and value.get("verbosity"),
+        part=".verbosity",
+    ),
+    Unsupported(
+        "truncation",
+        "A prompt that is too long is refused.",
+        is_refused=False,
+        is_asked_by=lambda value: value == "auto",
+    ),
 )
 
 DIALECT = Dialect(
