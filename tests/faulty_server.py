@@ -66,7 +66,7 @@ def relay(client):
         threading.Thread(target=to_the_server, args=(client, server), daemon=True).start()
         matches = itertools.count(1)
         while data := server.recv(1 << 16):
-            if fault() == "fails" and re.fullmatch(rb"(?s)\w+\r\ndata: .*\n\n\r\n", data):
+            if fault() == "fails" and re.fullmatch(rb"(?s)\w+\r\n(data)?: .*\n\n\r\n", data):
                 event = b"data: %b\n\n" % json.dumps(COMPUTE_ERROR, separators=",:").encode()
                 client.sendall(b"%x\r\n%b\r\n0\r\n\r\n" % (len(event), event))
                 break

@@ -44,14 +44,14 @@ async def eventually(condition, seconds=PATIENCE):
     return result
 
 
-def workers():
-    """Of a server in the test's own process."""
+def workers(pid=None):
+    """Of the server with this id, or of one in the test's own process."""
 
     def is_worker(process):
         with contextlib.suppress(psutil.NoSuchProcess):
             return "--host" in process.cmdline()
 
-    return list(filter(is_worker, psutil.Process().children()))
+    return list(filter(is_worker, psutil.Process(pid).children()))
 
 
 @contextlib.contextmanager
@@ -88,11 +88,13 @@ def chat(tokens, **more):
     return {"messages": MESSAGES, "max_tokens": tokens, "temperature": 0, **more}
 
 
-def send(running, body, path=CHAT):
+def send(running, body, path=CHAT, headers=None):
     """Send a request on a connection of its own, which reads nothing until the test does."""
     client = socket.create_connection(("127.0.0.1", running.http.base_url.port), PATIENCE)
     data = json.dumps(body)
-    client.sendall(f"POST {path} HTTP/1.1\r\nContent-Length: {len(data)}\r\n\r\n{data}".encode())
+    head = "".join(f"{name}: {value}\r\n" for name, value in (headers or {}).items())
+    head += f"Content-Length: {len(data)}\r\n"
+    client.sendall(f"POST {path} HTTP/1.1\r\n{head}\r\n{data}".encode())
     return client
 
 
@@ -126,12 +128,7 @@ class Running:
 
     @property
     def worker(self):
-        def find():
-            children = psutil.Process(self.process.pid).children()
-            with contextlib.suppress(psutil.NoSuchProcess):
-                return next((one for one in children if "--host" in one.cmdline()), None)
-
-        return until(find)
+        return until(lambda: workers(self.process.pid))[0]
 
     def kill_worker(self):
         """Returns once it is dead, so that `worker` is its successor."""

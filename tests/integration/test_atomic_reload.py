@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from running import CHAT, chat, llamasup, until
+from running import CHAT, chat, llamasup, until, workers
 from tiny_model import write_tiny_adapter, write_tiny_model
 
 
@@ -75,11 +75,10 @@ def test_adapter_scales_that_are_set_during_a_reload_are_kept(serve, config, hel
     write_tiny_adapter(tmp_path / "lora.gguf")
     text = f"[models.a]\nmodel = 'tiny.gguf'\nlora = 'lora.gguf'\nserver = '{held}'\npinned = true"
     running = serve(text)
-    old = running.worker
     (tmp_path / "hold").touch()
     config(f"{text}\nctx-size = 512")
     reloading = pool.submit(running.http.post, "/llamasup/reload")
-    until(lambda: sum("--host" in one.cmdline() for one in old.parent().children()) == 2)
+    until(lambda: len(workers(running.process.pid)) == 2)
     running.http.post("/lora-adapters", json=[{"id": 0, "scale": 0.25}]).raise_for_status()
     (tmp_path / "hold").unlink()
     assert reloading.result().json()["restarted"] == ["a"]

@@ -156,7 +156,9 @@ def test_more_context_than_the_model_has_is_a_warning(check, events, tiny):
 
 
 def test_a_ubatch_above_the_default_batch_is_a_warning(check, events, tiny):
-    check(tiny, "--embedding", "-ub", "8192")
+    assert check(tiny, "--embedding", "-ub", "8192").options.batch_size == 8192
+    assert said(events) == ""
+    check(tiny, "-ub", "8192")
     assert "Add --batch-size 8192" in said(events)
 
 

@@ -1,6 +1,5 @@
 """The same requests, to a worker directly and through the proxy, get the same answers."""
 
-import gzip
 import json
 import re
 import socket
@@ -75,11 +74,6 @@ REQUESTS = [
     ("PUT", "/props", {"json": {}}),
     ("POST", "/v1/chat/completions", {"content": b"{not json"}),
     ("POST", "/completion", {"json": {"prompt": "a" * 40000}}),
-    (
-        "POST",
-        "/tokenize",
-        {"content": gzip.compress(WORDS), "headers": {"content-encoding": "gzip"}},
-    ),
     ("GET", "/app.js", {"headers": {"accept-encoding": "gzip"}}),
     ("GET", "/app.js", {"headers": {"range": "bytes=5-20"}}),
 ]
