@@ -357,6 +357,16 @@ def test_every_answer_ends_with_its_timings(server, tiny, path):
         assert '"predicted_n":3' in streamed(http, path, body)[0]
 
 
+def test_a_request_passes_a_list_of_prompts(server, tiny):
+    body = {"prompt": ["a"] * 5000, "n_predict": 200, "stream": True}
+    with (
+        bare_server(server, tiny, "-np", "1", "--metrics") as (_, http),
+        http.stream("POST", "/completion", json=body),
+    ):
+        assert http.post("/completion", json={"prompt": "b", "n_predict": 1}).is_success
+        assert "requests_deferred 0" not in http.get("/metrics").text
+
+
 @pytest.mark.parametrize("patch", load_pin().patches, ids=lambda patch: patch.name)
 def test_each_patch_names_tests_that_exist(patch):
     named = re.findall(
