@@ -85,7 +85,10 @@ def test_from_install_to_stop(unit, systemd, tmp_path):
     assert (unit.show("MainPID"), unit.show("OOMPolicy")) == (main, "continue")
 
     unit.write("ctx-size = 16384")
+    (tmp_path / "keys %i").write_text("another\n")
     unit.control("reload", "llamasup")
+    assert unit.http.get("/slots").status_code == 401
+    unit.http.headers["x-api-key"] = "another"
     assert unit.http.get("/slots").json()[0]["n_ctx"] == 16384
     unit.write("ctx-size = 'much'")
     assert unit.control("reload", "llamasup", check=False).returncode != 0
@@ -111,6 +114,19 @@ def test_the_system_unit_is_unprivileged_sound_and_logs_with_priorities(unit, sy
     until(lambda: "llama-server died" in systemd.journal("-u", "llamasup", "-p", "warning"))
     entries = map(json.loads, systemd.journal("-u", "llamasup", "-o", "json").splitlines())
     assert {one["PRIORITY"] for one in entries if "Loaded in" in one["MESSAGE"]} == {"6"}
+
+
+@only_system
+def test_variables_are_carried_and_secrets_are_named_and_left_out(unit, systemd, monkeypatch):
+    carried = {"CUDA_VISIBLE_DEVICES": "1,0", "HF_ENDPOINT": "http://127.0.0.1:1/a b%20$c"}
+    secrets = {"HF_TOKEN": "hush", "https_proxy": "http://me:hush@127.0.0.1:1"}
+    for name, value in (carried | secrets).items():
+        monkeypatch.setenv(name, value)
+    warnings = unit.service("install", unit.config, "--now").stderr
+    assert re.findall(r"(\w+) holds a secret", warnings) == list(secrets)
+    assert "hush" not in warnings + unit.control("cat", "llamasup").stdout
+    (worker,) = systemd.find("--host")
+    assert carried.items() <= worker.environ().items()
 
 
 @only_system

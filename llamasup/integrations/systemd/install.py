@@ -14,6 +14,7 @@ from llamasup.errors import InputError, ServerError
 from llamasup.events import Level, Listener, Notice
 from llamasup.integrations.systemd.reach import reach_of
 from llamasup.integrations.systemd.unit import MARK, NAME, Sandbox, service_unit, socket_unit
+from llamasup.integrations.systemd.variables import carried_variables
 from llamasup.options.model import Options, given, paths_in
 from llamasup.spec.config.config import ParsedConfig, read_config
 from llamasup.spec.config.tables import Values
@@ -24,7 +25,6 @@ from llamasup.system.tools import ToolError, run_tool
 SYSTEM_FOLDER = Path("/etc/systemd/system")
 SERVICE, SOCKET = f"{NAME}.service", f"{NAME}.socket"
 _GPU_GROUPS = ("video", "render")
-_FOLDER_VARIABLES = ("LLAMASUP_HOME", "XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE")
 
 
 @dataclass(frozen=True)
@@ -54,11 +54,9 @@ def make_units(request: UnitRequest, listener: Listener) -> dict[str, str]:
     parsed = read_config(config, Values(options=address), otherwise=credential)
     words = [word for name in address for word in (f"--{name}", str(getattr(request, name)))]
     spec = plan_fleet(parsed, listener)
-    variables = {}
+    variables = carried_variables(listener, for_user=request.for_user)
     if (found := find_server(None)) and not (request.for_user and found[1] is Origin.BUILD):
         variables["LLAMASUP_SERVER"] = str(found[0])
-    if request.for_user:
-        variables |= {name: os.environ[name] for name in _FOLDER_VARIABLES if name in os.environ}
     service = service_unit(
         sys.executable,
         [str(config), *words],

@@ -77,9 +77,9 @@ def service_unit(
         "[Service]",
         "Type=notify",
         f"ExecStart={program} serve {arguments} --control-socket {_CONTROL_SOCKET}",
+        *(_key_lines(keys, is_sandboxed=bool(sandbox)) if keys else []),
         f"ExecReload={program} reload --url {_CONTROL_SOCKET}",
         *(f"Environment={_quoted(f'{name}={value}')}" for name, value in variables.items()),
-        *([f"LoadCredential={KEYS_CREDENTIAL}:{_literal(keys)}"] if keys else []),
         f"SyslogIdentifier={NAME}",
         f"RuntimeDirectory={NAME}",
         "RuntimeDirectoryMode=0700",
@@ -117,6 +117,17 @@ def socket_unit(access: Access) -> str:
         "WantedBy=sockets.target",
     ]
     return "\n".join([*lines, ""])
+
+
+def _key_lines(keys: Path, *, is_sandboxed: bool) -> list[str]:
+    if not is_sandboxed:
+        return [f"Environment={_quoted(f'LLAMA_ARG_API_KEY_FILE={keys}')}"]
+    copy = _command("/usr/bin/env", "install", "-T", "-m", "444", str(keys))
+    return [
+        f"LoadCredential={KEYS_CREDENTIAL}:{_literal(keys)}",
+        "# A credential never changes, so a reload copies the keys to a private folder.",
+        f"ExecReload=+{copy} %t/{NAME}/{KEYS_CREDENTIAL}",
+    ]
 
 
 def _sandbox_lines(sandbox: Sandbox) -> list[str]:

@@ -1,0 +1,32 @@
+"""Which of the installer's variables a unit carries. The config was checked with them."""
+
+import os
+import re
+
+from llamasup.events import Level, Listener, Notice
+
+_FOLDERS = ("LLAMASUP_HOME", "XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE")
+_CARRIED = re.compile(
+    r"HF_(ENDPOINT|HUB_OFFLINE)|(?i:(https?|all|no)_proxy)|SSL_CERT_(FILE|DIR)|LD_LIBRARY_PATH"
+    r"|(CUDA|HIP|ROCR)_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|HSA_OVERRIDE_GFX_VERSION|GGML_\w+"
+)
+_WITH_A_FILE = "an EnvironmentFile= that only you can read, added with `systemctl edit`"
+
+
+def carried_variables(listener: Listener, *, for_user: bool) -> dict[str, str]:
+    """Warn of each secret, which stays out because every user can read a unit."""
+    variables = {}
+    for name, value in sorted(os.environ.items()):
+        is_carried = _CARRIED.fullmatch(name) or (for_user and name in _FOLDERS)
+        is_an_address = name == "HF_ENDPOINT" or name.lower().endswith("_proxy")
+        if name == "HF_TOKEN" or (is_carried and is_an_address and "@" in value):
+            other_way = "hf-token in the config, or " if name == "HF_TOKEN" else ""
+            text = f"{name} holds a secret, so it is left out of the unit."
+            listener(
+                Notice(
+                    f"{text} If the service needs it, use {other_way}{_WITH_A_FILE}.", Level.WARNING
+                )
+            )
+        elif is_carried:
+            variables[name] = value
+    return variables
