@@ -21,6 +21,7 @@ from llamasup.events import (
     Level,
     Notice,
     Progress,
+    RequestEnded,
     State,
     StateChanged,
     WorkerDied,
@@ -28,6 +29,7 @@ from llamasup.events import (
     WorkerReady,
 )
 from llamasup.placement import Placement
+from llamasup.record import KeyUsage, RequestRecord
 
 if TYPE_CHECKING:
     from llamasup.client import replies
@@ -76,6 +78,7 @@ __all__ = [
     "Event",
     "FlashAttn",
     "InputError",
+    "KeyUsage",
     "LazyMode",
     "Level",
     "LlamasupError",
@@ -91,7 +94,9 @@ __all__ = [
     "Progress",
     "Reasoning",
     "ReasoningFormat",
+    "RequestEnded",
     "RequestError",
+    "RequestRecord",
     "RopeScaling",
     "Sampler",
     "ScaledFile",

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum, StrEnum
 
 from llamasup.placement import Placement
+from llamasup.record import RequestRecord
 
 
 class Level(IntEnum):
@@ -90,6 +91,11 @@ class WorkerDied(Notice):
 
     pid: int
     cause: Cause
+
+
+@dataclass(frozen=True)
+class RequestEnded(Event):
+    record: RequestRecord
 
 
 Listener = Callable[[Event], None]

@@ -168,7 +168,7 @@ def _client_of(service: Service) -> Client:
     access = service.fleet.spec.access
     return Client(
         service.url,
-        api_key=lambda: next(iter(service.fleet.spec.access.keys), None),
+        api_key=service.own_key,
         socket=access.hosts[0] if access.hosts[0].endswith(".sock") else None,
         verify=False,  # the port is our own, and its certificate is for the names that others use
     )

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import secrets
 import socket
 from collections.abc import AsyncIterator, Callable, Sequence
 
@@ -29,6 +30,7 @@ _FIXED = roles.LOG | {"host", "port", "reuse_port", "api_prefix", "ssl_key_file"
 class Service:
     def __init__(self, spec: FleetSpec, planner: Planner, listener: Listener) -> None:
         self.url = ""
+        self.own_key = secrets.token_urlsafe()  # for our own client; others may be only digests
         self.traffic = Traffic()
         self._planner = planner
         self._listener = listener
@@ -43,7 +45,11 @@ class Service:
         self.traffic.metrics.record(event)
 
     def app(self, adjust: Callable[[Access], Access] = lambda access: access) -> ProxyApp:
-        return ProxyApp(self._backend, self.traffic, adjust)
+        def with_our_own_key(access: Access) -> Access:
+            keys = (*access.keys, self.own_key) if access.has_keys else ()
+            return adjust(dataclasses.replace(access, keys=keys))
+
+        return ProxyApp(self._backend, self.traffic, with_our_own_key)
 
     async def reload(
         self, dry_run: bool = False, planner: Planner | None = None, *, restart_all: bool = False
@@ -134,7 +140,7 @@ async def serving(
 
 
 def _for_its_owner(access: Access) -> Access:
-    return dataclasses.replace(access, keys=(), prefix="")
+    return dataclasses.replace(access, keys=(), named_keys=(), prefix="")
 
 
 def _refuse_changes_that_need_a_restart(old: FleetSpec, new: FleetSpec) -> None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from llamasup.binary.backend import Backend
-from llamasup.cli import chat, remote, reports, rpc, service
+from llamasup.cli import chat, remote, reports, rpc, service, team
 from llamasup.cli.common import AsJson, reporting, shell_line
 from llamasup.cli.launch_command import CheckCommand, LaunchCommand, ServeCommand
 from llamasup.events import Level, Notice
@@ -188,6 +188,7 @@ app.command(context_settings={"ignore_unknown_options": True, "help_option_names
 for command in (
     *(reports.inspect, reports.doctor),
     *(remote.status, remote.logs, remote.reload, remote.load, remote.unload, chat.chat),
+    *(team.requests, team.usage, team.key),
 ):
     app.command()(command)
 app.command("rpc-worker")(rpc.rpc_worker)

@@ -50,5 +50,10 @@ def printable(text: str, keep: str = "\n\t") -> str:
     )
 
 
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
 def shell_line(env: Mapping[str, str], argv: Sequence[str]) -> str:
     return " ".join([*(f"{name}={shlex.quote(env[name])}" for name in env), shlex.join(argv)])

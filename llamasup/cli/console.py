@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from llamasup.cli.outlet import Outlet
 from llamasup.errors import InputError
-from llamasup.events import Event, Level, Notice, Progress, WorkerLine
+from llamasup.events import Event, Level, Notice, Progress, RequestEnded, WorkerLine
 
 if TYPE_CHECKING:
     from llamasup.options.model import Options
@@ -76,6 +76,12 @@ class Console:
             self._log("llamasup", event.level, event.text, event.model)
         elif isinstance(event, Progress) and self._style.ours >= Level.INFO:
             self._progress(event)
+        elif (
+            isinstance(event, RequestEnded) and self._style.jsonl and self._style.ours >= Level.INFO
+        ):
+            self._log(
+                "llamasup", Level.INFO, "A request ended", event.model, request=vars(event.record)
+            )
 
     def result(self, text: str) -> None:
         self._stdout.write(f"{text}\n")
@@ -102,8 +108,8 @@ class Console:
         else:
             self._log("llamasup", Level.INFO, f"{progress.task}: {percent}%", progress.model)
 
-    def _log(self, source: str, level: Level, text: str, model: str | None) -> None:
-        line = self._format(source, level, text, model if self.names_models else None)
+    def _log(self, source: str, level: Level, text: str, model: str | None, **more: object) -> None:
+        line = self._format(source, level, text, model if self.names_models else None, **more)
         if self._file:
             self._file.write(f"{line}\n")
         if self._style.colours and level in _COLOURS:
@@ -112,11 +118,13 @@ class Console:
             line = textwrap.indent(line, f"<{_PRIORITIES[level]}>")
         self._stderr.write(f"{_CLEAR_LINE if self._terminal else ''}{line}\n")
 
-    def _format(self, source: str, level: Level, text: str, model: str | None) -> str:
+    def _format(
+        self, source: str, level: Level, text: str, model: str | None, **more: object
+    ) -> str:
         now = datetime.now().astimezone().isoformat(timespec="milliseconds")
         if self._style.jsonl:
             record = {"time": now, "level": level.name.lower(), "source": source, "msg": text}
-            return json.dumps(record | ({"model": model} if model else {}))
+            return json.dumps(record | ({"model": model} if model else {}) | more)
         parts = [now] if self._style.timestamps else []
         if model:
             parts.append(f"[{model}]")

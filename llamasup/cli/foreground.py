@@ -16,7 +16,7 @@ import uvloop
 
 from llamasup.cli.console import Console
 from llamasup.errors import InputError, LlamasupError, ServerError
-from llamasup.events import Event, Level, Listener, Notice, WorkerLine
+from llamasup.events import Event, Level, Listener, Notice, RequestEnded, WorkerLine
 from llamasup.integrations.systemd.notify import Notifier, inherited_sockets, refuse_waiting_clients
 from llamasup.service import Service, serving
 from llamasup.spec.fleet import FleetSpec
@@ -51,7 +51,7 @@ def serve_until_stopped(planner: Planner, console: Console) -> None:
 
     def listener(event: Event) -> None:
         console(event)
-        if not isinstance(event, WorkerLine):
+        if not isinstance(event, WorkerLine | RequestEnded):
             notifier(event)
 
     try:
@@ -159,5 +159,5 @@ def _announcement(service: Service) -> str:
     if spec.access.hosts[0].endswith(".sock"):
         command += ["--unix-socket", spec.access.hosts[0]]
     stand_in = "$LLAMA_API_KEY" if "LLAMA_API_KEY" in os.environ else "YOUR_KEY"
-    key = f' -H "Authorization: Bearer {stand_in}"' if spec.access.keys else ""
+    key = f' -H "Authorization: Bearer {stand_in}"' if spec.access.has_keys else ""
     return "\n".join([f"Serving at {url}", *lines, f"Try: {shlex.join(command)}{key}"])

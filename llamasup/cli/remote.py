@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
-from llamasup.cli.common import AsJson, printable, reporting, shell_line
+from llamasup.cli.common import AsJson, printable, reporting, shell_line, table
 from llamasup.errors import InputError, RequestError, UnauthorizedError
 from llamasup.units import shown_size
 
@@ -44,7 +44,7 @@ class Session:
         except UnauthorizedError as error:
             raise InputError("The API key is missing or wrong. Set LLAMA_API_KEY.") from error
         except RequestError as error:
-            if error.status in (400, 404, 422):
+            if error.status in (400, 403, 404, 422):
                 raise InputError(error.message) from error
             raise
 
@@ -73,7 +73,9 @@ def status(
         found = session.ask(lambda client: client.status())
         if model:
             names = ", ".join(one.name for one in found.models)
-            found.models = [one for one in found.models if model in (one.name, *one.aliases)]
+            found.models = [
+                one for one in found.models if model in (one.name, *one.aliases, *one.presets)
+            ]
             if not found.models:
                 raise InputError(f"There is no model {model!r}. Choose from: {names}.")
     typer.echo(found.model_dump_json() if as_json else printable(_status_text(found)))
@@ -152,10 +154,7 @@ def _status_text(found: "Status") -> str:
         "WAITING",
         "RESTARTS",
     )
-    rows = [heads, *map(_row, found.models)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    lines.append("")
+    lines = [*table([heads, *map(_row, found.models)]), ""]
     for memory in found.memory:
         kind = "allowed" if memory.is_limit else "available"
         allowance = memory.cache_allowance
@@ -164,18 +163,18 @@ def _status_text(found: "Status") -> str:
         lines.append(f"Memory ({memory.name}): {used}{caches}")
     for model in found.models:
         commands = [shell_line(worker.env, worker.command) for worker in model.workers]
-        lines += [
-            "",
-            f"{model.name}:",
-            *(f"  {one}" for one in commands or [shell_line({}, model.command)]),
-        ]
+        lines += ["", f"{model.name}:"]
+        lines += (f"  {one}" for one in commands or [shell_line({}, model.command)] if one)
+        if model.presets:
+            lines.append(f"  Presets: {', '.join(model.presets)}")
         placements = [worker.placement for worker in model.workers] or [model.placement]
         lines += (
             f"  {'Runs' if model.workers else 'Would run'} with {one}" for one in placements if one
         )
         lines += (f"  Warning: {text}" for text in model.warnings)
         if model.last_error:
-            lines.append("  Last error: " + model.last_error.replace("\n", "\n    "))
+            when = f" ({shown_time(model.last_error_at)})" if model.last_error_at else ""
+            lines.append(f"  Last error{when}: " + model.last_error.replace("\n", "\n    "))
     return "\n".join(lines)
 
 
@@ -200,11 +199,14 @@ def _row(model: "ModelStatus") -> tuple[str, ...]:
     )
 
 
+def shown_time(moment: float) -> str:
+    return datetime.fromtimestamp(moment).isoformat(" ", "seconds")
+
+
 def _log_text(entry: "LogEntry") -> str:
-    moment = datetime.fromtimestamp(entry.time).isoformat(" ", "seconds")
     parts = [
         f"[{entry.model}]" if entry.model else "",
         "llama-server:" if entry.source != "llamasup" else "",
         f"{entry.level}:" if entry.level != "info" else "",
     ]
-    return " ".join([moment, *filter(None, parts), entry.text])
+    return " ".join([shown_time(entry.time), *filter(None, parts), entry.text])

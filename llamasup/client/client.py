@@ -235,6 +235,14 @@ class Client:
         query = {"after": after, "limit": limit, **({"model": model} if model else {})}
         return await self._own("GET", "logs", _each(replies.LogEntry, "entries"), query)
 
+    async def requests(self, *, after: int = 0, limit: int = 1000) -> replies.Requests:
+        """The latest requests, whose numbers are above `after`, and those that are still open."""
+        query = {"after": after, "limit": limit}
+        return await self._own("GET", "requests", replies.Requests.model_validate, query)
+
+    async def usage(self) -> replies.KeyTotals:
+        return await self._own("GET", "usage", replies.KeyTotals.model_validate, {})
+
     async def reload(self, *, dry_run: bool = False) -> replies.Changes:
         """Have the server read its config again."""
         return await self._own(

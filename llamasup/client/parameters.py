@@ -13,7 +13,7 @@ from llamasup.errors import InputError
 Messages = Sequence[Mapping[str, Any] | Message]
 
 # What other libraries, or the command line, call these.
-_OTHER_NAMES = {
+OTHER_NAMES = {
     "temp": "temperature",
     "max_new_tokens": "max_tokens",
     "num_predict": "max_tokens",
@@ -174,8 +174,6 @@ def image(source: bytes | str | os.PathLike[str]) -> dict[str, Any]:
 def _unknown(name: str, known: frozenset[str]) -> str:
     if name == "stream":
         return "stream is not a parameter. Use stream_chat or stream_complete."
-    nearest = (
-        [_OTHER_NAMES[name]] if name in _OTHER_NAMES else difflib.get_close_matches(name, known)
-    )
+    nearest = [OTHER_NAMES[name]] if name in OTHER_NAMES else difflib.get_close_matches(name, known)
     advice = f"Did you mean {nearest[0]}? " if nearest else ""
     return f"{name} is not a parameter of this call. {advice}`extra` passes anything unchecked."

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from llamasup.errors import RequestError
 from llamasup.events import State
 from llamasup.placement import Placement
+from llamasup.record import KeyUsage, RequestRecord
 
 
 class Reply(BaseModel):
@@ -250,6 +251,8 @@ class ModelStatus(Reply):
     """The part of `memory` that is set aside for prompt caches, which fill only with use."""
     warnings: list[str] = Field(default_factory=list)
     """What did not fit at its last load."""
+    presets: list[str] = Field(default_factory=list)
+    last_error_at: float | None = None
 
 
 class MemoryStatus(Reply):
@@ -267,6 +270,21 @@ class Status(Reply):
     max_loaded: int | None
     memory: list[MemoryStatus]
     models: list[ModelStatus]
+    admin: bool = True
+    """Other keys are shown only their own models, without commands, variables or errors."""
+    started: float | None = None
+    """In Unix time. The numbers of log entries and of requests begin anew at each start."""
+
+
+class Requests(Reply):
+    requests: list[RequestRecord]
+    """Those that have ended, in that order."""
+    open: list[RequestRecord]
+
+
+class KeyTotals(Reply):
+    since: float
+    keys: list[KeyUsage]
 
 
 class LogEntry(Reply):

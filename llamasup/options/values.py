@@ -153,7 +153,9 @@ _Name = Annotated[str, Read(read.matching("[^,]+", "a name without commas"))]
 _HostPort = Annotated[str, Read(read.matching(r"[^,\s]+:\d{1,5}", "HOST:PORT"))]
 _Origin = Annotated[
     str,
-    Read(read.matching(r"\*|localhost|null|[\w+.-]+://[\w.:\[\]-]+/?", "https://HOST[:PORT] or *")),
+    Read(
+        read.matching(r"\*|localhost|null|[\w+.-]+://[\w.:*\[\]-]+/?", "https://HOST[:PORT] or *")
+    ),
 ]
 _TensorOverride = Annotated[str, Read(read.matching("[^,=]+=[^,=]+", "PATTERN=BUFFER_TYPE"))]
 _KvOverride = Annotated[

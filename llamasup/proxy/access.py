@@ -2,8 +2,6 @@
 
 import fnmatch
 import functools
-import hashlib
-import hmac
 import re
 import socket
 from collections.abc import Mapping
@@ -11,40 +9,70 @@ from collections.abc import Mapping
 from llamasup.proxy.paths import HEALTH, MODEL_PREFIXES, OWN_PREFIX, PAGES
 from llamasup.proxy.response import Headers, HTTPError
 from llamasup.spec.access import Access, is_ip_literal
+from llamasup.spec.keys import NO_KEY, Key, digest_of
 from llamasup.system.machine import is_loopback
 
 _ASSET = re.compile(r"[\w./-]*\.(html|js|css|svg|png|ico|woff2|webmanifest)", re.ASCII)
+_BEARER = re.compile(rb"^bearer +", re.IGNORECASE)
 _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+))(?::\d*)?", re.ASCII)
+
+
+class ForeignRequest(HTTPError):
+    """Its Host or its Origin is not allowed, which the operator has to hear of too."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(403, message)
 
 
 class Guard:
     def __init__(self, access: Access) -> None:
         self.access = access
-        # Digests, so that a comparison takes the same time whatever a key's length.
-        self._keys = [hashlib.sha256(key.encode()).digest() for key in access.keys]
+        # By digest, so that the time of a look-up tells nothing of a key. A name's limits win.
+        unnamed = (Key(digest_of(key.encode())) for key in access.keys)
+        self._keys = {key.digest: key for key in (*unnamed, *access.named_keys)}
+        self._origins = [
+            re.compile(re.escape(origin).replace(r"\*", r"[\w.:-]*")) for origin in access.origins
+        ]
+        self._origin_hosts = {
+            _name(origin.partition("://")[2])
+            for origin in access.origins
+            if origin.startswith(("http://", "https://")) and "*" not in origin
+        } - {""}
         name = socket.gethostname().lower()
         short = name.partition(".")[0]
         self._own_names = {name, short, f"{short}.local", *(host.lower() for host in access.hosts)}
         self._knows_host = functools.lru_cache(64)(lambda host: self._host_is_allowed(_name(host)))
 
-    def admit(self, method: str, path: str, headers: Mapping[bytes, bytes]) -> None:
+    def key_in(self, headers: Mapping[bytes, bytes]) -> Key:
+        """Return the valid key that was sent, or NO_KEY."""
+        if self._keys:
+            bearer = _BEARER.sub(b"", headers.get(b"authorization", b""))
+            for offer in (bearer, headers.get(b"x-api-key")):
+                if offer and (key := self._keys.get(digest_of(offer))):
+                    return key
+        return NO_KEY
+
+    def admit(self, method: str, path: str, headers: Mapping[bytes, bytes], key: Key) -> None:
         """Raise an HTTPError unless the request may pass."""
         if path in HEALTH:
             return
-        host = _text(headers, b"host")
-        # A page can point a name of its own at this machine, but not an address or our names.
-        if host and not self._knows_host(host):
-            raise HTTPError(403, f"The host {host!r} is not allowed. Add it to --allowed-hosts.")
+        host, has_key = _text(headers, b"host"), key is not NO_KEY
+        # Browsers send no key with a preflight, or when they load the page that asks for one.
+        is_preflight = method == "OPTIONS" and bool(self._keys)
         is_page = method in ("GET", "HEAD") and self._is_page(path)
+        # A page can point a name of its own at this machine, but not an address or our names.
+        # Nor does it know a key.
+        if host and not (has_key or is_preflight or self._knows_host(host)):
+            advice = "Send a valid API key, or add" if self._keys and not is_page else "Add"
+            text = f"The host {host[:100]!r} is not allowed. {advice} the name to --allowed-hosts."
+            raise ForeignRequest(text)
         if b"origin" in headers and (origin := _text(headers, b"origin")):
             if not self._origin_is_allowed(origin, host):
-                raise HTTPError(
-                    403, f"The origin {origin!r} is not allowed. Add it to --cors-origins."
-                )
+                text = f"The origin {origin[:100]!r} is not allowed. Add it to --cors-origins."
+                raise ForeignRequest(text)
         elif b"sec-fetch-site" in headers and not is_page and self._is_foreign_link(headers):
-            raise HTTPError(403, "Another site made this request. See --cors-origins.")
-        # Browsers send no key with a preflight, or when they load the page that asks for one.
-        if self._keys and method != "OPTIONS" and not is_page and not self._has_key(headers):
+            raise ForeignRequest("Another site made this request. See --cors-origins.")
+        if self._keys and not (has_key or is_preflight or is_page):
             raise HTTPError(401, "Invalid API Key. Send it as `Authorization: Bearer KEY`.")
 
     def cors_headers(self, method: str, headers: Mapping[bytes, bytes]) -> Headers:
@@ -74,6 +102,7 @@ class Guard:
         return (
             self._is_this_machine(name)
             or is_ip_literal(name)
+            or name in self._origin_hosts
             or any(fnmatch.fnmatchcase(name, allowed) for allowed in self.access.allowed_hosts)
         )
 
@@ -81,8 +110,8 @@ class Guard:
         authority = origin.partition("://")[2]
         return (
             "*" in self.access.origins
-            or origin in self.access.origins
-            or (authority != "" and authority == host)
+            or any(allowed.fullmatch(origin) for allowed in self._origins)
+            or (authority != "" and authority == host and self._knows_host(host))
             # Not any IP literal, as for Host: anyone can serve a page from one.
             or (self.access.local_origins and self._is_this_machine(_name(authority)))
         )
@@ -93,12 +122,6 @@ class Guard:
 
     def _is_this_machine(self, name: str) -> bool:
         return name in self._own_names or is_loopback(name)
-
-    def _has_key(self, headers: Mapping[bytes, bytes]) -> bool:
-        bearer = re.sub(rb"(?i)^bearer +", b"", headers.get(b"authorization", b""))
-        offered = [hashlib.sha256(key).digest() for key in (bearer, headers.get(b"x-api-key", b""))]
-        # A sum, not any(), so that the time does not tell which key matched.
-        return sum(hmac.compare_digest(offer, key) for offer in offered for key in self._keys) > 0
 
 
 def _text(headers: Mapping[bytes, bytes], name: bytes) -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import mimetypes
+import time
 from collections.abc import Awaitable, Callable
 from importlib import resources
 from typing import TypeVar
@@ -11,10 +12,14 @@ from llamasup.errors import InputError, LlamasupError
 from llamasup.options import readers
 from llamasup.proxy import metrics, paths
 from llamasup.proxy.backend import Handler
+from llamasup.proxy.permissions import require_admin
+from llamasup.proxy.records import KEPT_RECORDS
 from llamasup.proxy.request import Request
 from llamasup.proxy.response import HTTPError, ResponseWriter
+from llamasup.proxy.routing import Catalog
 from llamasup.proxy.status import log_entry, model_status, status
 from llamasup.proxy.traffic import Traffic
+from llamasup.spec.keys import Key
 from llamasup.supervisor.fleet import Fleet
 from llamasup.supervisor.log_buffer import KEPT_WORKER_LINES, LogBuffer
 from llamasup.supervisor.reload import Changes
@@ -37,19 +42,22 @@ class Admin:
         traffic: Traffic,
         log: LogBuffer,
         reload: ReloadCommand,
-        named: Callable[[str | None], Model],
+        catalog_for: Callable[[Key], Catalog],
     ) -> None:
         self._fleet = fleet
         self._traffic = traffic
         self._log = log
+        self._started = time.time()  # By this, a client knows that the numbers began anew.
         self._reload = reload
-        self._named = named
+        self._catalog_for = catalog_for
         self._gets: dict[str, Handler] = {
             **{paths.OWN_PREFIX + name: self._page for name in paths.PAGE_FILES},
             "/metrics": self._scrape,
             "/llamasup": self._lead_to_page,
             "/llamasup/status": self._status,
             "/llamasup/logs": self._logs,
+            "/llamasup/requests": self._requests,
+            "/llamasup/usage": self._usage,
         }
         self._posts: dict[str, Handler] = {
             "/llamasup/load": self._load,
@@ -73,7 +81,12 @@ class Admin:
         is_built_in = Capability.KNOWN_ROUTES not in binary.capabilities and options.ui is not False
         return bool(options.path) or is_built_in
 
-    async def _scrape(self, _: Request, writer: ResponseWriter) -> None:
+    def _named(self, request: Request) -> Model:
+        found = self._catalog_for(request.key).named(request.parameter("model"))
+        return self._fleet.models[found.served_by]
+
+    async def _scrape(self, request: Request, writer: ResponseWriter) -> None:
+        require_admin(request.key, "read the metrics")
         text = await self._traffic.metrics.text(self._fleet)
         await writer.whole(200, text, kind=metrics.CONTENT_TYPE)
 
@@ -87,29 +100,45 @@ class Admin:
         # Relative, so that it holds behind a prefix, a mount or another proxy.
         await writer.whole(307, b"", [(b"location", b"llamasup/")])
 
-    async def _status(self, _: Request, writer: ResponseWriter) -> None:
+    async def _status(self, request: Request, writer: ResponseWriter) -> None:
         is_healthy = self._fleet.is_healthy and not self._traffic.is_closed
-        await writer.json(status(self._fleet, is_healthy=is_healthy))
+        catalog = self._catalog_for(request.key)
+        report = status(self._fleet, catalog, is_admin=request.key.admin)
+        await writer.json({"healthy": is_healthy, "started": self._started, **report})
 
     async def _logs(self, request: Request, writer: ResponseWriter) -> None:
-        name = request.parameter("model")
-        model = self._named(name).name if name else None
+        require_admin(request.key, "read the logs")
+        model = self._named(request).name if request.parameter("model") else None
         after = _parameter(request, "after", readers.whole(0, 2**63), 0)
         limit = _parameter(request, "limit", readers.whole(1), KEPT_WORKER_LINES)
         entries = self._log.entries(after, model)[-limit:]
         await writer.json({"entries": [log_entry(entry) for entry in entries]})
 
+    async def _requests(self, request: Request, writer: ResponseWriter) -> None:
+        after = _parameter(request, "after", readers.whole(0, 2**63), 0)
+        limit = _parameter(request, "limit", readers.whole(1), KEPT_RECORDS)
+        ended = self._traffic.records.ended(request.key, after, limit)
+        still_open = self._traffic.records.still_open(request.key, min(limit, KEPT_RECORDS))
+        await writer.json({"requests": [*map(vars, ended)], "open": [*map(vars, still_open)]})
+
+    async def _usage(self, request: Request, writer: ResponseWriter) -> None:
+        usage = self._traffic.records.usage(request.key)
+        await writer.json({"since": self._started, "keys": [*map(vars, usage)]})
+
     async def _load(self, request: Request, writer: ResponseWriter) -> None:
-        model = self._named(request.parameter("model"))
+        require_admin(request.key, "load a model")
+        model = self._named(request)
         await self._carry_out(request, lambda: self._fleet.load(model))
         await writer.json(model_status(self._fleet, model))
 
     async def _unload(self, request: Request, writer: ResponseWriter) -> None:
-        model = self._named(request.parameter("model"))
+        require_admin(request.key, "unload a model")
+        model = self._named(request)
         await self._carry_out(request, lambda: self._fleet.unload(model))
         await writer.json(model_status(self._fleet, model))
 
     async def _reload_config(self, request: Request, writer: ResponseWriter) -> None:
+        require_admin(request.key, "reload the config")
         dry_run = _parameter(request, "dry_run", readers.switch, False)
         changes = await self._carry_out(request, lambda: self._reload(dry_run))
         await writer.json(dataclasses.asdict(changes))

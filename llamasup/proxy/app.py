@@ -8,11 +8,14 @@ from urllib.parse import unquote
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from llamasup.events import Level, Notice, RequestEnded
 from llamasup.proxy import listing, paths
-from llamasup.proxy.access import Guard
+from llamasup.proxy.access import ForeignRequest, Guard
 from llamasup.proxy.backend import Backend, Handler
 from llamasup.proxy.dialects.base import Role
 from llamasup.proxy.forward import ProxiedRequest
+from llamasup.proxy.presets import with_preset
+from llamasup.proxy.records import Trace
 from llamasup.proxy.request import Request
 from llamasup.proxy.response import HTTPError, ResponseWriter
 from llamasup.proxy.traffic import Traffic
@@ -21,7 +24,7 @@ from llamasup.spec.access import Access
 from llamasup.supervisor.queue import SHUTTING_DOWN, Unavailable
 from llamasup.system.tasks import unless
 
-CLIENT_LEFT = 499  # in the metrics, as nginx has it
+MAX_WARNINGS = 100  # of hosts and origins; strangers choose those, and must not fill the log
 
 
 class ProxyApp:
@@ -37,6 +40,7 @@ class ProxyApp:
         self._adjust = adjust
         self._guarded = backend.access
         self._guard = Guard(adjust(self._guarded))
+        self._warnings: set[str] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -44,28 +48,42 @@ class ProxyApp:
         if self._guarded is not self._backend.access:  # A reload may change the keys.
             self._guarded = self._backend.access
             self._guard = Guard(self._adjust(self._guarded))
-        prefix = self._guard.access.prefix
-        request = Request(scope, receive, prefix)
+        request = Request(scope, receive, self._guard.access.prefix)
+        request.key = self._guard.key_in(request.headers)
         cors = self._guard.cors_headers(request.method, request.headers)
         writer = ResponseWriter(scope, send, request.dialect, cors)
+        trace = Trace(request, writer)
         try:
-            if not request.has_prefix:
-                raise HTTPError(404, f"Every route is under {prefix}/ (--api-prefix).")
-            self._guard.admit(request.method, request.path, request.headers)
-            await self._handler(request)(request, writer)
-        except HTTPError as error:
-            await writer.fail(error)
-        except Unavailable as error:
-            await writer.fail(HTTPError(503, str(error)))
+            await self._answer(trace)
+        except (HTTPError, Unavailable) as error:
+            await self._fail(
+                trace, error if isinstance(error, HTTPError) else HTTPError(503, str(error))
+            )
         except ClientDisconnect:
             pass
         except asyncio.CancelledError:
             # The HTTP server is done waiting, and would answer a bare 500.
             if not writer.has_answer:
-                await writer.fail(HTTPError(503, SHUTTING_DOWN))
+                await self._fail(trace, HTTPError(503, SHUTTING_DOWN))
             raise
+        finally:
+            self._record(trace)
 
-    def _handler(self, request: Request) -> Handler:
+    async def _answer(self, trace: Trace) -> None:
+        request, guard = trace.request, self._guard
+        if not request.has_prefix:
+            raise HTTPError(404, f"Every route is under {guard.access.prefix}/ (--api-prefix).")
+        guard.admit(request.method, request.path, request.headers, request.key)
+        if handler := self._own_handler(request):
+            await handler(request, trace.writer)
+            return
+        self._traffic.permissions.check_route(request)
+        if handler := self._backend.worker_handler(request):
+            await handler(request, trace.writer)
+        else:
+            await self._forward(trace)
+
+    def _own_handler(self, request: Request) -> Handler | None:
         path, reads = request.path, request.method in ("GET", "HEAD")
         if request.method == "OPTIONS":
             return _preflight
@@ -75,7 +93,7 @@ class ProxyApp:
             return self._models
         if reads and path.startswith(paths.MODEL_PREFIXES) and request.route.role is not Role.FEED:
             return self._model
-        return self._backend.handler(request) or self._forward
+        return self._backend.own_handler(request)
 
     async def _health(self, _: Request, writer: ResponseWriter) -> None:
         if self._traffic.is_closed:
@@ -84,44 +102,60 @@ class ProxyApp:
             raise HTTPError(503, "Loading model")
         await writer.whole(200, b'{"status":"ok"}')
 
-    async def _models(self, _: Request, writer: ResponseWriter) -> None:
-        details = await self._backend.listing()
-        await writer.json(listing.model_list(self._backend.catalog.models, details))
+    async def _models(self, request: Request, writer: ResponseWriter) -> None:
+        catalog = self._backend.catalog.seen_by(request.key)
+        await writer.json(listing.model_list(catalog.models, await self._backend.listing()))
 
     async def _model(self, request: Request, writer: ResponseWriter) -> None:
-        details = await self._backend.listing()
-        model = self._backend.catalog.named(unquote(request.path.partition("/models/")[2]))
-        await writer.json(listing.model_entry(model, details))
+        catalog = self._backend.catalog.seen_by(request.key)
+        model = catalog.named(unquote(request.path.partition("/models/")[2]))
+        await writer.json(listing.model_entry(model, await self._backend.listing()))
 
-    async def _forward(self, request: Request, writer: ResponseWriter) -> None:
-        traffic = self._traffic
-        name, status, arrived, proxied = "", 0, 0.0, None
+    async def _forward(self, trace: Trace) -> None:
+        request, traffic = trace.request, self._traffic
+        trace.is_for_a_model = True
         try:
             with traffic.admit(request):
                 await request.read_body(traffic.budget)
-                arrived = time.monotonic()
-                model = self._backend.catalog.route(request)
-                name = model.name
-                refuse_unsupported(request)
-                upstream, emit = await self._backend.connect(request, model), self._backend.emit
-                proxied = ProxiedRequest(request, writer, model, upstream, emit, traffic.budget)
+                trace.arrived = time.monotonic()
+                traffic.records.open[trace] = None
                 if request.is_resumable:
-                    await proxied.run()
+                    await self._send_to_its_model(trace)
                 else:
-                    await unless(request.departure(), proxied.run())
-        except (HTTPError, Unavailable) as error:
-            status = error.status if isinstance(error, HTTPError) else 503
-            raise
+                    await unless(request.departure(), self._send_to_its_model(trace))
         finally:
+            traffic.records.open.pop(trace, None)
             traffic.budget.give_back(len(request.body))
-            leased_at = proxied.upstream.leased_at if proxied else None
-            traffic.metrics.count(
-                name,
-                request.route,
-                status or (writer.status if writer.has_answer else CLIENT_LEFT),
-                leased_at - arrived if leased_at else None,
-                writer.answered_at - arrived if writer.has_answer else None,
-            )
+
+    async def _send_to_its_model(self, trace: Trace) -> None:
+        request, backend, budget = trace.request, self._backend, self._traffic.budget
+        trace.model = model = backend.catalog.seen_by(request.key).route(request)
+        refuse_unsupported(request)
+        self._traffic.permissions.check_ownership(request)
+        if model.preset and (request.kind or request.route.system):
+            await request.replace_body(with_preset(request, model.preset), budget)
+        upstream = await backend.connect(request, model)
+        trace.proxied = ProxiedRequest(request, trace.writer, model, upstream, backend.emit, budget)
+        await trace.proxied.run()
+
+    async def _fail(self, trace: Trace, error: HTTPError) -> None:
+        trace.error, text = error.status, str(error)
+        is_new = text not in self._warnings and len(self._warnings) < MAX_WARNINGS
+        if isinstance(error, ForeignRequest) and is_new:
+            self._warnings.add(text)
+            source = f" from {trace.request.client}" if trace.request.client else ""
+            self._backend.emit(Notice(f"A request{source} was refused. {text}", Level.WARNING))
+        await trace.writer.fail(error)
+
+    def _record(self, trace: Trace) -> None:
+        """Polls that went well are left out, or they would push all other records away."""
+        request = trace.request
+        is_refused = bool(trace.error) and request.path not in paths.HEALTH
+        if trace.is_for_a_model or is_refused:
+            self._traffic.metrics.count(trace)
+        if is_refused or (trace.is_for_a_model and request.method not in ("GET", "HEAD")):
+            record = self._traffic.records.add(trace)
+            self._backend.emit(RequestEnded(record, model=record.model))
 
 
 async def _preflight(_: Request, writer: ResponseWriter) -> None:

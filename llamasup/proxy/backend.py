@@ -18,6 +18,9 @@ class Upstream(Protocol):
 
     leased_at: float | None  # when it first got a worker, on the monotonic clock
 
+    def waits(self) -> tuple[str, float, float]:
+        """Return its phase, and its seconds so far of waiting for a slot and for a load."""
+
     async def send(self, fields: Json, tokens: Sequence[int] | None) -> tuple[int, Headers]:
         """Wait for a worker, and return the head of its answer. Raise `Cut` if none comes.
 
@@ -51,8 +54,11 @@ class Backend(Protocol):
     async def listing(self) -> dict[str, dict[str, Any]]:
         """Return what is known of each model beyond the catalog, in the shape of /v1/models."""
 
-    def handler(self, request: Request) -> Handler | None:
-        """Return the handler of a request that the backend answers in a way of its own."""
+    def own_handler(self, request: Request) -> Handler | None:
+        """Return the handler of a route that no worker has."""
+
+    def worker_handler(self, request: Request) -> Handler | None:
+        """Return the handler of a worker's route that cannot simply be forwarded."""
 
     async def connect(self, request: Request, model: ModelInfo) -> Upstream:
         """Raise HTTPError if the model cannot take the request."""

@@ -28,6 +28,8 @@ class Fields(msgspec.Struct, frozen=True):
     resume_tokens: Any = None
     truncate: Any = None
     tool_choice: Any = None
+    id: Any = None
+    conversation_ids: Any = None
     # Some dialect lists each of these as unsupported.
     audio: Any = None
     background: Any = None
@@ -57,8 +59,13 @@ class Fields(msgspec.Struct, frozen=True):
 
     @property
     def choices(self) -> int:
-        count = self.n_cmpl or self.n
-        return max(count, 1) if isinstance(count, int) else 1
+        count = self._number("n_cmpl") or self._number("n")
+        return max(count or 1, 1)
+
+    @property
+    def slot(self) -> int | None:
+        """The slot that it names, if any."""
+        return None if (slot := self._number("id_slot")) == -1 else slot
 
     @property
     def prompts(self) -> int:
@@ -67,6 +74,11 @@ class Fields(msgspec.Struct, frozen=True):
             return 1
         count = sum(not isinstance(part, int) for part in beginning(self.prompt) or ())
         return max(count, 2 if len(self.prompt) > BEGINNING_BYTES else 1)
+
+    def _number(self, name: str) -> int | None:
+        extra = self.extra_params if isinstance(self.extra_params, dict) else {}
+        value = extra.get(name, getattr(self, name))
+        return int(value) if isinstance(value, int | float) else None
 
 
 NO_FIELDS = Fields()  # those of a body that is neither a JSON object nor a form

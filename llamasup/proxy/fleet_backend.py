@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import weakref
 from collections.abc import AsyncIterator
 
 from llamasup.binary.capabilities import Capability
@@ -12,14 +13,17 @@ from llamasup.proxy.backend import Handler
 from llamasup.proxy.dialects.base import Json, Role
 from llamasup.proxy.request import Request
 from llamasup.proxy.response import HTTPError, ResponseWriter
-from llamasup.proxy.routing import Catalog, ModelInfo
+from llamasup.proxy.resumable import ResumableStreams
+from llamasup.proxy.routing import Catalog, ModelInfo, with_presets
 from llamasup.proxy.stream import Passthrough
 from llamasup.proxy.traffic import Traffic
 from llamasup.proxy.upstream import FleetUpstream
 from llamasup.proxy.websocket import relay_websocket
 from llamasup.spec.access import Access
 from llamasup.spec.fleet import FleetSpec, ModelSpec
+from llamasup.spec.keys import Key
 from llamasup.supervisor.connection import request_head
+from llamasup.supervisor.fairness import Caller
 from llamasup.supervisor.fleet import Fleet
 from llamasup.supervisor.log_buffer import LogBuffer
 from llamasup.supervisor.queue import Ticket
@@ -28,6 +32,9 @@ from llamasup.system import descriptors
 from llamasup.system.tasks import unless
 
 MAX_REQUESTS = 1000  # for one model; llama-server may get a thread for each, and starves soon after
+# So that one caller's flood shuts nobody out, there is more room for callers that have few.
+SPARE_REQUESTS = 100
+FEW_REQUESTS = 8
 
 
 class FleetBackend:
@@ -39,7 +46,9 @@ class FleetBackend:
         self.emit = emit
         self._fleet = fleet
         self._traffic = traffic
-        self._admin = Admin(fleet, traffic, log, reload, self._named)
+        self._admin = Admin(fleet, traffic, log, reload, self._catalog_for)
+        self._streams = ResumableStreams()
+        self._callers: weakref.WeakValueDictionary[object, Caller] = weakref.WeakValueDictionary()
         self._spec: FleetSpec | None = None  # the one that the catalog was made from
 
     @property
@@ -50,7 +59,9 @@ class FleetBackend:
     def catalog(self) -> Catalog:
         if self._spec is not self._fleet.spec:
             self._spec, self._models = self._fleet.spec, self._fleet.models
-            self._catalog = Catalog([_info(model) for model in self._spec.models])
+            self._catalog = Catalog(
+                with_presets(list(map(_info, self._spec.models)), self._spec.presets)
+            )
         return self._catalog
 
     @property
@@ -59,7 +70,7 @@ class FleetBackend:
 
     async def listing(self) -> dict[str, Json]:
         fleet, details = self._fleet, {}
-        if fleet.spec.catch_all and not (only := self._named(None)).listing:
+        if fleet.spec.catch_all and not (only := next(iter(fleet.models.values()))).listing:
             # Only its worker knows its name, and clients poll for that to see it ready.
             await fleet.until(lambda: fleet.state_of(only) not in (State.WAITING, State.LOADING))
         for name, model in fleet.models.items():
@@ -68,39 +79,65 @@ class FleetBackend:
             details[name] = model.listing | {"data": [entry | ours]}
         return details
 
-    def handler(self, request: Request) -> Handler | None:
-        if request.scope["type"] == "websocket":
+    def own_handler(self, request: Request) -> Handler | None:
+        return self._admin.handler(request)
+
+    def worker_handler(self, request: Request) -> Handler | None:
+        if request.is_websocket:
             return self._websocket
         if request.route.role is Role.FEED:
             return self._feed
         if request.route.role is Role.SLOTS and request.method == "GET":
-            found = self.catalog.find(request.parameter("model"))
-            if found and self._a_request_would_load(self._models[found.name]):
+            found = self._catalog_for(request.key).find(request.parameter("model"))
+            if found and self._a_request_would_load(self._models[found.served_by]):
                 return _no_slots
-        return self._admin.handler(request)
+        return None
 
     async def connect(self, request: Request, model: ModelInfo) -> FleetUpstream:
-        found = self._models[model.name]
+        takes_over = bool(request.stream_ids) and await self._streams.settle(
+            model.served_by, request
+        )
+        found = self._named(model.name, request.key)
         if oversize.is_large(request):
             context = self._fleet.state.longest_context(found)
             await oversize.refuse_if_too_long(request, found.spec.replicas[0].model, context)
-            found = self._named(model.name)  # A reload may have removed it meanwhile.
+            found = self._named(model.name, request.key)  # A reload may have removed it meanwhile.
         spec = found.spec.replicas[0]
         # --keep-cache gives the worker a folder for slots, which is not for clients to fill.
         is_ours = spec.settings.keep_cache and not spec.options.slot_save_path
         if is_ours and request.route.role is Role.SLOT_ACTION and request.method == "POST":
             raise HTTPError(501, "This server does not support slot actions. Add --slot-save-path.")
-        self._check_share(found)
-        return FleetUpstream(self._fleet, found, request, self.emit)
+        caller = self._caller(request)
+        self._check_share(found, caller)
+        upstream = FleetUpstream(
+            self._fleet, found, request, self.emit, caller, takes_over=takes_over
+        )
+        if request.is_resumable:
+            self._streams.add(found.name, request, upstream)
+        return upstream
 
-    def _named(self, name: str | None) -> Model:
-        found = self.catalog.named(name)
-        return self._models[found.name]
+    def _catalog_for(self, key: Key) -> Catalog:
+        return self.catalog.seen_by(key)
 
-    def _check_share(self, model: Model) -> None:
+    def _named(self, name: str | None, key: Key) -> Model:
+        found = self._catalog_for(key).named(name)
+        return self._models[found.served_by]
+
+    def _caller(self, request: Request) -> Caller:
+        key = request.key
+        identity = (key.name,) if key.name else key.digest or request.client
+        caller = self._callers.setdefault(identity, Caller(identity))
+        # A reload may have changed these, which then hold for its waiting requests too.
+        caller.priority, caller.max_running = key.priority, key.max_running
+        return caller
+
+    def _check_share(self, model: Model, caller: Caller) -> None:
         """Refuse a request if its model holds as many connections or bytes as remain free."""
         count, models = len(model.queue.tickets), self._fleet.state.models
-        is_full = count >= MAX_REQUESTS
+        is_full = count >= MAX_REQUESTS and (
+            count >= MAX_REQUESTS + SPARE_REQUESTS
+            or sum(one.caller is caller for one in model.queue.tickets) >= FEW_REQUESTS
+        )
         if count and len(models) > 1:
             free = descriptors.limit_for_clients() - self._traffic.open_requests
             is_full = is_full or count >= free or model.queue.size >= self._traffic.budget.free
@@ -116,9 +153,10 @@ class FleetBackend:
 
     @contextlib.asynccontextmanager
     async def _leased(self, request: Request) -> AsyncIterator[tuple[Model, Ticket]]:
-        model, ticket = self._named(request.parameter("model")), Ticket()
+        model = self._named(request.parameter("model"), request.key)
+        ticket = Ticket(caller=self._caller(request))
         with self._traffic.admit(request):
-            self._check_share(model)
+            self._check_share(model, ticket.caller)
             try:
                 self._fleet.submit(model, ticket)
                 await ticket.lease()

@@ -37,6 +37,8 @@ class ProxiedRequest:
         self._model = model
         self.upstream = upstream
         self._emit = emit
+        self.retries = self.resumes = 0
+        self.sent_tokens: int | None = None  # known only for a stream that did not end
         self._fields: Json = {}  # what the worker gets besides the client's own
         self._transcript: Transcript | None = None
         # A client of a resumable stream counts the worker's bytes, so it has to get just those.
@@ -54,21 +56,23 @@ class ProxiedRequest:
                 deaths += 1
                 self._check_for_another_attempt(await self.upstream.explain_cut(), deaths)
                 was_cut = self._writer.has_answer
+                self.resumes, self.retries = self.resumes + was_cut, self.retries + (not was_cut)
                 if keepalive and was_cut:
                     keepalive.hurry()
             answered = True
             if was_cut:
-                self._emit(Notice(COMPLETED, model=self._model.name))
+                self._emit(Notice(COMPLETED, model=self._model.served_by))
         except HTTPError as error:
             if error.status >= 500 and not isinstance(error, WorkerRefusal):
                 text = f"A request failed: {error}"
-                self._emit(Notice(text, Level.WARNING, model=self._model.name))
+                self._emit(Notice(text, Level.WARNING, model=self._model.served_by))
             raise
         finally:
             self.upstream.close(answered=answered)
             if keepalive:
                 keepalive.close()
             if self._transcript:
+                self.sent_tokens = None if answered else len(self._transcript.tokens()) or None
                 self._transcript.close()
 
     def _ping_seconds(self) -> float:
@@ -84,7 +88,7 @@ class ProxiedRequest:
         has_prompts = request.route.takes_prompts and fields.prompts > 1
         if is_random and self._transcript and not has_prompts:
             seed = _SEEDS.getrandbits(31)
-        if not request.dialect.has_extra_seed:
+        if not request.dialect.plain_fields:
             self._fields = {} if seed is fields.seed else {"seed": seed}
         elif seed is not None and isinstance(extra := fields.extra_params or {}, dict):
             self._fields = {"extra_params": {"seed": seed} | extra}

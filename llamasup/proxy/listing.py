@@ -14,7 +14,9 @@ def model_list(models: Sequence[ModelInfo], details: Mapping[str, Json]) -> Json
     entries = [model_entry(model, details) for model in models]
     return {
         # llama-server adds these for clients of Ollama.
-        "models": [one for known in details.values() for one in known.get("models") or ()],
+        "models": [
+            one for model in models for one in details.get(model.name, {}).get("models") or ()
+        ],
         "object": "list",
         "data": entries,
         "has_more": False,
@@ -35,6 +37,6 @@ def model_entry(model: ModelInfo, details: Mapping[str, Json]) -> Json:
         "display_name": model.name,
         "created_at": datetime.fromtimestamp(_STARTED, UTC).isoformat(),
     }
-    theirs: Json = next(iter(details.get(model.name, {}).get("data") or ()), {})
+    theirs: Json = next(iter(details.get(model.served_by, {}).get("data") or ()), {})
     # A model that answers to any name goes by its worker's, as on a bare llama-server.
     return ours | theirs if model.catch_all else theirs | ours

@@ -7,13 +7,15 @@ import re
 from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from llamasup.binary.capabilities import Capability
 from llamasup.events import Event, State, WorkerDied, WorkerReady
-from llamasup.proxy.dialects.base import Route
+from llamasup.proxy.records import Records, Trace
 from llamasup.proxy.status import set_aside
+from llamasup.record import CLIENT_LEFT
+from llamasup.spec.keys import NO_KEY
 from llamasup.spec.memory.budget import in_bytes
 from llamasup.supervisor.fleet import Fleet
 from llamasup.supervisor.state import Worker
@@ -26,8 +28,9 @@ _DEFERRED = re.compile(r"(?<=\nllamacpp:requests_deferred )\d+(?=\n)")
 
 
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, records: Records) -> None:
         self._registry = CollectorRegistry()
+        self._registry.register(_Usage(records))
         self._requests = self._counter("requests", "Requests that have ended", "route", "status")
         self._restarts = self._counter("restarts", "Workers that died and were replaced", "cause")
         self._waits = self._histogram("wait", "From a request's body to its worker")
@@ -41,16 +44,18 @@ class Metrics:
         elif isinstance(event, WorkerReady):
             self._loads.labels(event.model).observe(event.seconds)
 
-    def count(
-        self, model: str, route: Route, status: int, wait: float | None, first_byte: float | None
-    ) -> None:
-        label = route.path.removeprefix("/v1") if route.is_pure else "other"
-        requests, waits, first_bytes = self._series(model, label, status)
+    def count(self, trace: Trace) -> None:
+        route, writer = trace.request.route, trace.writer
+        requests, waits, first_bytes = self._series(
+            trace.model.served_by if trace.model else "",
+            route.path.removeprefix("/v1") if route.is_pure else "other",
+            trace.error or (writer.status if writer.has_answer else CLIENT_LEFT),
+        )
         requests.inc()
-        if wait is not None:
-            waits.observe(wait)
-        if first_byte is not None:
-            first_bytes.observe(first_byte)
+        if trace.proxied and (leased_at := trace.proxied.upstream.leased_at):
+            waits.observe(leased_at - trace.arrived)
+        if writer.has_answer and not (trace.error and trace.error == writer.status):
+            first_bytes.observe(writer.answered_at - trace.arrived)
 
     async def text(self, fleet: Fleet) -> bytes:
         workers = {
@@ -74,6 +79,29 @@ class Metrics:
     def _histogram(self, name: str, text: str) -> Histogram:
         name = f"llamasup_{name}_seconds"
         return Histogram(name, text, ["model"], registry=self._registry, buckets=_BUCKETS)
+
+
+class _Usage(Collector):
+    def __init__(self, records: Records) -> None:
+        self._records = records
+
+    def collect(self) -> Iterator[Metric]:
+        def family(name: str, text: str, *labels: str) -> CounterMetricFamily:
+            return CounterMetricFamily(f"llamasup_key_{name}", text, labels=["key", *labels])
+
+        requests = family("requests", "A key's requests that have ended")
+        errors = family("errors", "Those of them that were refused or failed")
+        tokens = family("tokens", "Their tokens; the input includes the cached", "kind")
+        seconds = family("seconds", "Where their time went", "phase")
+        for usage in self._records.usage(NO_KEY):
+            key = usage.key or ""
+            requests.add_metric([key], usage.requests)
+            errors.add_metric([key], usage.errors)
+            for kind in ("input", "cached", "output"):
+                tokens.add_metric([key, kind], getattr(usage, f"{kind}_tokens"))
+            for phase in ("queued", "loading", "prompt", "generating"):
+                seconds.add_metric([key, phase], getattr(usage, f"{phase}_seconds"))
+        yield from (requests, errors, tokens, seconds)
 
 
 class _Gauges(Collector):

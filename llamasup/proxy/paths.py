@@ -4,5 +4,9 @@ OWN_PREFIX = "/llamasup/"
 HEALTH = ("/health", "/v1/health")
 MODEL_LISTS = ("/v1/models", "/models")
 MODEL_PREFIXES = ("/v1/models/", "/models/")
-PAGE_FILES = {"": "index.html", "page.js": "page.js", "page.css": "page.css"}
+_SCRIPTS = ("page", "common", "models", "speed", "requests", "log", "prompt")
+PAGE_FILES = {
+    "": "index.html",
+    **{one: one for one in ("page.css", *map("{}.js".format, _SCRIPTS))},
+}
 PAGES = frozenset({"/", "/llamasup", *(OWN_PREFIX + name for name in PAGE_FILES)})

@@ -11,22 +11,25 @@ from llamasup.proxy.dialects import find_route
 from llamasup.proxy.dialects.base import Role
 from llamasup.proxy.fields import NO_FIELDS, read_fields
 from llamasup.proxy.response import Headers, HTTPError
+from llamasup.spec.keys import NO_KEY
 from llamasup.spec.kinds import Kind
 
 MAX_BODY_BYTES = 100 << 20  # llama-server's own limit
 MAX_TOTAL_BYTES = 1 << 30
 SILENCE_SECONDS = 60
 UPLOAD_SECONDS = 600
+_TOO_MANY_BYTES = "Too many large requests are open. Try again soon."
 
 HOP_BY_HOP = {
     *(b"connection", b"keep-alive", b"proxy-authorization", b"proxy-connection"),
     *(b"te", b"trailer", b"transfer-encoding", b"upgrade"),
 }
 RESUME_HEADER = b"x-resume-tokens"  # Only with it does a worker take tokens back.
+_STREAM_ID = b"x-conversation-id"
 # We have acted on these. Keys in particular must not reach a process that may log them.
 _NOT_FORWARDED = HOP_BY_HOP | {
     *(b"host", b"content-length", b"expect", b"authorization", b"x-api-key", b"origin"),
-    RESUME_HEADER,
+    *(RESUME_HEADER, _STREAM_ID),
 }
 
 
@@ -54,6 +57,7 @@ class Request:
         self.scope = scope
         self.receive = receive
         self.method: str = scope.get("method", "GET")
+        self.is_websocket = scope["type"] == "websocket"
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.query: bytes = scope["query_string"]
         full_path = _raw_path(scope)
@@ -62,6 +66,8 @@ class Request:
         self.dialect, self.route = find_route(unquote(self.path))
         self.kind = self.route.kind if self.method == "POST" else None  # None if it takes no slot
         self.body, self.fields = b"", NO_FIELDS
+        self.client: str = (scope.get("client") or ("",))[0]  # empty on a Unix socket
+        self.key = NO_KEY  # The guard finds it.
 
     @property
     def target(self) -> bytes:
@@ -70,12 +76,14 @@ class Request:
     @property
     def forwarded_headers(self) -> Headers:
         headers = self.scope["headers"]
-        return [one for one in headers if one[0] not in _NOT_FORWARDED and one[0][:4] != b"sec-"]
+        kept = [one for one in headers if one[0] not in _NOT_FORWARDED and one[0][:4] != b"sec-"]
+        # Only the one that was checked, since it ends any other stream of that id.
+        return [*kept, (_STREAM_ID, self.headers[_STREAM_ID])] if self.is_resumable else kept
 
     @property
     def conversation(self) -> bytes | None:
         """The id under which the worker keeps a stream, so that its client can resume it."""
-        return self.headers.get(b"x-conversation-id")
+        return self.headers.get(_STREAM_ID)
 
     @property
     def streams(self) -> bool:
@@ -87,15 +95,23 @@ class Request:
         return self.streams and bool(self.conversation)
 
     @property
+    def stream_ids(self) -> list[str]:
+        """The resumable streams that it starts, reads, ends or looks up."""
+        if self.is_resumable:
+            return [self.headers[_STREAM_ID].decode(errors="replace")]
+        if self.route.role is Role.RESUME:
+            return [one for name, one in self._parameters() if name == "conv_id"]
+        listed = self.fields.conversation_ids if self.route.role is Role.LOOKUP else None
+        return [one for one in listed if isinstance(one, str)] if isinstance(listed, list) else []
+
+    @property
     def is_repeatable(self) -> bool:
         if self.method in ("GET", "HEAD"):
             return self.route.role is not Role.FETCH
         return self.method == "POST" and self.route.is_pure
 
     def parameter(self, name: str) -> str | None:
-        return (
-            dict(parse_qsl(self.query.decode(errors="replace"))).get(name) if self.query else None
-        )
+        return dict(self._parameters()).get(name) if self.query else None
 
     async def read_body(self, budget: ByteBudget) -> None:
         """Read it whole, so that it can be sent again and a client's leaving is seen.
@@ -118,19 +134,30 @@ class Request:
                 piece, more = message.get("body", b""), message.get("more_body", False)
                 _check_size(size + len(piece))
                 if not budget.take(len(piece)):
-                    raise HTTPError(503, "Too many large requests are open. Try again soon.")
+                    raise HTTPError(503, _TOO_MANY_BYTES)
                 pieces.append(piece)
                 size += len(piece)
         except BaseException:
             budget.give_back(size)
             raise
-        self.body = b"".join(pieces)
-        self.fields = await read_fields(self.body, self.headers.get(b"content-type", b""))
+        await self._set_body(b"".join(pieces))
+
+    async def replace_body(self, body: bytes, budget: ByteBudget) -> None:
+        if not budget.take(len(body) - len(self.body)):
+            raise HTTPError(503, _TOO_MANY_BYTES)
+        await self._set_body(body)
 
     async def departure(self) -> None:
         """Return when the client leaves. After the body, nothing else can arrive."""
         while (await self.receive())["type"] != "http.disconnect":
             pass
+
+    def _parameters(self) -> list[tuple[str, str]]:
+        return parse_qsl(self.query.decode(errors="replace"))
+
+    async def _set_body(self, body: bytes) -> None:
+        self.body = body
+        self.fields = await read_fields(body, self.headers.get(b"content-type", b""))
 
     async def _receive_before(self, deadline: float) -> Message:
         try:

@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections import deque
 from collections.abc import Sequence
 
 from starlette.types import Scope, Send
@@ -11,6 +12,7 @@ from llamasup.proxy.dialects.base import Dialect, Json
 Headers = list[tuple[bytes, bytes]]
 
 COMMENT = b":\n\n"  # llama-server's own ping
+ENDING_WRITES = 4
 JSON = "application/json; charset=utf-8"
 
 
@@ -18,13 +20,19 @@ class HTTPError(Exception):
     """Ends a request with this error. If it is `final`, the SDKs are told not to retry."""
 
     def __init__(
-        self, status: int, message: str, *, final: bool = False, details: Json | None = None
+        self,
+        status: int,
+        message: str,
+        *,
+        final: bool = False,
+        details: Json | None = None,
+        retry_after: int = 1,
     ) -> None:
         super().__init__(message)
         self.status = status
         # These add to the dialect's error object, and may replace its type.
         self._details = details or {}
-        self.headers = [(b"retry-after", b"1")] if status == 503 else []
+        self.headers = [(b"retry-after", b"%d" % retry_after)] if status in (429, 503) else []
         if final:
             self.headers.append((b"x-should-retry", b"false"))
 
@@ -56,6 +64,10 @@ class ResponseWriter:
         self.send = send
         self.status = 0
         self.answered_at = self.written_at = 0.0  # on the monotonic clock
+        self.is_finished = False
+        # The answer's two ends, which have its id, its counts and its timings.
+        self.opening = b""
+        self.ending: deque[bytes] = deque(maxlen=ENDING_WRITES)
         self._dialect = dialect
         self._extra_headers = extra_headers
         # A WebSocket's handshake is refused with "websocket.http" messages.
@@ -86,7 +98,9 @@ class ResponseWriter:
         """Return when the client can take more, which is what slows the worker down."""
         self._ends_an_event, self.written_at = data.endswith(b"\n\n") and not last, time.monotonic()
         if not (self.answered_at or data in (self._dialect.ping, COMMENT)):
-            self.answered_at = self.written_at
+            self.answered_at, self.opening = self.written_at, data
+        self.ending.append(data)
+        self.is_finished = last
         await self.send(
             {"type": f"{self._kind}.response.body", "body": data, "more_body": not last}
         )

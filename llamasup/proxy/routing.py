@@ -1,5 +1,6 @@
 """Which model a request is for, and the hints by which it finds the replica with its cache."""
 
+import dataclasses
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +10,8 @@ from llamasup.proxy.dialects.base import Role
 from llamasup.proxy.fields import NO_FIELDS, Fields, beginning
 from llamasup.proxy.request import Request
 from llamasup.proxy.response import HTTPError
+from llamasup.spec.config.presets import Preset
+from llamasup.spec.keys import Key
 from llamasup.spec.kinds import Kind
 from llamasup.supervisor.affinity import Hint
 
@@ -30,17 +33,45 @@ class ModelInfo:
     kind: Kind | None = None  # None where only its workers know
     has_other_routes: bool = True  # than those that our dialects list
     catch_all: bool = False
+    preset: Preset | None = None  # if this is a preset's name for the model
+
+    @property
+    def served_by(self) -> str:
+        return self.preset.model if self.preset else self.name
+
+
+def with_presets(models: Sequence[ModelInfo], presets: Sequence[Preset]) -> list[ModelInfo]:
+    by_name = {model.name: model for model in models}
+    return [
+        *models,
+        *(
+            dataclasses.replace(by_name[one.model], name=one.name, aliases=(), preset=one)
+            for one in presets
+        ),
+    ]
 
 
 class Catalog:
-    def __init__(self, models: Sequence[ModelInfo]) -> None:
+    def __init__(self, models: Sequence[ModelInfo], withheld: Sequence[ModelInfo] = ()) -> None:
         self.models = models
+        self._withheld = {name for one in withheld for name in (one.name, *one.aliases)}
+        self._views: dict[frozenset[str], Catalog] = {}
+        plain = [one for one in models if not one.preset] or models
+        self._only = plain[0] if len(plain) == 1 else None
         self._by_name = {name: one for one in models for name in (one.name, *one.aliases)}
         self._catch_all = next((one for one in models if one.catch_all), None)
 
+    def seen_by(self, key: Key) -> "Catalog":
+        if (names := key.models) is None:
+            return self
+        if names not in self._views:
+            own = [one for one in self.models if one.name in names]
+            self._views[names] = Catalog(own, [one for one in self.models if one not in own])
+        return self._views[names]
+
     def find(self, name: object) -> ModelInfo | None:
-        if not name and len(self.models) == 1:
-            return self.models[0]
+        if not name and self._only:
+            return self._only
         return self._catch_all or self._by_name.get(str(name) if name else "")
 
     def named(self, name: object) -> ModelInfo:
@@ -50,6 +81,8 @@ class Catalog:
             f"{one.name} ({', '.join(one.aliases)})" if one.aliases else one.name
             for one in self.models
         )
+        if str(name) in self._withheld:
+            raise HTTPError(403, f"This key may not use {name}. Choose from: {known}.")
         if name:
             raise HTTPError(404, f"There is no model {str(name)[:200]!r}. Choose from: {known}.")
         raise HTTPError(400, f'No model is named. Set "model", or add ?model=, to one of: {known}.')

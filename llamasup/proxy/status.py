@@ -4,6 +4,7 @@ from llamasup.binary.devices import is_metal
 from llamasup.events import Notice
 from llamasup.options.settings import HOST
 from llamasup.proxy.dialects.base import Json
+from llamasup.proxy.routing import Catalog
 from llamasup.spec.memory.budget import MODELS, in_bytes, total
 from llamasup.spec.memory.needs import Memory
 from llamasup.supervisor.fleet import Fleet
@@ -11,7 +12,8 @@ from llamasup.supervisor.log_buffer import Entry
 from llamasup.supervisor.state import Deployment, Model, Worker
 
 
-def status(fleet: Fleet, *, is_healthy: bool) -> Json:
+def status(fleet: Fleet, catalog: Catalog, *, is_admin: bool) -> Json:
+    """Report on the models of a key's catalog."""
     budget, deployments = fleet.state.budget, fleet.state.deployments
     held = total(one.holds for one in deployments)
     allowances = Memory({HOST: sum(map(cache_allowance, deployments))})
@@ -26,11 +28,17 @@ def status(fleet: Fleet, *, is_healthy: bool) -> Json:
         }
         for name, size in sorted(in_bytes(budget.room).items())
     ]
+    models = []
+    for name in dict.fromkeys(one.served_by for one in catalog.models):
+        presets = [one.name for one in catalog.models if one.preset and one.served_by == name]
+        model = model_status(fleet, fleet.models[name]) | {"presets": presets}
+        model["allowed"] = catalog.find(name) is not None  # or else only through its presets
+        models.append(model if is_admin else _without_secrets(model))
     return {
-        "healthy": is_healthy,
+        "admin": is_admin,
         "max_loaded": budget.limits.get(MODELS),
         "memory": memories,
-        "models": [model_status(fleet, model) for model in fleet.models.values()],
+        "models": models,
     }
 
 
@@ -63,6 +71,7 @@ def model_status(fleet: Fleet, model: Model) -> Json:
         "idle_seconds": fleet.now() - model.last_used if is_idle else None,
         "restarts": model.restarts,
         "last_error": model.last_error,
+        "last_error_at": model.last_error_at,
         "command": workers[0]["command"] if workers else model.spec.replicas[0].argv,
         "workers": workers,
     }
@@ -78,6 +87,12 @@ def log_entry(entry: Entry) -> Json:
         "model": event.model,
         "text": event.text,
     }
+
+
+def _without_secrets(model: Json) -> Json:
+    """Commands and variables may hold secrets, and a diagnosis quotes the log."""
+    workers = [one | {"command": [], "env": {}} for one in model["workers"]]
+    return model | {"command": [], "last_error": None, "last_error_at": None, "workers": workers}
 
 
 def _worker(worker: Worker) -> Json:

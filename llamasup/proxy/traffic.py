@@ -5,6 +5,8 @@ import contextlib
 from collections.abc import Iterator
 
 from llamasup.proxy.metrics import Metrics
+from llamasup.proxy.permissions import Permissions
+from llamasup.proxy.records import Records
 from llamasup.proxy.request import ByteBudget, Request
 from llamasup.proxy.response import HTTPError
 from llamasup.supervisor.queue import SHUTTING_DOWN
@@ -16,7 +18,9 @@ OVERFLOW = "llamasup.overflow"  # in a scope, if its connection has a descriptor
 class Traffic:
     def __init__(self) -> None:
         self.budget = ByteBudget()
-        self.metrics = Metrics()
+        self.records = Records()
+        self.metrics = Metrics(self.records)
+        self.permissions = Permissions(self.records)
         self.open_requests = 0
         self.is_closed = False
         self._none_left = asyncio.Event()

@@ -1,5 +1,6 @@
 """A request's way through the fleet: a ticket in the queue, then a connection to a worker."""
 
+import asyncio
 import time
 from collections.abc import Sequence
 
@@ -10,15 +11,22 @@ from llamasup.proxy.request import RESUME_HEADER, Request
 from llamasup.proxy.response import Headers, HTTPError
 from llamasup.proxy.routing import hint_for
 from llamasup.proxy.unsupported import IGNORED_HEADER, RESUME_FIELD, ignored
+from llamasup.spec.kinds import Kind
 from llamasup.supervisor.affinity import NO_HINT
 from llamasup.supervisor.connection import LOCALHOST, Connection, Cut, NotSent, request_head
+from llamasup.supervisor.fairness import Caller
 from llamasup.supervisor.fleet import Fleet
 from llamasup.supervisor.health import COMPUTE_ERROR
-from llamasup.supervisor.queue import Ticket
+from llamasup.supervisor.queue import Ticket, Unavailable
 from llamasup.supervisor.state import Model, Worker
 from llamasup.system import descriptors
 
 JOINED_BYTES = 64 << 10  # A smaller body is sent in one piece with its head.
+
+
+class _Withdrawn(Unavailable):
+    def __init__(self) -> None:
+        super().__init__("A later request for its X-Conversation-Id ended this stream's wait.")
 
 
 class FleetUpstream:
@@ -26,20 +34,38 @@ class FleetUpstream:
 
     _worker: Worker  # of the latest attempt
 
-    def __init__(self, fleet: Fleet, model: Model, request: Request, emit: Listener) -> None:
+    def __init__(
+        self,
+        fleet: Fleet,
+        model: Model,
+        request: Request,
+        emit: Listener,
+        caller: Caller,
+        *,
+        takes_over: bool,
+    ) -> None:
+        """With `takes_over`, it replaces a stream that has a slot, and so needs none to be free."""
         self.leased_at: float | None = None
+        self._begun = asyncio.Event()
+        self._waiting_since: float | None = fleet.now()
+        self._queued = self._loading = 0.0  # the seconds of the waits that are over
         self._fleet = fleet
         self._model = model
         self._request = request
         self._emit = emit
         self._weights: object = None  # those of every worker so far, or False if they differed
         self._connection: Connection | None = None
-        fields = request.fields
+        fields, prompts = (
+            request.fields,
+            request.fields.prompts if request.route.takes_prompts else 1,
+        )
+        uses_a_slot = request.route.uses_a_slot and request.method == "POST"
         self._ticket = Ticket(
-            slots=fields.choices * fields.prompts if request.kind else 0,
-            # A client may look a resumable stream up at the worker, and a request that names its
-            # slot would keep those behind it from the others. So these two skip our queue.
-            waits_for_slot=not request.is_resumable and fields.id_slot in (None, -1),
+            slots=fields.choices * prompts if request.kind else int(uses_a_slot),
+            waits_for_slot=not takes_over,
+            caller=caller,
+            id_slot=fields.slot if request.kind is Kind.CHAT else None,
+            has_prompts=prompts > 1,
             is_read_only=request.method != "POST",
             counts_as_use=request.route.role is not Role.SLOTS,
             size=len(request.body),
@@ -48,12 +74,34 @@ class FleetUpstream:
         )
         fleet.submit(model, self._ticket)
 
+    @property
+    def has_a_lease(self) -> bool:
+        return self._ticket.worker is not None
+
+    def waits(self) -> tuple[str, float, float]:
+        if (since := self._waiting_since) is None:
+            return "running", self._queued, self._loading
+        now, load = self._fleet.now(), self._model.deployment
+        workers = load.workers if load and load.has_loaded and load.admits(self._ticket) else ()
+        ready = [one.since for one in workers if one.is_serving]
+        loaded = max(min(ready, default=now), since)
+        phase = "queued" if ready else "loading"
+        return phase, self._queued + now - loaded, self._loading + loaded - since
+
+    def withdraw(self) -> None:
+        """End its wait, since a later request has ended or replaced its stream."""
+        self._model.queue.remove(self._ticket, _Withdrawn())
+
+    async def until_begun(self) -> None:
+        """Wait until its worker knows of it, or never will."""
+        await self._begun.wait()
+
     async def send(self, fields: Json, tokens: Sequence[int] | None) -> tuple[int, Headers]:
         if self.leased_at:
             self._disconnect()
             self._fleet.retry(self._model, self._ticket, after_a_death=True)
         while True:
-            self._worker = await self._ticket.lease()
+            self._worker = await self._lease()
             self.leased_at = self.leased_at or time.monotonic()
             notes = self._note_what_is_ignored()
             try:
@@ -63,6 +111,7 @@ class FleetUpstream:
                 self._fleet.retry(self._model, self._ticket, after_a_death=False)
         connection.on_ahead = self._note_lag
         await connection.head()
+        self._begun.set()
         return connection.status, connection.headers + notes
 
     async def read(self) -> tuple[bytes, bool]:
@@ -102,6 +151,7 @@ class FleetUpstream:
 
     def close(self, *, answered: bool) -> None:
         request, connection = self._request, self._connection
+        self._begun.set()
         if connection and answered and request.kind and connection.status == 200:
             self._fleet.note_success(self._worker)
         # llama-server reads a body only on a POST, and would take another for the next request.
@@ -112,6 +162,16 @@ class FleetUpstream:
         self._disconnect()
         self._ticket.on_revoked = None  # A cycle would be left for the garbage collector.
         self._fleet.release(self._model, self._ticket)
+
+    async def _lease(self) -> Worker:
+        self._waiting_since = self._waiting_since or self._fleet.now()
+        try:
+            return await self._ticket.lease()
+        except _Withdrawn as error:
+            raise HTTPError(409, str(error), final=True) from None
+        finally:
+            _, self._queued, self._loading = self.waits()
+            self._waiting_since = None
 
     def _resumable(self, tokens: Sequence[int] | None) -> Sequence[int] | None:
         """Tokens are never handed to other weights than made them. Such a worker starts anew."""

@@ -12,6 +12,7 @@ from llamasup.errors import Fault, InputError
 from llamasup.options import readers
 from llamasup.options.model import FIELD_BY_SPELLING, Options, flag_name, invalid_values
 from llamasup.spec.files import read_text
+from llamasup.spec.keys import Key
 from llamasup.system.machine import is_loopback
 
 DEFAULT_HOST = "127.0.0.1"
@@ -27,7 +28,8 @@ class Access:
     port: int
     reuse_port: bool
     prefix: str
-    keys: tuple[str, ...] = field(repr=False)
+    keys: tuple[str, ...] = field(repr=False)  # those without a name
+    named_keys: tuple[Key, ...]
     tls: tuple[Path, Path] | None  # certificate and key
     allowed_hosts: tuple[str, ...]
     origins: tuple[str, ...]
@@ -36,6 +38,11 @@ class Access:
     cors_headers: tuple[str, ...]
     cors_credentials: bool
     public_assets: bool  # whether the chat page's files are served without a key
+    warnings: tuple[str, ...]  # on the files of keys
+
+    @property
+    def has_keys(self) -> bool:
+        return bool(self.keys or self.named_keys)
 
     @property
     def open_hosts(self) -> list[str]:
@@ -43,8 +50,10 @@ class Access:
         return [host for host in self.hosts if not (host.endswith(".sock") or is_loopback(host))]
 
 
-def check_access(options: Options, allowed_hosts: Sequence[str]) -> tuple[Access, list[str]]:
-    keys, faults = _keys(options)
+def check_access(
+    options: Options, allowed_hosts: Sequence[str], named_keys: Sequence[Key] = ()
+) -> tuple[Access, list[str]]:
+    keys, faults, warnings = _keys(options)
     tools = tools_in(options)
     certificate, key = options.ssl_cert_file, options.ssl_key_file
     access = Access(
@@ -53,6 +62,7 @@ def check_access(options: Options, allowed_hosts: Sequence[str]) -> tuple[Access
         reuse_port=bool(options.reuse_port),
         prefix=options.api_prefix or "",
         keys=keys,
+        named_keys=tuple(named_keys),
         tls=(certificate, key) if certificate and key else None,
         allowed_hosts=tuple(allowed_hosts),
         origins=tuple(origin.lower().rstrip("/") for origin in options.cors_origins or ()),
@@ -62,9 +72,11 @@ def check_access(options: Options, allowed_hosts: Sequence[str]) -> tuple[Access
         cors_headers=options.cors_headers or ("*",),
         cors_credentials=options.cors_credentials is not False,
         public_assets=options.path is None,
+        warnings=tuple(warnings),
     )
     # Upstream makes this check too, but behind its Unix socket it sees only a local address.
-    if tools and access.open_hosts and not (keys or faults or options.allow_unauthenticated_tools):
+    is_guarded = access.has_keys or faults or options.allow_unauthenticated_tools
+    if tools and access.open_hosts and not is_guarded:
         text = (
             f"{tools[0]} on {access.open_hosts[0]} without an API key lets anyone there act on "
             "this machine. Set LLAMA_API_KEY, or add --allow-unauthenticated-tools."
@@ -85,10 +97,10 @@ def is_ip_literal(host: str) -> bool:
     return True
 
 
-def _keys(options: Options) -> tuple[tuple[str, ...], list[Fault]]:
-    """Collect the API keys of all sources, as llama-server does, and each source's faults."""
+def _keys(options: Options) -> tuple[tuple[str, ...], list[Fault], list[str]]:
+    """Collect the API keys of all sources, as llama-server does, with faults and warnings."""
     keys = [key.get_secret_value() for key in options.api_key or ()]
-    faults = []
+    faults, warnings = [], list[str]()
     if (variable := os.environ.get("LLAMA_API_KEY")) is not None:
         if reason := invalid_values({"api_key": variable}).get("api_key"):
             faults.append(Fault(f"LLAMA_API_KEY {reason}"))
@@ -103,20 +115,24 @@ def _keys(options: Options) -> tuple[tuple[str, ...], list[Fault]]:
         # systemd may start us without delivering any credential, as in a container. So a missing
         # file is a fault, unless other credentials did arrive.
         has_others = not credential.exists() and any(credential.parent.glob("*"))
+        # A credential never changes, so our unit brings a fresh copy for each reload.
+        runtime = os.environ.get("RUNTIME_DIRECTORY")
+        if runtime and (copy := Path(runtime, KEYS_CREDENTIAL)).exists():
+            credential = copy
         files["The credential"] = None if has_others else credential
     for source, path in files.items():
         if path is not None:
             try:
-                keys += _read_keys(Path(path))
+                keys += _read_keys(Path(path), warnings)
             except InputError as error:
                 faults.append(Fault(f"{source} {error}", FIELD_BY_SPELLING.get(source)))
     if "LLAMA_ARG_API_KEY" in os.environ and not keys:
         text = "LLAMA_ARG_API_KEY is read by nothing, so there is no key. Use LLAMA_API_KEY."
         faults.append(Fault(text))
-    return tuple(keys), faults
+    return tuple(keys), faults, warnings
 
 
-def _read_keys(path: Path) -> list[str]:
+def _read_keys(path: Path, warnings: list[str]) -> list[str]:
     keys = []
     for number, line in enumerate(read_text(path).splitlines(), start=1):
         if line.strip() and not line.lstrip().startswith("#"):
@@ -124,6 +140,11 @@ def _read_keys(path: Path) -> list[str]:
                 keys.append(readers.credential(line))
             except ValueError as error:
                 raise InputError(f"{path}, line {number}, {error}") from None
+            if re.search(r"\s#", line):
+                warnings.append(
+                    f"{path}, line {number}: the # and what follows are part of that key. "
+                    "Put a comment on a line of its own, or name the key in llamasup.toml."
+                )
     if not keys:
         raise InputError(f"{path} holds no key, which would turn authentication off. Add one.")
     return keys

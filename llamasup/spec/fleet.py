@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from llamasup.errors import LlamasupError
@@ -14,6 +14,8 @@ from llamasup.options.roles import PROXY
 from llamasup.options.settings import HOST, NAMES, OF_A_MODEL, Settings
 from llamasup.spec.access import Access
 from llamasup.spec.config.policy import Policy
+from llamasup.spec.config.presets import Preset
+from llamasup.spec.keys import Key
 from llamasup.spec.kinds import Kind, kind_of
 from llamasup.spec.memory.budget import MODELS, total
 from llamasup.spec.memory.needs import Memory, keeps_prompts, needs_of, rpc_places
@@ -66,6 +68,7 @@ class FleetSpec:
     options: Options  # Only the proxy's and the log's options count here.
     settings: Settings
     access: Access
+    presets: tuple[Preset, ...] = ()
 
     @property
     def catch_all(self) -> ModelSpec | None:
@@ -86,7 +89,11 @@ class FleetSpec:
         ]
         names = {name for name, one, other in pairs if getattr(one, name) != getattr(other, name)}
         names |= {"api_key"} if self.access.keys != old.access.keys else set()
-        return sorted(name.replace("_", "-") for name in names)
+        tables = [
+            *_changed("keys", self.access.named_keys, old.access.named_keys),
+            *_changed("presets", self.presets, old.presets),
+        ]
+        return sorted(name.replace("_", "-") for name in names) + tables
 
     def pinned_cache_limit(self, needs: Callable[[ModelSpec], Memory]) -> float:
         """The most that each pinned worker's cache may take, or another model could never load."""
@@ -105,6 +112,10 @@ class FleetSpec:
             for gpu in replica.offload.gpus
         }
         return gpus | {HOST: machine.available_memory()}
+
+
+def _changed(kind: str, new: Sequence[Key | Preset], old: Sequence[Key | Preset]) -> list[str]:
+    return sorted({f"{kind}.{one.name}" for one in (*new, *old) if (one in new) != (one in old)})
 
 
 def limit_warnings(fleet: FleetSpec, capacity: Mapping[str, int]) -> Iterator[Notice]:

@@ -24,6 +24,7 @@ from llamasup.spec.config.config import Entry, ParsedConfig
 from llamasup.spec.config.document import Keys
 from llamasup.spec.config.policy import Policy
 from llamasup.spec.fleet import FleetSpec, ModelSpec
+from llamasup.spec.keys import Key
 from llamasup.spec.memory.limits import limit_faults
 from llamasup.spec.memory.usage import estimated_usage
 from llamasup.spec.worker import Draft, WorkerSpec, complete, make_draft
@@ -70,8 +71,8 @@ def _revisions(running: FleetSpec | None) -> ChainMap[object, Revision]:
     return ChainMap({}, *(dict(model.revisions) for model in models))
 
 
-def _access(options: Options, settings: Settings) -> Access:
-    access, faults = check_access(options, settings.allowed_hosts)
+def _access(options: Options, settings: Settings, named_keys: Sequence[Key] = ()) -> Access:
+    access, faults = check_access(options, settings.allowed_hosts, named_keys)
     if faults:
         raise InputError(*faults)
     return access
@@ -99,7 +100,7 @@ class _ConfigPlanner:
         config, accesses = self._config, []
         for entry in config.entries:
             try:
-                accesses.append(_access(entry.options, entry.settings))
+                accesses.append(_access(entry.options, entry.settings, config.named_keys))
             except InputError as error:
                 self._faults |= dict.fromkeys(self._placed(error, entry).faults)
         drafts = [self._drafts(entry) for entry in config.entries]
@@ -115,7 +116,7 @@ class _ConfigPlanner:
             public_assets=False,
         )
         models = tuple(self._models[entry.name] for entry in config.entries)
-        fleet = FleetSpec(models, config.options, config.settings, access)
+        fleet = FleetSpec(models, config.options, config.settings, access, config.presets)
         for name, fault in limit_faults(fleet):
             keys = ("models", name) if name else _keys_of(fault, config.keys, ())
             self._faults[config.document.fault(keys, fault)] = None
@@ -123,13 +124,13 @@ class _ConfigPlanner:
         return fleet
 
     def _drafts(self, entry: Entry) -> Sequence[Draft]:
-        envs = entry.policy.env
+        envs, keys = entry.policy.env, self._config.named_keys
         with self._collecting_faults(entry):
             if self._faults and find_server(entry.settings.server) is None:
                 return []  # Nobody should wait for a build to learn of a typo.
             path = obtain_server(entry.settings.server, functools.partial(self._emit, None))
             drafts = [
-                make_draft(entry.options, self._binary(path, env), entry.settings, env=env)
+                make_draft(entry.options, self._binary(path, env), entry.settings, (), env, keys)
                 for env in envs
             ]
             return drafts * (entry.policy.replicas // len(envs))

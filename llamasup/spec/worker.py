@@ -29,6 +29,7 @@ from llamasup.spec.architecture import model_faults, model_warnings
 from llamasup.spec.devices import NAME_DEVICES, Offload, choose_offload
 from llamasup.spec.doctor import Severity, limits, stray_inputs
 from llamasup.spec.files import file_faults, without_byte_order_marks
+from llamasup.spec.keys import Key
 from llamasup.spec.kinds import suited_to_its_kind
 from llamasup.spec.parser import parser_faults
 from llamasup.system.files import Stamp, stamp
@@ -120,10 +121,11 @@ def make_draft(
     settings: Settings,
     earlier_faults: Sequence[str] = (),
     env: Mapping[str, str] | None = None,
+    named_keys: Sequence[Key] = (),
 ) -> Draft:
     variables = environment.server_environment(binary.variables) | _secret_variables(options)
     variables |= driver_stand_in(binary.path) | dict(env or {})
-    access, access_faults = check_access(options, settings.allowed_hosts)
+    access, access_faults = check_access(options, settings.allowed_hosts, named_keys)
     if (
         settings.keep_cache
         and options.cache_idle_slots is None
@@ -261,7 +263,8 @@ def _warnings(options: Options, binary: Binary, offload: Offload, access: Access
         yield "This is not the pinned build, so some features are limited; see `llamasup doctor`."
     if offload.warning:
         yield offload.warning
-    if access.open_hosts and not access.keys:
+    yield from access.warnings
+    if access.open_hosts and not access.has_keys:
         yield f"Anyone who can reach {access.open_hosts[0]} can use the model. Set LLAMA_API_KEY."
     yield from rule_warnings(options)
     if options.ui and binary.manifest and not options.path:

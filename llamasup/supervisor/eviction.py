@@ -82,10 +82,11 @@ def _unload_unwanted(state: FleetState, now: float) -> Iterator[Action]:
     is_loading = any(not one.has_loaded for one in state.deployments)
     if not (state.reload or is_loading) and (over := exceeded_limits(state)):
         residents = _admitted(_residents(state))
-        nothing = Memory(dict.fromkeys(over, 0))
-        for one in Budget(state.spec.limits, {}).victims(nothing, list(residents)):
+        nothing, budget = Memory(dict.fromkeys(over, 0)), Budget(state.spec.limits, {})
+        limits = budget.reasons(over)
+        for one in budget.victims(nothing, list(residents)):
             if not one.busy:
-                yield do.Unload(residents[one], "to keep within the limits")
+                yield do.Unload(residents[one], f"to keep within the limits{limits}")
 
 
 def _laid_out(state: FleetState, now: float) -> Iterator[Demand]:
@@ -128,6 +129,9 @@ def _make_room(
     busy = [one for one in victims if _is_busy(one, state, demand)]
     if victims and not busy:
         why = "for a reload" if demand.for_reload else f"to make room for {demand.model.name}"
+        budget = demand.budget(state)
+        short = budget.shortages(total(one.holds for one in _residents(state)) + demand.needs)
+        why += budget.reasons(short & demand.needs.keys())
         unloads: list[Action] = [do.Unload(victim, why) for victim in victims]
         return _on_a_fresh_reading(unloads, demand, state, now) if demand.layouts else unloads
     if not (victims or _awaits_its_predecessor(demand, state)):

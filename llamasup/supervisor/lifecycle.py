@@ -109,7 +109,7 @@ class Lifecycle:
             replica.is_down, replica.error = True, ServerError(f"Giving up, as {why}. {error}")
             if deployment.has_loaded and not all(one.is_down for one in deployment.replicas):
                 text = f"Replica {replica.index} is down until the next reload. {replica.error}"
-                deployment.model.last_error = text
+                deployment.model.note_error(text)
                 self._emit(Notice(text, Level.ERROR))
         else:
             replica.start_at = self._now() + delay

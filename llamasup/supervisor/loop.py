@@ -166,7 +166,8 @@ class Loop:
             case do.Reject(model, reason):
                 model.queue.reject_waiting(reason, model.failure)
             case do.Refuse(model, reason):
-                model.last_error, model.kept_since = reason, None
+                model.note_error(reason)
+                model.kept_since = None
                 emit(model, Notice(reason, Level.WARNING))
                 model.queue.reject_waiting(f"The model {model.name} cannot be loaded. {reason}")
             case do.Revoke(model, ticket, reason):

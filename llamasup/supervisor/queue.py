@@ -1,7 +1,8 @@
 """The one place where a request waits: for a load, a restart, a swap or a free slot.
 
 A request is bound to a worker last, when it gets its lease. So one whose worker dies simply
-returns to its place here, and goes to whichever worker is free first.
+returns to the front, and goes to whichever worker is free first. All others take turns, in the
+order that `fairness` gives.
 
 A request that was present at two deaths is quarantined: it gets a worker to itself, so that a
 third death is known to be its own. After each such run, all others who wait go first.
@@ -10,12 +11,14 @@ third death is known to be its own. After each such run, all others who wait go 
 import asyncio
 import bisect
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from llamasup.errors import LlamasupError, ServerError
+from llamasup.spec.keys import Priority
 from llamasup.supervisor.affinity import NO_HINT, Affinity, Hint
+from llamasup.supervisor.fairness import Caller, FairShare
 
 if TYPE_CHECKING:
     from llamasup.supervisor.state import Deployment, Worker
@@ -39,11 +42,14 @@ class Ticket:
     """One request, from its arrival to its last byte. While it has a `worker`, it is a lease."""
 
     slots: int = 0  # how many of a worker's slots it takes
-    waits_for_slot: bool = True  # Otherwise it is sent at once, and waits at the worker.
+    waits_for_slot: bool = True  # Otherwise it takes over the slot of one that it replaces.
     is_read_only: bool = True  # It changes nothing, so it may join a quarantined request.
     counts_as_use: bool = True  # It keeps its model from idling.
     size: int = 0  # of its body
     hint: Hint = NO_HINT
+    caller: Caller = field(default_factory=Caller)
+    id_slot: int | None = None  # the slot that it names
+    has_prompts: bool = False  # It has several, and the worker lets others in between them.
 
     arrived: float = 0
     place: int = field(default_factory=_next_place)
@@ -80,20 +86,26 @@ class RequestQueue:
         self.waiting: list[Ticket] = []  # by their place
         self.size = 0  # of all their bodies
         self._affinity = Affinity()
+        self._shares = FairShare()
+        self._in_slots: set[Ticket] = set()  # the leases that take slots
+        self._charged_at = 0.0
 
     def add(self, ticket: Ticket) -> None:
+        self._charge()
         self.tickets.add(ticket)
         self.size += ticket.size
         self._enqueue(ticket)
 
     def put_back(self, ticket: Ticket) -> None:
-        """End a lease, and let the request wait again at its old place."""
+        """End a lease, and let the request wait again."""
+        self._charge()
         self._end_lease(ticket)
         self._enqueue(ticket)
 
     def remove(self, ticket: Ticket, error: Unavailable | None = None) -> None:
         if ticket not in self.tickets:
             return
+        self._charge()
         self.tickets.remove(ticket)
         self.size -= ticket.size
         if ticket.worker is None:
@@ -120,6 +132,7 @@ class RequestQueue:
 
     def dispatch(self, deployment: "Deployment") -> None:
         """Give a lease to each request that can have one."""
+        self._charge()
         workers = [worker for worker in deployment.workers if worker.takes_requests]
         if len(workers) > 1:
             # A free slot goes to a conversation that has its cache there, if one waits.
@@ -130,27 +143,58 @@ class RequestQueue:
     def _scan(self, deployment: "Deployment", workers: list["Worker"], *, may_move: bool) -> None:
         free = {one: _free_slots(one) for one in workers if not _runs_quarantined(one)}
         is_isolating = len(free) < len(workers)
-        with_room = [one for one in free if free[one] > 0]
-        for ticket in list(self.waiting):
-            if ticket.deaths and ticket.is_quarantined:
-                if is_isolating or not deployment.admits(ticket):
+        for ticket in self._in_turn(free):
+            if not deployment.admits(ticket):
+                continue
+            if ticket.is_quarantined:
+                if is_isolating:
                     continue
                 # This worker is kept from all later requests, so that it falls idle.
                 is_isolating, worker = True, min(free, key=_active_leases)
                 del free[worker]
-                with_room = [one for one in with_room if one is not worker]
                 if not _active_leases(worker):
                     self._grant(ticket, worker)
                 continue
-            needs_room = ticket.slots and ticket.waits_for_slot
-            choices = with_room if needs_room else workers if ticket.is_read_only else list(free)
-            if not (choices and deployment.admits(ticket)):
-                continue
-            if chosen := self._affinity.choose(ticket.hint, deployment, choices, may_move):
+            if not (ticket.slots and ticket.waits_for_slot):
+                choices = workers if ticket.is_read_only else list(free)
+            else:
+                choices = [one for one in free if _has_room_for(ticket, one, free[one])]
+            if choices and (
+                chosen := self._affinity.choose(ticket.hint, deployment, choices, may_move)
+            ):
                 self._grant(ticket, chosen)
-                if needs_room:
+                if chosen in free:
                     free[chosen] -= ticket.slots
-                    with_room = [one for one in with_room if free[one] > 0]
+
+    def _in_turn(self, free: dict["Worker", int]) -> Iterator[Ticket]:
+        """Yield those that may be next. A quarantined one keeps its place among the others."""
+        groups = itertools.groupby(list(self.waiting), lambda one: one.is_quarantined)
+        for _, group in groups:
+            contenders = []
+            for ticket in group:
+                if ticket.slots and ticket.waits_for_slot and not ticket.deaths:
+                    contenders.append(ticket)
+                elif not (ticket.deaths and ticket.slots and ticket.caller.is_at_its_limit):
+                    yield ticket
+            turns = self._shares.in_turn(contenders, self._in_slots)
+            yield from itertools.takewhile(lambda one: self._is_a_slot_left(one, free), turns)
+
+    def _is_a_slot_left(self, ticket: Ticket, free: dict["Worker", int]) -> bool:
+        if ticket.caller.priority is not Priority.LOW or self._shares.is_overdue(Priority.LOW):
+            return any(count > 0 or _has_a_backlog(one) for one, count in free.items())
+        # It leaves one free, so that others need not wait at all.
+        slots = sum(worker.runner.slots for worker in free)
+        return bool(free) and sum(max(count, 0) for count in free.values()) > min(
+            ticket.slots, slots - 1
+        )
+
+    def _charge(self) -> None:
+        """Charge for the slots that were held since the last change, if anyone waited for them."""
+        before, self._charged_at = self._charged_at, asyncio.get_running_loop().time()
+        for ticket in self._in_slots if self.waiting else ():
+            assert ticket.worker is not None
+            slots = min(ticket.slots, ticket.worker.runner.slots)
+            self._shares.charge(ticket.caller, slots * (self._charged_at - before))
 
     def _enqueue(self, ticket: Ticket) -> None:
         ticket._decided.clear()
@@ -160,11 +204,17 @@ class RequestQueue:
         self.waiting.remove(ticket)
         worker.leases.add(ticket)
         ticket.worker = worker
+        if ticket.slots:
+            self._in_slots.add(ticket)
+            ticket.caller.running += 1
         ticket._decided.set()
 
     def _end_lease(self, ticket: Ticket) -> None:
         assert ticket.worker is not None
         ticket.worker.leases.remove(ticket)
+        if ticket.slots:
+            self._in_slots.remove(ticket)
+            ticket.caller.running -= 1
         ticket.worker, ticket.has_lagged, ticket.stalled_since = None, False, None
 
     def _send_quarantine_to_the_back(self) -> None:
@@ -175,7 +225,25 @@ class RequestQueue:
 
 
 def _free_slots(worker: "Worker") -> int:
-    return worker.runner.slots - sum(one.holds_slots for one in worker.leases if one.waits_for_slot)
+    return worker.runner.slots - sum(one.holds_slots for one in worker.leases)
+
+
+def _has_a_backlog(worker: "Worker") -> bool:
+    return _free_slots(worker) < 0 and any(one.has_prompts for one in worker.leases)
+
+
+def _has_room_for(ticket: Ticket, worker: "Worker", free: int) -> bool:
+    if ticket.id_slot is not None:
+        # It would only wait at the worker, and keep a slot from others meanwhile.
+        named = (one.id_slot for one in worker.leases if one.id_slot is not None)
+        if any((other - ticket.id_slot) % worker.runner.slots == 0 for other in named):
+            return False
+    # One request with hundreds of prompts must not shut every other caller out until it ends.
+    return free > 0 or (
+        _has_a_backlog(worker)
+        and ticket.caller.priority is not Priority.LOW
+        and not any(one.slots and one.caller is ticket.caller for one in worker.leases)
+    )
 
 
 def _active_leases(worker: "Worker") -> int:

@@ -99,7 +99,7 @@ def commit(state: FleetState, reload: Reload, now: float) -> None:
                 replica.is_down = False
                 replica.restarts.clear()
         if spec.fault and model.deployment:
-            model.last_error = str(spec.fault)
+            model.note_error(str(spec.fault))
         elif spec.fault:
             model.fail(ServerError(spec.fault), now)
             if not spec.policy.pinned:

@@ -33,7 +33,8 @@ class Reporter:
     def death(self, worker: Worker, error: ServerError) -> None:
         if isinstance(error, WorkerError):
             model, pid = worker.replica.deployment.model, worker.runner.pid
-            model.restarts, model.last_error = model.restarts + 1, str(error)
+            model.restarts += 1
+            model.note_error(str(error))
             self.emit(
                 model, WorkerDied(str(error), Level.WARNING, pid=pid, cause=error.diagnosis.kind)
             )

@@ -6,6 +6,7 @@ A `Model` is a name with a queue. A `Deployment` is one load of it, and holds it
 
 import asyncio
 import math
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -191,6 +192,7 @@ class Model:
     progress: float = 0
     restarts: int = 0
     last_error: str | None = None
+    last_error_at: float | None = None  # in Unix time
     ignored: set[str] = field(default_factory=set)  # the fields of requests that the log has named
     warnings: tuple[str, ...] = ()  # on where its last workers ran
     weights: Weights = field(default_factory=dict)  # those that it last served
@@ -221,9 +223,13 @@ class Model:
             return any(replica.is_down for replica in self.deployment.replicas)
         return self.spec.policy.pinned
 
+    def note_error(self, text: str) -> None:
+        self.last_error, self.last_error_at = text, time.time()
+
     def fail(self, error: ServerError, now: float) -> None:
         """Refuse its requests for a while, so that it does not keep evicting other models."""
-        self.failure, self.last_error = error, str(error)
+        self.failure = error
+        self.note_error(str(error))
         self.retry_at = math.inf if self.spec.policy.essential else now + RETRY_SECONDS
 
     def wanted_since(self, now: float) -> float | None:

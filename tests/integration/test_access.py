@@ -11,7 +11,7 @@ import psutil
 import pytest
 import trustme
 
-from running import MESSAGES, chat
+from running import MESSAGES, chat, llamasup, until
 
 
 def status(running, path="/props", **headers):
@@ -79,6 +79,41 @@ def test_the_named_settings_allow_them(launch, tiny):
     assert headers["access-control-allow-origin"] == "https://app.example"
     assert headers["access-control-allow-headers"] == "authorization"
     assert headers["access-control-allow-methods"] == "POST"
+
+
+def test_a_valid_key_excuses_the_host_but_never_the_origin(launch, tiny):
+    running, host = launch(tiny, "--api-key", "key"), "host.docker.internal:8080"
+    assert status(running, host=host, x_api_key="key") == 200
+    for _ in range(2):
+        assert status(running, host=host, x_api_key="wrong") == 403
+    for origin in ("https://evil.example", f"http://{host}"):
+        assert status(running, host=host, origin=origin, x_api_key="key") == 403
+    preflight = {"host": host, "origin": "http://localhost:3000"}
+    assert running.http.options("/props", headers=preflight).status_code == 200
+    until(lambda: running.stderr.count("The origin") == 2)
+    assert running.stderr.count(f"from 127.0.0.1 was refused. The host '{host}'") == 1
+
+
+def test_a_literal_origin_allows_its_host_and_a_pattern_does_not(launch, tiny):
+    origins = "https://app.example:8443,https://*.lan,vscode-webview://*,app://thing"
+    running = launch(tiny, "--cors-origins", origins)
+    hosts = {"app.example": 200, "box.lan": 403, "thing": 403}
+    assert {host: status(running, host=host) for host in hosts} == hosts
+    origins = {
+        **dict.fromkeys(("vscode-webview://1a2b", "https://box.lan"), 200),
+        **dict.fromkeys(("https://box.lan.evil.example", "https://boxxlan", "http://box.lan"), 403),
+    }
+    assert {origin: status(running, origin=origin) for origin in origins} == origins
+
+
+def test_a_comment_after_a_key_is_warned_of(tiny, tmp_path):
+    (tmp_path / "keys").write_text("a#b\nhush # bob\n")
+    text = llamasup("check", tiny, "--api-key-file", tmp_path / "keys").stderr
+    assert (text.count("are part of that key"), "line 2" in text, "hush" in text) == (
+        1,
+        True,
+        False,
+    )
 
 
 def test_keys_from_every_source_open_it_and_nothing_else(launch, tiny, tmp_path):

@@ -1,5 +1,6 @@
 """`llamasup import`."""
 
+import json
 import tomllib
 
 import pytest
@@ -93,7 +94,7 @@ def test_llama_swap(imported, tmp_path):
             "kept": {"model": model, "ctx-size": 4096, "pinned": True},
         },
     }
-    subjects = ("--no-such", "LLAMA_ARG_THREADS", "filters", "docker", "group always")
+    subjects = ("--no-such", "LLAMA_ARG_THREADS", "stripParams", "docker", "group always")
     assert_lists(left_out, *subjects, "sendLoadingState", "shared")
     assert (tmp_path / "llamasup.toml").stat().st_mode & 0o077 == 0
 
@@ -111,3 +112,30 @@ def test_a_config_is_never_overwritten(config, tmp_path):
     (tmp_path / "presets.ini").write_text(PRESETS)
     result = llamasup("import", "presets.ini", cwd=tmp_path)
     assert (result.returncode, path.read_text()) == (2, "mine")
+
+
+def test_llama_swaps_filters_become_presets_and_defaults(imported):
+    config, notes = imported(
+        "config.yaml",
+        """\
+macros: {cold: 0.1}
+models:
+  a:
+    cmd: llama-server -m tiny.gguf --chat-template-kwargs '{"x":1}'
+    aliases: [fast, other]
+    filters:
+      setParams: {"top_p?": 0.9, stop: [END], chat_template_kwargs: {y: 2}}
+      setParamsByID:
+        "${MODEL_ID}": {top_k: 7}
+        "${MODEL_ID}:exact": {temperature: "${cold}", chat_template_kwargs: {think: false}}
+        fast: {"max_tokens?": 5, top_k: 1, stream: true}
+""",
+    )
+    model, shared = config["models"]["a"], {"model": "a", "top_p": 0.9, "stop": ["END"]}
+    assert (model["top-p"], model["top-k"], model["aliases"]) == (0.9, 7, ["other"])
+    assert json.loads(model["chat-template-kwargs"]) == {"x": 1, "y": 2}
+    assert config["presets"] == {
+        "a:exact": shared | {"temperature": 0.1, "chat_template_kwargs": {"think": False}},
+        "fast": shared | {"max_tokens": 5, "top_k": 1, "chat_template_kwargs": {"y": 2}},
+    }
+    assert_lists(notes, "parameter stop", "a's own top_k", "parameter stream", "now defaults")

@@ -1,44 +1,57 @@
 """The status page, in a real browser."""
 
 import shutil
+import signal
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from prerequisites import require
-from running import Running
+from running import CHAT, ENDLESS, chat, free_port, send
 
 HOSTILE = "<img src=x onerror=alert(1)>"
 
 
-@pytest.fixture(scope="module")
-def running(tiny, embedder, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("page")
-    (folder / "llamasup.toml").write_text(f"""
+@pytest.fixture
+def start(config, launch):
+    path = config(f"""
         api-key = "key"
         api-prefix = "/llm"
         memory = "1GiB"
-        models."{HOSTILE}".model = "{tiny}"
-        models.embed.model = "{embedder}"
+        max-loaded = 1
+        keys."{HOSTILE}" = {{ key = "guest", models = ["short"] }}
+        presets.short = {{ model = "Qwen3-Coder-30B-A3B", max_tokens = 600 }}
+        defaults.model = "tiny.gguf"
+        models."{HOSTILE}".n-predict = 20
+        models.Qwen3-Coder-30B-A3B = {{}}
     """)
-    running = Running([folder], folder / "serve", verb="serve")
-    yield running.ready()
-    running.close()
+    port = free_port()
+    return lambda: launch(path, "--port", port, verb="serve")
 
 
 @pytest.fixture
-def page(running):
+def running(start):
+    return start()
+
+
+@pytest.fixture(scope="module")
+def browser():
     program = shutil.which("chromium") or shutil.which("google-chrome")
     require(program, "Chromium")
-    complaints = []
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=program).new_page()
-        page.on("dialog", complaints.append)
-        page.on("pageerror", complaints.append)
-        page.on("request", lambda one: one.url.startswith(running.url) or complaints.append(one))
         expect.set_options(timeout=60_000)
-        page.goto(f"{running.url}/")
-        yield page
+        yield playwright.chromium.launch(executable_path=program)
+
+
+@pytest.fixture
+def page(browser, running):
+    complaints, page = [], browser.new_page()
+    page.on("dialog", complaints.append)
+    page.on("pageerror", complaints.append)
+    page.on("request", lambda one: one.url.startswith(running.url) or complaints.append(one))
+    page.goto(f"{running.url}/")
+    yield page
+    page.close()
     assert complaints == []
 
 
@@ -50,12 +63,12 @@ def sign_in(page, key):
 def test_it_shows_nothing_without_the_key(page):
     sign_in(page, "wrong")
     expect(page.get_by_role("status")).to_have_text("That key is wrong")
-    assert "embed" not in page.content()
+    assert "Qwen3" not in page.content()
 
 
 def test_loading_asking_and_unloading(page):
     sign_in(page, "key")
-    row = page.get_by_role("row").filter(has_text=HOSTILE)
+    row = page.locator("#models tr").filter(has_text=HOSTILE)
     row.get_by_role("button", name="Load").click()
     expect(row.locator(".state")).to_have_text("ready")
     expect(page.locator("#memory")).to_contain_text("of 1.0 GiB allowed")
@@ -67,12 +80,72 @@ def test_loading_asking_and_unloading(page):
     expect(page.locator("#events")).to_contain_text(f"[{HOSTILE}] Loaded in")
     expect(page.locator("#lines")).to_contain_text("listening on")
 
-    page.get_by_label("Prompt").fill("Hello")
+    page.get_by_label("Prompt", exact=True).fill("Hello")
     page.get_by_role("button", name="Send").click()
-    expect(page.locator("#speed")).to_contain_text("512 tokens")
-    assert len(page.locator("#answer").inner_text().split()) == 512
+    expect(page.locator("#speed")).to_contain_text("20 tokens")
+    expect(page.locator("#failure")).to_contain_text("cut at the limit")
+    assert len(page.locator(".answer").inner_text().split()) == 20
     expect(page.locator("#plot circle")).to_have_count(1)
     assert page.locator("img").count() == 0
 
     row.get_by_role("button", name="Unload").click()
     expect(row.locator(".state")).to_have_text("unloaded")
+    expect(row.get_by_role("button")).to_be_focused()
+
+
+def test_a_conversation_in_the_prompt_box(page):
+    sign_in(page, "key")
+    page.get_by_label("Model").select_option("short")
+    page.reload()
+    expect(page.get_by_label("Model")).to_have_value("short")
+    for turn in (1, 2):
+        page.get_by_label("Prompt", exact=True).fill("Hello")
+        with page.expect_request(f"**{CHAT}") as request:
+            page.get_by_role("button", name="Send").dblclick()
+        assert len(request.value.post_data_json["messages"]) == 2 * turn - 1
+        expect(page.locator("#speed")).to_contain_text("600 tokens")
+        expect(page.get_by_role("button", name="Send")).to_be_enabled()
+    expect(page.get_by_label("Prompt", exact=True)).to_be_focused()
+    left = "box => box.scrollTop > 0 && box.scrollHeight - box.scrollTop - box.clientHeight < 2"
+    assert page.locator("#conversation").evaluate(left)
+
+
+def test_requests_show_live_and_a_guest_sees_only_its_own(page, running):
+    sign_in(page, "guest")
+    running.http.post(CHAT, json=chat(1, model=HOSTILE), headers={"x-api-key": "key"})
+    with send(running, chat(ENDLESS, model="short"), f"/llm{CHAT}", {"x-api-key": "guest"}):
+        expect(page.locator("#open")).to_contain_text("running")
+        expect(page.locator("#open .bar .loading")).to_have_count(1)
+    expect(page.locator("#ended tr")).to_contain_text(["client left"])
+    expect(page.locator("#usage .name")).to_have_text([HOSTILE])
+    expect(page.locator("#chosen option")).to_have_text(["short"])
+    expect(page.get_by_role("button", name="Unload")).to_have_count(0)
+    expect(page.locator("#events")).to_be_hidden()
+    page.get_by_role("button", name="Forget key").click()
+    sign_in(page, "key")
+    expect(page.locator("#events")).to_contain_text("for Qwen3-Coder-30B-A3B (max-loaded is 1)")
+    assert page.locator("img").count() == 0
+
+
+def test_a_frozen_server_and_a_restarted_one(page, running, start):
+    sign_in(page, "key")
+    load = page.get_by_role("button", name="Load").first
+    load.click()
+    expect(page.locator("#events")).to_contain_text(HOSTILE)
+    running.process.send_signal(signal.SIGSTOP)
+    expect(page.get_by_role("status")).to_contain_text("No answer since")
+    expect(load).to_be_disabled()
+    running.close()
+    start().http.post(CHAT, json=chat(1, model="short"), headers={"x-api-key": "key"})
+    expect(page.get_by_role("status")).to_have_text("serving")
+    expect(page.locator("#events")).to_contain_text("[Qwen3-Coder-30B-A3B] Loaded")
+    expect(page.locator("#events")).not_to_contain_text(HOSTILE)
+
+
+def test_on_a_phone(page):
+    page.set_viewport_size({"width": 390, "height": 800})
+    sign_in(page, "key")
+    row = page.locator("#models tr").filter(has_text="Qwen3")
+    button = row.get_by_role("button").bounding_box()
+    assert button["x"] + button["width"] <= 390 == page.evaluate("document.body.scrollWidth")
+    assert row.locator(".name").evaluate("name => name.getClientRects().length") == 1

@@ -95,7 +95,7 @@ def model(name, size=1, *, version=0, load="works", gpu=0, **policy):
 
 def config(*models, memory=None, **settings):
     settings = Settings(memory={"host": memory} if memory else {}, **settings)
-    return FleetSpec(models, Options(), settings, SimpleNamespace(keys=(), hosts=(), port=0))
+    return FleetSpec(models, Options(), settings, SimpleNamespace(keys=(), named_keys=(), hosts=(), port=0))
 
 
 class FakeMeasurer(Measurer):
@@ -236,9 +236,13 @@ class World:
             sizes = {**process.placement.memory, "GPU0": process.on_the_gpu}
             process.placement = dataclasses.replace(process.placement, memory=sizes)
 
-    async def ask(self, name, seconds=1, *, is_poison=False, reads=True):
+    async def ask(self, name, seconds=1, *, is_poison=False, reads=True, **more):
         """Return the version that answered, or the error's text."""
-        fleet, model, ticket = self.fleet, self.fleet.models[name], Ticket(1, is_read_only=False)
+        fleet, model, ticket = (
+            self.fleet,
+            self.fleet.models[name],
+            Ticket(1, is_read_only=False, **more),
+        )
         fleet.submit(model, ticket)
         try:
             for _ in range(QUARANTINE_DEATHS + 1):

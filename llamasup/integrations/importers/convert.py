@@ -32,6 +32,10 @@ def convert(file: Path) -> tuple[str, list[str]]:
     if result.defaults:
         document["defaults"] = result.defaults
     document["models"] = result.models
+    if presets := {
+        name: one for name, one in result.presets.items() if one["model"] in result.models
+    }:
+        document["presets"] = presets
     return tomlkit.dumps(document), result.left_out
 
 

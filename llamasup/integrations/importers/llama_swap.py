@@ -1,5 +1,6 @@
 """llama-swap's config.yaml."""
 
+import json
 import os
 import re
 import shlex
@@ -10,14 +11,16 @@ from typing import Any
 import yaml
 
 from llamasup.errors import InputError
+from llamasup.integrations.importers.filters import read_filters
 from llamasup.integrations.importers.result import Imported, Table
 
 MAX_COMMAND_CHARACTERS = 1 << 20  # macros may hold macros, and so double with each
 _MACRO = re.compile(r"\$\{([\w.-]+)\}")
+_SCALAR = re.compile(r"true|false|-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?")
 # They are about ports and checks between llama-swap and its servers, of which we have none.
 _PLUMBING = {"startPort", "healthCheckTimeout", "proxy", "checkEndpoint"}
 _READ = {"models", "macros", "apiKeys", "globalTTL", "hooks", "groups"}
-_READ_OF_A_MODEL = {"cmd", "macros", "aliases", "ttl", "env"}
+_READ_OF_A_MODEL = {"cmd", "macros", "aliases", "ttl", "env", "filters"}
 
 
 def import_llama_swap(file: Path, text: str) -> Imported:
@@ -79,6 +82,9 @@ def _read_model(result: Imported, name: str, model: Table, macros: Table) -> Non
         checked: Table = {}
         result.set_policy(name, checked, "env", {variable: value})
         variables |= checked.get("env", {})
+    read_filters(
+        result, name, table, _mapping(model.get("filters")), lambda one: _typed(one, macros)
+    )
     result.add_model(name, table | ({"env": variables} if variables else {}))
     for key in model:
         if key not in _READ_OF_A_MODEL | _PLUMBING:
@@ -126,6 +132,16 @@ def _expanded(text: str, macros: Mapping[str, Any]) -> str:
         if len(text) > MAX_COMMAND_CHARACTERS:
             break
     raise ValueError("its macros never end")
+
+
+def _typed(value: object, macros: Mapping[str, Any]) -> Any:
+    """Fill macros in, and read each text that JSON would take for a number or a switch as that."""
+    if isinstance(value, dict):
+        return {_expanded(key, macros): _typed(one, macros) for key, one in _mapping(value).items()}
+    if isinstance(value, list):
+        return [_typed(one, macros) for one in value]
+    text = _expanded(str(value), macros)
+    return json.loads(text) if _SCALAR.fullmatch(text) else text
 
 
 def _mapping(value: object) -> Table:

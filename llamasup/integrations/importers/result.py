@@ -31,6 +31,7 @@ class Imported:
     top: Table = field(default_factory=dict)
     defaults: Table = field(default_factory=dict)
     models: dict[str, Table] = field(default_factory=dict)
+    presets: dict[str, Table] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)
 
     def leave_out(self, where: str, what: str) -> None:

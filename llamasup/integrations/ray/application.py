@@ -14,9 +14,10 @@ from llamasup.integrations.ray.demands import demands_of
 from llamasup.integrations.ray.ingress import Ingress
 from llamasup.integrations.ray.replica import ModelReplica
 from llamasup.proxy.fleet_backend import MAX_REQUESTS
-from llamasup.proxy.routing import ModelInfo
+from llamasup.proxy.routing import ModelInfo, with_presets
 from llamasup.spec.access import Access, check_access, tools_in
 from llamasup.spec.config.config import FILE_NAME, ParsedConfig, read_config
+from llamasup.spec.keys import Priority
 
 INGRESS = "llamasup"
 _HEAD_NODE = "node:__internal_head__"
@@ -37,6 +38,10 @@ def app(arguments: Mapping[str, Any]) -> serve.Application:
     for name in _RAYS.keys() & config.keys.keys():
         text = f"{name.replace('_', '-')} has no effect under Ray, which goes by its {_RAYS[name]}."
         log_event(Notice(text, Level.WARNING))
+    for key in config.named_keys:
+        if key.priority is not Priority.NORMAL or key.max_running:
+            text = f"[keys.{key.name}] priority and max-running have no effect under Ray."
+            log_event(Notice(text, Level.WARNING))
     access, models = _access(config), {}
     for entry in config.entries:
         demands = demands_of(entry)
@@ -63,14 +68,14 @@ def app(arguments: Mapping[str, Any]) -> serve.Application:
         )
         for one in config.entries
     ]
-    return ingress.bind(access, infos, models)
+    return ingress.bind(access, with_presets(infos, config.presets), models)
 
 
 def _access(config: ParsedConfig) -> Access:
     options = config.options.replace(ssl_cert_file=None, ssl_key_file=None, api_prefix=None)
-    access, faults = check_access(options, config.settings.allowed_hosts)
+    access, faults = check_access(options, config.settings.allowed_hosts, config.named_keys)
     with_tools = [one for one in config.entries if tools_in(one.options)]
-    if not access.keys:  # we cannot know who can reach Ray's port
+    if not access.has_keys:  # we cannot know who can reach Ray's port
         faults += (
             f"[models.{one.name}] {tools_in(one.options)[0]} needs an api-key under Ray. Set one."
             for one in with_tools

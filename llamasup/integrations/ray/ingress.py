@@ -49,12 +49,15 @@ class RayBackend:
     async def listing(self) -> dict[str, dict[str, Any]]:
         return {}
 
-    def handler(self, request: Request) -> Handler | None:
+    def own_handler(self, request: Request) -> Handler | None:
         is_ours = request.path in paths.PAGES or request.path.startswith(paths.OWN_PREFIX)
         return _point_to_ray if is_ours else None
 
+    def worker_handler(self, request: Request) -> Handler | None:
+        return None
+
     async def connect(self, request: Request, model: ModelInfo) -> "RayUpstream":
-        return RayUpstream(request, model.name, self._handles[model.name])
+        return RayUpstream(request, model.served_by, self._handles[model.served_by])
 
 
 class RayUpstream:
@@ -75,6 +78,10 @@ class RayUpstream:
         self._batches: Any = None
         self._messages: list[dict[str, Any]] = []
         self._loss: str | None = None
+
+    def waits(self) -> tuple[str, float, float]:
+        """The waits are at the replica, where we do not see them."""
+        return "running", 0, 0
 
     async def send(self, fields: Json, tokens: Sequence[int] | None) -> tuple[int, Headers]:
         """There are never any tokens, since each replica's own proxy keeps those."""

@@ -101,7 +101,9 @@ def _for_one_replica(document: Document, name: str, allowance: Allowance) -> Par
         policy=Policy(entry.policy.aliases, pinned=True, env=(env,)),
     )
     settings = Settings(memory={HOST: allowance.memory} if allowance.memory else {})
-    return dataclasses.replace(config, entries=[entry], options=Options(), settings=settings)
+    return dataclasses.replace(
+        config, entries=[entry], presets=(), named_keys=(), options=Options(), settings=settings
+    )
 
 
 def _behind_the_ingress(access: Access) -> Access:

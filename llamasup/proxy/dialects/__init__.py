@@ -4,7 +4,7 @@ from llamasup.proxy.dialects import anthropic, native, openai, responses
 from llamasup.proxy.dialects.base import Dialect, Route
 from llamasup.spec.kinds import Kind
 
-UNKNOWN = Route("")
+UNKNOWN = Route("", is_for_admins=True)
 USUAL_PATHS = {
     Kind.CHAT: "/v1/chat/completions",
     Kind.EMBEDDING: "/v1/embeddings",

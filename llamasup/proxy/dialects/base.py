@@ -21,6 +21,8 @@ class Role(Enum):
     SLOT_ACTION = auto()
     ADAPTERS = auto()  # What a client sets here holds for all workers of the model.
     RESUME = auto()  # Only the worker that has the stream can answer.
+    LOOKUP = auto()  # Its body lists the ids of resumable streams.
+    CONTROL = auto()  # It steers the running answer whose id is in its body.
     FEED = auto()  # It never ends, so it is no work that anything should wait for.
     FETCH = auto()  # It makes a request elsewhere, so even a GET may have an effect.
 
@@ -46,6 +48,9 @@ class Route:
     texts: tuple[str, ...] = ()  # the fields whose text has to fit the context
     unsupported: tuple[Unsupported, ...] = ()
     foreign_tool: Callable[[Json], bool] | None = None  # Only routes that take tools have this.
+    system: str = ""  # the field for a system prompt: "messages", or one of its own
+    is_for_admins: bool = False  # It shows or changes what other callers have.
+    uses_a_slot: bool = False  # though it has no `kind`
 
 
 @dataclass(frozen=True)
@@ -64,7 +69,8 @@ class Dialect:
     ending: re.Pattern[bytes]  # Generated text cannot match it, since that is JSON-escaped.
     chunks: ChunkFormat
     ping: bytes = b":\n\n"
-    has_extra_seed: bool = False  # llama-server reads a seed only from its "extra_params".
+    # If this lists any, llama-server reads all other fields only from "extra_params".
+    plain_fields: tuple[str, ...] = ()
     error_event: bytes = b"data: %b\n\n"
 
     def ends(self, events: bytes) -> bool:

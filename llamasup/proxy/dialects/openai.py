@@ -3,13 +3,14 @@
 import re
 from collections.abc import Iterator
 
-from llamasup.proxy.dialects.base import ChunkFormat, Dialect, Json, Route, Unsupported
+from llamasup.proxy.dialects.base import ChunkFormat, Dialect, Json, Role, Route, Unsupported
 from llamasup.spec.kinds import Kind
 
 ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
     404: "not_found_error",
+    429: "rate_limit_error",
     500: "server_error",
     502: "server_error",
     503: "unavailable_error",
@@ -80,6 +81,7 @@ DIALECT = Dialect(
             texts=("messages",),
             unsupported=_CHAT_UNSUPPORTED,
             foreign_tool=is_foreign_tool,
+            system="messages",
         ),
         Route(
             "/v1/completions",
@@ -90,10 +92,11 @@ DIALECT = Dialect(
             unsupported=_TEXT_UNSUPPORTED,
         ),
         Route("/v1/embeddings", Kind.EMBEDDING, is_pure=True, texts=("input", "content")),
-        Route("/v1/chat/completions/input_tokens", is_pure=True),
-        Route("/v1/chat/completions/control"),
-        Route("/v1/audio/transcriptions", is_pure=True),
-        Route("/v1/audio/speech", is_pure=True),
+        Route("/v1/chat/completions/input_tokens", is_pure=True, system="messages"),
+        Route("/v1/chat/completions/control", role=Role.CONTROL),
+        Route("/v1/audio/transcriptions", is_pure=True, uses_a_slot=True),
+        Route("/v1/audio/speech", is_pure=True, uses_a_slot=True),
+        Route("/v1/realtime"),
     ),
     error=error,
     ending=re.compile(rb"^data: \[DONE\]", re.MULTILINE),

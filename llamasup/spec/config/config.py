@@ -12,8 +12,11 @@ from llamasup.options.model import Options
 from llamasup.options.settings import Settings
 from llamasup.spec.config.document import Document, Keys, read_document
 from llamasup.spec.config.folder import folder_document
+from llamasup.spec.config.keys import read_keys
 from llamasup.spec.config.policy import Policy, model_name
+from llamasup.spec.config.presets import Preset, read_presets
 from llamasup.spec.config.tables import Values, read_table
+from llamasup.spec.keys import Key
 
 FILE_NAME = "llamasup.toml"
 VERSION = 1
@@ -31,9 +34,12 @@ class Config:
         *,
         models: Mapping[str, Options | Mapping[str, Any]],
         defaults: Options | Mapping[str, Any] | None = None,
+        presets: Mapping[str, Mapping[str, Any]] | None = None,
+        keys: Mapping[str, Mapping[str, Any]] | None = None,
         **settings: Any,
     ) -> None:
         table = {**settings, "defaults": defaults or {}, "models": models}
+        table |= {"presets": presets, "keys": keys}
         self.source: Document | Path = Document(table, Path.cwd())
         read_config(self.source).raise_faults()
 
@@ -66,6 +72,8 @@ class ParsedConfig:
     settings: Settings
     keys: Mapping[str, Keys]
     entries: list[Entry]
+    presets: tuple[Preset, ...]
+    named_keys: tuple[Key, ...]
     faults: list[Fault]
 
     def raise_faults(self) -> None:
@@ -94,10 +102,12 @@ def read_config(
         models = {}
     entries = [_entry(str(name), own, shared, document, faults) for name, own in models.items()]
     faults += _name_clashes(entries, document)
+    names = {name: one.name for one in entries for name in (one.name, *one.policy.aliases)}
+    presets = tuple(read_presets(document, names, faults))
+    keys = tuple(read_keys(document, names | {one.name: one.name for one in presets}, faults))
     ours = {name: value for name, value in top.options.items() if name in roles.PROXY | roles.LOG}
-    return ParsedConfig(
-        document, Options(**ours), Settings(**top.settings), top.keys, entries, faults
-    )
+    options, settings = Options(**ours), Settings(**top.settings)
+    return ParsedConfig(document, options, settings, top.keys, entries, presets, keys, faults)
 
 
 def _open(path: Path) -> Document:

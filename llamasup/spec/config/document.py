@@ -33,7 +33,8 @@ class Document:
 
     def fault(self, keys: Keys, text: str) -> Fault:
         """Put a key's place, such as `llamasup.toml:12: [models.chat] `, in front of a message."""
-        tables = keys[:2] if keys[:1] == ("models",) else keys[:1] if len(keys) > 1 else ()
+        is_named = bool(keys) and keys[0] in ("models", "presets", "keys")
+        tables = keys[:2] if is_named else keys[:1] if len(keys) > 1 else ()
         table = f"[{'.'.join(tables)}] " if tables else ""
         line = self._line(keys) if self.file and keys else 0
         place = f"{self.file}:{line}: " if line else f"{self.file}: " if self.file else ""

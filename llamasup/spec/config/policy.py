@@ -32,7 +32,7 @@ def model_name(value: object) -> str:
     return name
 
 
-def _aliases(value: object) -> tuple[str, ...]:
+def model_names(value: object) -> tuple[str, ...]:
     listed = value if isinstance(value, list | tuple) else readers.text(value).split(",")
     return tuple(model_name(readers.text(name).strip()) for name in listed)
 
@@ -60,7 +60,7 @@ def _variable(pair: tuple[str, object]) -> tuple[str, str]:
 
 
 READERS: dict[str, Callable[[object], object]] = {
-    "aliases": _aliases,
+    "aliases": model_names,
     "preload": readers.switch,
     "pinned": readers.switch,
     "idle_unload": _idle_unload,

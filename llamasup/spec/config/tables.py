@@ -1,7 +1,7 @@
 """Reading the keys of one table: llama-server's options, our settings and a model's policy."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from llamasup.options.readers import ScaledFile, switch
 from llamasup.spec.config import policy
 from llamasup.spec.config.document import Document, Keys
 
-STRUCTURE = ("version", "defaults", "models")
+STRUCTURE = ("version", "defaults", "models", "presets", "keys")
 _SHARED_OPTIONS = roles.PROXY | roles.LOG
 _SETTINGS = settings.NAMES - {"json"}
 _OURS = (*_SETTINGS, *policy.READERS, *STRUCTURE)
@@ -63,6 +63,27 @@ def read_table(table: object, at: Keys, document: Document, faults: list[Fault])
         except InputError as error:
             faults += (document.fault((*at, key), fault) for fault in error.faults)
     return values
+
+
+def named_tables(
+    kind: str, document: Document, faults: list[Fault]
+) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """Yield each [KIND.NAME] of a config. Append to `faults`."""
+    tables = document.table.get(kind) or {}
+    advice = f"Give each a table of its own, as [{kind}.NAME]."
+    if not isinstance(tables, Mapping):
+        faults.append(document.fault((kind,), f"{kind} is not a table. {advice}"))
+        return
+    for name, table in tables.items():
+        try:
+            policy.model_name(name)
+        except ValueError as error:
+            faults.append(document.fault((kind, str(name)), f"The name {error} Choose another."))
+        if isinstance(table, Mapping):
+            yield str(name), table
+        else:
+            text = f"This is a value where a table should be. {advice}"
+            faults.append(document.fault((kind, str(name)), text))
 
 
 def _read_key(key: str, value: Any, of_a_model: bool, values: Values, folder: Path) -> str:

@@ -45,6 +45,21 @@ class Budget:
     def shortages(self, held: Memory) -> set[str]:
         return {name for name, size in self.room.items() if held[name] > size}
 
+    def reasons(self, shortages: Iterable[str]) -> str:
+        """Name the limits behind these shortages, in brackets that can follow a sentence."""
+
+        def reason(name: str) -> str:
+            if name == MODELS:
+                return f"max-loaded is {self.limits[name]}"
+            if name.startswith(RPC_PREFIX):
+                return f"{name} takes one client"
+            if self.room[name] == self.limits.get(name):
+                return f"memory allows {shown_size(self.limits[name])} of {name}"
+            return f"{name} has {shown_size(max(self.room[name], 0))} for models"
+
+        text = "; ".join(map(reason, sorted(shortages)))
+        return f" ({text})" if text else ""
+
     def refusal(self, needs: Memory, pinned: Memory) -> str | None:
         """Say why a model can never be loaded beside the pinned ones."""
         for name, limit in self.limits.items():

@@ -1,0 +1,69 @@
+// The open and the latest requests, and the totals by key.
+import { byId, clock, element, labelled } from "./common.js";
+
+export const SHOWN_REQUESTS = 30;
+const PHASES = ["queued", "loading", "prompt", "generating"];
+
+export function showRequests({ requests, open }) {
+  fill("open", open, requestRow);
+  fill("ended", requests.toReversed(), requestRow);
+  byId("no-requests").hidden = open.length + requests.length > 0;
+}
+
+export function showUsage({ since, keys }) {
+  byId("since").textContent = `since ${clock(since)}`;
+  fill("usage", keys, (usage) => [
+    element("td", usage.key ?? "no name", usage.key ? "name" : "quiet"),
+    element("td", usage.requests.toLocaleString(), "number"),
+    element("td", usage.errors.toLocaleString(), "number"),
+    ...spent(usage),
+  ]);
+}
+
+// Rows are replaced only when they differ, or a selection or a tooltip would be lost.
+function fill(id, items, cells) {
+  const body = byId(id);
+  const signature = JSON.stringify(items);
+  if (body.dataset.shown === signature) return;
+  body.dataset.shown = signature;
+  body.replaceChildren(...items.map((item) => {
+    const row = element("tr");
+    row.append(...cells(item));
+    return labelled(row, body);
+  }));
+}
+
+function requestRow(record) {
+  const who = element("td", record.key ?? record.client, "name");
+  if (record.key) who.append(element("small", record.client));
+  const what = element("td", record.preset ?? record.model ?? "");
+  what.append(element("small", record.route));
+  const isOpen = record.status === null;
+  const status = element("td", isOpen ? record.phase : record.status, isOpen ? "warning" : "");
+  if (record.status === 499) status.textContent = "client left";
+  else if (record.status >= 400) status.className = "error";
+  const [time, ...tokens] = spent(record);
+  if (record.retries) time.append(element("small", `Sent again after a crash (${record.retries})`, "warning"));
+  if (record.resumes) time.append(element("small", `Resumed after a crash (${record.resumes})`, "warning"));
+  if (record.note) time.append(element("small", record.note, "warning"));
+  return [element("td", clock(record.time), "quiet"), who, what, status, time, ...tokens];
+}
+
+function spent(item) {
+  const parts = PHASES.map((phase) => [phase, item[`${phase}_seconds`]]).filter(([, seconds]) => seconds > 0);
+  const total = parts.reduce((sum, [, seconds]) => sum + seconds, 0);
+  const description = parts.map(([phase, seconds]) => `${phase} ${duration(seconds)}`).join(", ");
+  const bar = Object.assign(element("div", "", "bar"), { title: description, role: "img", ariaLabel: description });
+  for (const [phase, seconds] of parts) {
+    bar.appendChild(element("span", "", phase)).style.width = `${(100 * seconds) / total}%`;
+  }
+  const time = element("td", "", "spent");
+  if (total) time.appendChild(element("div", "", "row")).append(bar, element("span", duration(total), "number"));
+  const counts = [item.input_tokens, item.cached_tokens, item.output_tokens];
+  return [time, ...counts.map((count) => element("td", count?.toLocaleString() ?? "", "number"))];
+}
+
+function duration(seconds) {
+  if (seconds < 100) return `${seconds.toFixed(2)} s`;
+  return seconds < 6000 ? `${(seconds / 60).toFixed(1)} min` : `${(seconds / 3600).toFixed(1)} h`;
+}

@@ -1,0 +1,33 @@
+"""Resumable streams that wait in our queue, where their worker does not yet know of them."""
+
+from weakref import WeakValueDictionary
+
+from llamasup.proxy.dialects.base import Role
+from llamasup.proxy.request import Request
+from llamasup.proxy.upstream import FleetUpstream
+
+
+class ResumableStreams:
+    def __init__(self) -> None:
+        # They are found by the model's name and their id.
+        self._open: WeakValueDictionary[tuple[str, str], FleetUpstream] = WeakValueDictionary()
+
+    def add(self, model: str, request: Request, upstream: FleetUpstream) -> None:
+        self._open[model, request.stream_ids[0]] = upstream
+
+    async def settle(self, model: str, request: Request) -> bool:
+        """Do for waiting streams what the worker does for its own.
+
+        Return whether the request replaces one that has a slot.
+        """
+        ids = request.stream_ids
+        if request.is_resumable or request.method == "DELETE":
+            earlier = self._open.get((model, ids[0]))
+            if earlier and not earlier.has_a_lease:
+                earlier.withdraw()
+            return bool(earlier and earlier.has_a_lease)
+        variants = tuple(f"{one}::" for one in ids if request.route.role is Role.LOOKUP)
+        for (name, one), upstream in list(self._open.items()):
+            if name == model and (one in ids or one.startswith(variants)):
+                await upstream.until_begun()
+        return False

@@ -1,0 +1,55 @@
+"""What is kept of a request. It never holds any of its text."""
+
+from dataclasses import dataclass
+
+CLIENT_LEFT = 499  # as nginx has it
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestRecord:
+    number: int | None  # Requests are numbered as they end.
+    time: float  # when it came, in Unix time
+    key: str | None  # the key's name, if it has one
+    client: str
+    model: str | None
+    preset: str | None
+    route: str
+    status: int | None  # 499 if the client left before the end
+    phase: str  # "queued", "loading" or "running", and then "ended"
+    queued_seconds: float
+    loading_seconds: float
+    prompt_seconds: float
+    generating_seconds: float
+    input_tokens: int | None  # with the cached ones
+    cached_tokens: int | None
+    output_tokens: int | None
+    retries: int  # how often it was sent again, before its client had any of the answer
+    resumes: int  # how often its stream was taken up again
+    note: str | None
+
+
+@dataclass(kw_only=True)
+class KeyUsage:
+    """One key's totals since the server's start. `key` is None for all that have no name."""
+
+    key: str | None
+    requests: int = 0
+    errors: int = 0  # those of the requests that were refused or failed
+    queued_seconds: float = 0
+    loading_seconds: float = 0
+    prompt_seconds: float = 0
+    generating_seconds: float = 0
+    input_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+
+    def add(self, record: RequestRecord) -> None:
+        self.requests += 1
+        self.errors += (record.status or 0) >= 400 and record.status != CLIENT_LEFT
+        self.queued_seconds += record.queued_seconds
+        self.loading_seconds += record.loading_seconds
+        self.prompt_seconds += record.prompt_seconds
+        self.generating_seconds += record.generating_seconds
+        self.input_tokens += record.input_tokens or 0
+        self.cached_tokens += record.cached_tokens or 0
+        self.output_tokens += record.output_tokens or 0

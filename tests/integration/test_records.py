@@ -1,0 +1,141 @@
+"""The record of each request, and the totals by key."""
+
+import json
+import signal
+import subprocess
+
+import pytest
+
+import llamasup as package
+from running import CHAT, ENDLESS, LLAMASUP, MESSAGES, chat, llamasup, send, until
+
+CONFIG = """
+    log-jsonl = true
+    keys.alice.key = "hers"
+    keys.root = { key = "roots", admin = true }
+    presets.p.model = "a"
+    [models.a]
+    model = "tiny.gguf"
+    parallel = 1
+"""
+ALICE = {"x-api-key": "hers"}
+
+
+@pytest.fixture
+def running(serve):
+    running = serve(CONFIG)
+    running.http.headers["x-api-key"] = "roots"
+    return running
+
+
+def records(running, part="requests"):
+    return running.http.get("/llamasup/requests").json()[part]
+
+
+def test_each_dialects_tokens_are_recorded_and_added_up_without_any_text(running):
+    paths = (CHAT, "/v1/messages", "/v1/responses", "/v1/completions", "/completion")
+    for path in paths:
+        for stream in (False, True):
+            body = chat(7, stream=stream, model="p", prompt="Hello", input="Hello")
+            running.http.post(path, json=body, headers=ALICE).raise_for_status()
+    running.http.get("/props")
+    running.http.post(CHAT, headers={"x-api-key": "wrong"})
+    running.http.post("/llamasup/unload", headers=ALICE)
+    *answers, stranger, forbidden = found = records(running)
+    assert [one["route"] for one in answers[::2]] == list(paths)
+    for one in answers:
+        assert [one[name] for name in ("key", "client", "model", "preset", "status")] == [
+            "alice",
+            "127.0.0.1",
+            "a",
+            "p",
+            200,
+        ]
+        assert one["output_tokens"] == 7
+        assert one["input_tokens"] > one["cached_tokens"]
+        assert min(one["prompt_seconds"], one["generating_seconds"]) > 0
+    assert [one["loading_seconds"] > 0 for one in answers] == [True] + [False] * 9
+    assert [one["cached_tokens"] == one["input_tokens"] - 1 for one in answers[1::2]] == [True] * 5
+    assert [(one["key"], one["status"]) for one in (stranger, forbidden)] == [
+        (None, 401),
+        ("alice", 403),
+    ]
+
+    until(lambda: running.stderr.count('"request"') == 12)
+    lines = list(map(json.loads, running.stderr.splitlines()))
+    assert [one["request"] for one in lines if "request" in one] == found
+    assert "Hello" not in running.stderr
+
+    own = running.http.get("/llamasup/requests", headers=ALICE).json()["requests"]
+    assert own == [*answers, forbidden]
+    (usage,) = running.http.get("/llamasup/usage", headers=ALICE).json()["keys"]
+    assert (usage["requests"], usage["errors"], usage["output_tokens"]) == (11, 1, 70)
+    metrics = running.http.get("/metrics").text
+    assert 'llamasup_key_tokens_total{key="alice",kind="output"} 70.0' in metrics
+    assert 'llamasup_key_errors_total{key=""} 1.0' in metrics
+    table = llamasup("usage", "--url", running.url, "--api-key", "roots").stdout
+    assert table.splitlines()[2].split()[:3] == ["alice", "11", "1"]
+
+
+def test_a_wait_a_resume_and_a_client_that_leaves(running):
+    with running.http.stream("POST", CHAT, json=chat(ENDLESS, stream=True)) as response:
+        lines = response.iter_lines()
+        next(lines)
+        with send(running, chat(1), headers=ALICE):
+            until(
+                lambda: [one["phase"] for one in records(running, "open")] == ["running", "queued"]
+            )
+            until(lambda: records(running, "open")[1]["queued_seconds"] > 0)
+        until(lambda: records(running))
+        running.kill_worker()
+        until(
+            lambda: (
+                [(one["resumes"], one["phase"]) for one in records(running, "open")]
+                == [(1, "running")]
+            )
+        )
+    until(lambda: len(records(running)) == 2)
+    waited, cut = records(running)
+    assert (waited["status"], waited["prompt_seconds"], waited["queued_seconds"] > 0) == (
+        499,
+        0,
+        True,
+    )
+    assert (cut["status"], cut["resumes"], cut["retries"], cut["output_tokens"] > 0) == (
+        499,
+        1,
+        0,
+        True,
+    )
+
+
+def test_only_a_conversation_that_lost_its_cache_gets_a_note(running):
+    def note(system, *turns):
+        messages = [{"role": "system", "content": system + "a" * 1000}, *MESSAGES]
+        for text in turns:
+            messages += [{"role": "assistant", "content": "b"}, {"role": "user", "content": text}]
+        running.http.post(CHAT, json=chat(1) | {"messages": messages})
+        return records(running)[-1]["note"]
+
+    assert [note("1"), note("1", "c"), note("1", "c", "d" * 5000)] == [None] * 3
+    assert "prompt tokens were reused" in note("2", "c")
+    assert "were reused" in llamasup("requests", "--url", running.url, "--api-key", "roots").stdout
+
+
+def test_following(running):
+    command = [*LLAMASUP, "requests", "-f", "--json", "--url", running.url, "--api-key", "hers"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as follower:
+        for number in (1, 2):
+            running.http.post(CHAT, json=chat(number), headers=ALICE)
+            assert json.loads(follower.stdout.readline())["output_tokens"] == number
+        follower.send_signal(signal.SIGTERM)
+
+
+async def test_a_program_gets_events_and_typed_records(embedder):
+    events = []
+    async with package.serve(embedder, on_event=events.append) as server:
+        await server.client.embed(["cat", "dog"])
+        (record,) = (await server.client.requests()).requests
+        (usage,) = (await server.client.usage()).keys
+    assert [one.record for one in events if isinstance(one, package.RequestEnded)] == [record]
+    assert (record.input_tokens, record.output_tokens, usage.input_tokens) == (6, None, 6)
