@@ -23,7 +23,6 @@ spec:
             - run
             - /models/model.gguf
             - --host=0.0.0.0
-            - --allowed-hosts=llamasup,llamasup.*.svc.cluster.local
             - --drain-timeout=120
             - --ctx-size=16k
             - --threads=8  # as many as the pod requests; llama-server would count the node's cores

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from bench import beyond, cold_build, features, hop, lifecycle, scale
+from bench import beyond, cold_build, fairness, features, hop, lifecycle, scale
 from bench.fronts import Bench
 from bench.tables import markdown
 from llamasup.binary.backend import Backend
@@ -24,6 +24,7 @@ USUAL = {
     "tiny": hop.tiny_model,
     "real": hop.real_model,
     "scale": scale.scale,
+    "fairness": fairness.fairness,
     "swaps": lifecycle.swaps,
     "starts": lifecycle.starts,
     "help": lifecycle.help_text,

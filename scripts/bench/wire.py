@@ -23,6 +23,10 @@ def request(path: str, body: object = None) -> bytes:
     return head.encode() + data
 
 
+def with_key(data: bytes, key: str) -> bytes:
+    return data.replace(b"\r\n", f"\r\nX-Api-Key: {key}\r\n".encode(), 1)
+
+
 class Connection:
     """Kept alive for as long as the server allows."""
 
