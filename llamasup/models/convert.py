@@ -3,17 +3,79 @@
 import re
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from llamasup.binary.pin import Pin, load_pin
 from llamasup.binary.source import prepare_source
 from llamasup.errors import DownloadError, InputError
 from llamasup.events import Listener, Notice, Progress
+from llamasup.models import hub_cache
+from llamasup.models.gguf import read_header
 from llamasup.system.folders import cache_folder, exclusive
 from llamasup.system.tools import ToolError, helper_environment, run_tool
 
 _TYPES = ("f32", "f16", "bf16", "q8_0")
 _CPU_TORCH_INDEX = "https://download.pytorch.org/whl/cpu"
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """One revision of a repository, converted to one type."""
+
+    repository: str
+    revision: str  # the start of the commit
+    quant: str | None  # None if the weights kept their own 16-bit type
+
+    @property
+    def model(self) -> Path:
+        name = f"{self.revision}-{(self.quant or 'auto').lower()}.gguf"
+        return cache_folder() / "converted" / self.repository / name
+
+    @property
+    def projector(self) -> Path | None:
+        return self._projector if self._projector.exists() else None
+
+    @property
+    def files(self) -> list[Path]:
+        """List all that is stored of it."""
+        return [path for path in (self.model, self._projector, self._record) if path.exists()]
+
+    @property
+    def is_outdated(self) -> bool:
+        """Tell if it lacks a part of the model, which its next use will convert."""
+        if self._record.exists():
+            return False
+        snapshots = hub_cache.snapshots(self.repository)
+        has_encoder = any(any(one.glob("*processor_config.json")) for one in snapshots)
+        return has_encoder or _is_bert_classifier(self.model)
+
+    @property
+    def _projector(self) -> Path:
+        return self.model.with_name(f"mmproj-{self.model.name}")
+
+    @property
+    def _record(self) -> Path:
+        return self.model.with_suffix(".json")
+
+
+def cached_conversions() -> list[Conversion]:
+    """List the conversions in our cache, the newest first."""
+    root, found = cache_folder() / "converted", []
+    for path in root.rglob("*.gguf"):
+        if name := re.fullmatch(rf"([0-9a-f]{{12}})-(?:auto|({'|'.join(_TYPES)}))", path.stem):
+            quant = name[2].upper() if name[2] else None
+            found.append(Conversion(str(path.parent.relative_to(root)), name[1], quant))
+    return sorted(found, key=lambda one: -one.model.stat().st_mtime)
+
+
+def _is_bert_classifier(model: Path) -> bool:
+    try:
+        header = read_header(model)
+    except InputError:
+        return False
+    is_bert = header.architecture == header.text("tokenizer.ggml.model") == "bert"
+    return is_bert and header.has_classifier
 
 
 def _conversion_type(repository: str, quant: str | None) -> str:

@@ -24,6 +24,7 @@ LISTING_SECONDS = 30
 class HubFiles:
     model: Path
     projector: Path | None = None
+    head: Path | None = None  # for speculative decoding
 
 
 class Hub:
@@ -35,7 +36,21 @@ class Hub:
         self._listener = listener
         self._revisions = revisions
 
-    def fetch(self, name: str, *, file: str | None = None, projector: bool = False) -> HubFiles:
+    def fetch_draft(self, name: str, spec_types: Sequence[str]) -> Path:
+        """Get the draft head of OWNER/REPO[:QUANT], or its model if it has none."""
+        repository, _, quant = name.partition(":")
+        files = self._list(repository).files
+        file = selection.choose_draft(files, repository, quant or None, spec_types)
+        return self.fetch(name, file=file).model
+
+    def fetch(
+        self,
+        name: str,
+        *,
+        file: str | None = None,
+        projector: bool = False,
+        spec_types: Sequence[str] = (),
+    ) -> HubFiles:
         """Get OWNER/REPO[:QUANT]. `file` names the file instead of QUANT."""
         repository, _, quant = name.partition(":")
         known = self._revisions.get((name, file))
@@ -45,14 +60,19 @@ class Hub:
         model = file or selection.choose_gguf(revision.files, repository, quant or None)
         extra = selection.choose_projector(revision.files) if model and projector else None
         wanted = shard_names(model) if model else self._converter_inputs(revision)
-        wanted += [extra] if extra else []
+        head = selection.choose_head(revision.files, spec_types, model or "", quant or None)
+        if not head:
+            selection.require_no_head(repository, spec_types)
+        wanted += filter(None, (extra, head))
         if known and (main := _cached(repository, wanted)) and main.name != known.cached_main:
             revision = replace(known, commit=main.name)  # It has been pulled again.
         download = functools.partial(self._snapshot, revision, wanted, is_newest=not known)
         if model:
             self._listener(Notice(f"Using {', '.join(wanted)} from {repository}"))
             snapshot = download()
-            files = HubFiles(snapshot / wanted[0], snapshot / extra if extra else None)
+            files = HubFiles(
+                snapshot / wanted[0], *(snapshot / one if one else None for one in (extra, head))
+            )
         else:
             path = convert(repository, revision.commit, quant or None, download, self._listener)
             files = HubFiles(path)

@@ -17,6 +17,12 @@ def shard_names(name: str) -> list[str]:
     return [f"{match[1]}-{index:05}-of-{match[3]}.gguf" for index in range(1, int(match[3]) + 1)]
 
 
+def first_shard(path: Path) -> Path:
+    """Return the file that a model is loaded by, given any of its files."""
+    first = shard_names(path.name)[0]
+    return path if first == path.name else path.with_name(first)
+
+
 def read_parts(path: Path, *, shards_are_listed: bool = False) -> dict[Path, Header]:
     """The header of each of a model's files, all of them whole."""
     header = read_header(path)
