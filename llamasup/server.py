@@ -17,6 +17,7 @@ from llamasup.client.client import Client
 from llamasup.client.replies import Changes
 from llamasup.errors import InputError, ServerError
 from llamasup.events import Event, Level, Listener, Notice, log_event
+from llamasup.models.names import looks_like_a_name
 from llamasup.models.resolve import Revisions
 from llamasup.options.model import Options, flag_name
 from llamasup.options.readers import HUB_PREFIX
@@ -124,10 +125,11 @@ async def serve(
 
 
 def _as_options(source: Source) -> Source:
-    """A model's file or hub name stands for its `Options`."""
+    """A model's file or name stands for its `Options`."""
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else ""
     is_a_model = name.lower().endswith(".gguf") or name.startswith(HUB_PREFIX)
-    return Options(model=name) if is_a_model else source
+    is_a_name = looks_like_a_name(Path(name)) and not os.path.lexists(name)
+    return Options(model=name) if is_a_model or is_a_name else source
 
 
 def _planner(source: Source, settings: dict[str, Any]) -> Planner:

@@ -1,10 +1,12 @@
 """Wires a spec to a fleet and a proxy, and orders their start, their reloads and their stop."""
 
+import asyncio
 import contextlib
 import dataclasses
 import secrets
 import socket
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from pathlib import Path
 
 from llamasup.errors import InputError, LlamasupError
 from llamasup.events import Event, Level, Listener, Notice
@@ -21,8 +23,10 @@ from llamasup.spec.planner import Planner
 from llamasup.supervisor.fleet import Fleet
 from llamasup.supervisor.log_buffer import LogBuffer
 from llamasup.supervisor.reload import Changes, ReloadError
-from llamasup.system.tasks import in_thread, to_the_end
+from llamasup.system.claims import Claim
+from llamasup.system.tasks import ask_in_thread, in_thread, to_the_end
 
+STORE_POLL_SECONDS = 1
 # These are in use from the start: as sockets, as a TLS context, or as the log.
 _FIXED = roles.LOG | {"host", "port", "reuse_port", "api_prefix", "ssl_key_file", "ssl_cert_file"}
 
@@ -35,6 +39,8 @@ class Service:
         self._planner = planner
         self._listener = listener
         self._log = LogBuffer()
+        self._claim = Claim()
+        self._claim.set(_needed_files(spec))
         self.fleet = Fleet(spec, self.emit)
         self._backend = FleetBackend(self.fleet, self.traffic, self._log, self.reload, self.emit)
         self.http = HttpServer(self.app(), spec.access.tls)
@@ -68,12 +74,28 @@ class Service:
                 self.emit(Notice(f"The reload failed. {error}", Level.WARNING))
                 raise
             self._planner = planner or self._planner
+            self._claim.set(_needed_files(fleet.spec))
         # The reload has taken effect, so these can no longer fail it or hold up the next one.
         await fleet.until_started(retried)
         failed = (one.name for one in retried if one.lacks_workers and not one.is_removed)
         changes.failed = list(dict.fromkeys([*changes.failed, *failed]))
         self.emit(Notice(f"Reloaded: {changes}"))
         return changes
+
+    async def follow_the_store(self) -> None:
+        """Reload whenever the models on this machine have changed, and stand still again."""
+        from llamasup.models import store  # slow to import, and most launches do without
+
+        earlier = tried = None
+        while not self.traffic.is_closed:
+            with contextlib.suppress(OSError):  # A file has vanished in the middle of the search.
+                version = await ask_in_thread(store.version)
+                if version == earlier and version not in (tried, self.fleet.spec.store_version):
+                    tried = version
+                    with contextlib.suppress(LlamasupError):  # The reload has reported it.
+                        await self.reload()
+                earlier = version
+            await asyncio.sleep(STORE_POLL_SECONDS)
 
     async def drain(self) -> None:
         """Admit no more requests, let the open ones finish in time, and save the prompt caches."""
@@ -82,7 +104,8 @@ class Service:
 
     async def stop(self) -> None:
         self.traffic.is_closed = True
-        await self.fleet.stop()
+        with contextlib.closing(self._claim):
+            await self.fleet.stop()
 
     async def _plan(self, planner: Planner, restart_all: bool) -> FleetSpec:
         running = self.fleet.spec
@@ -134,9 +157,20 @@ async def serving(
         # The proxy outlasts the workers, so that cut requests get their errors.
         stack.push_async_callback(service.stop)
         await service.fleet.start()
+        if spec.settings.all_models:
+            following = asyncio.create_task(service.follow_the_store())
+            stack.push_async_callback(asyncio.wait, [following])
+            stack.callback(following.cancel)
         yield service
     finally:
         await to_the_end(stack.aclose(), if_cancelled=service.fleet.kill)
+
+
+def _needed_files(spec: FleetSpec) -> Iterator[Path]:
+    """Under --all, a model that is not loaded may be removed: it just stops being served."""
+    for replica in (replica for model in spec.models for replica in model.replicas):
+        yield replica.binary.path
+        yield from () if spec.settings.all_models else replica.weights
 
 
 def _for_its_owner(access: Access) -> Access:

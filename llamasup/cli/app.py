@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from llamasup.binary.backend import Backend
-from llamasup.cli import chat, remote, reports, rpc, service, team
+from llamasup.cli import chat, remote, reports, rpc, service, store, team
 from llamasup.cli.common import AsJson, reporting, shell_line
 from llamasup.cli.launch_command import CheckCommand, LaunchCommand, ServeCommand
 from llamasup.events import Level, Notice
@@ -189,8 +189,15 @@ for command in (
     *(reports.inspect, reports.doctor),
     *(remote.status, remote.logs, remote.reload, remote.load, remote.unload, chat.chat),
     *(team.requests, team.usage, team.key),
+    *(store.pull, store.rm, store.prune),
 ):
     app.command()(command)
+app.command("list")(store.list_models)
+# These are other programs' names for our commands.
+app.command("ls", hidden=True)(store.list_models)
+app.command("ps", hidden=True)(remote.status)
+app.command("stop", hidden=True)(remote.unload)
+app.command("show", hidden=True)(reports.inspect)
 app.command("rpc-worker")(rpc.rpc_worker)
 app.add_typer(service.app, name="service")
 

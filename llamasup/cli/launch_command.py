@@ -18,8 +18,9 @@ _HELP = ("-h", "--help")
 class LaunchCommand(TyperCommand):
     subject = "MODEL"
     explanation = (
-        "MODEL is a GGUF file or hf:OWNER/REPO[:QUANT]. OPTIONS are any of llama-server's, "
-        "such as --flash-attn on -c 32k --port 8080 (`llamasup options` lists them), and these:"
+        "MODEL is a GGUF file, hf:OWNER/REPO[:QUANT] or a name from `llamasup list`. OPTIONS are "
+        "any of llama-server's, such as --flash-attn on -c 32k --port 8080 (`llamasup options` "
+        "lists them), and these:"
     )
     hidden_settings = FOR_SEVERAL_MODELS
 
@@ -66,11 +67,11 @@ class LaunchCommand(TyperCommand):
 
 
 class CheckCommand(LaunchCommand):
-    subject = "(MODEL | llamasup.toml | FOLDER)"
+    subject = "(MODEL | llamasup.toml | FOLDER | --all)"
 
 
 class ServeCommand(LaunchCommand):
-    subject = "[llamasup.toml | FOLDER]"
+    subject = "[llamasup.toml | FOLDER | --all]"
     explanation = (
         "FOLDER holds GGUF files; without an argument, ./llamasup.toml is read. OPTIONS win over "
         "the top of the config and its [defaults]. They are any of llama-server's, such as "

@@ -59,7 +59,9 @@ def options(
 
 
 def inspect(
-    model: Annotated[Path, typer.Argument(help="A GGUF file.", readable=False)],
+    model: Annotated[
+        Path, typer.Argument(help="A GGUF file, or a name from `list`.", readable=False)
+    ],
     ctx_size: Annotated[
         str,
         typer.Option(
@@ -78,7 +80,9 @@ def inspect(
     with reporting():
         from llamasup.models.summary import summarize
 
-        summary = summarize(model, _tokens(ctx_size), _cache_type(type_k), _cache_type(type_v))
+        summary = summarize(
+            _file_of(model), _tokens(ctx_size), _cache_type(type_k), _cache_type(type_v)
+        )
     typer.echo(json.dumps(dataclasses.asdict(summary)) if as_json else _model_text(summary))
 
 
@@ -98,6 +102,17 @@ def doctor(server: ServerPath = None, as_json: AsJson = False) -> None:
                 typer.echo(f"{'':21}Fix: {fix}")
     if any(finding.severity is Severity.PROBLEM for finding in findings):
         raise typer.Exit(1)
+
+
+def _file_of(model: Path) -> Path:
+    if model.exists():
+        return model
+    from llamasup.models import names, store  # only now: they take longer than the header
+
+    found = names.look_up(model)
+    if isinstance(found, str):
+        found = store.require(found)[1]
+    return found.path if found else model
 
 
 def _tokens(written: str) -> int:

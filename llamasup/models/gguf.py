@@ -47,6 +47,10 @@ class Header:
     tensor_bytes: int = 0
     vocabulary_at: int = 0  # in the file
     has_classifier: bool = False
+    has_layer_0: bool = False
+    outer_dimensions: set[int] = field(
+        default_factory=set
+    )  # of tensors outside an encoder's layers
 
     @property
     def architecture(self) -> str:
@@ -132,8 +136,8 @@ def _read_header(path: Path, _version: object) -> Header:
 def _not_a_file(path: Path) -> str:
     if path.exists():
         return f"{path} is {'a folder' if path.is_dir() else 'no regular file'}. Name a GGUF file."
-    if str(path).startswith("hf:"):
-        return f"{path} is not a file. `llamasup check {path}` fetches it and shows its path."
+    if path.is_symlink():
+        return f"{path} is a link to {path.readlink()}, which does not exist. Mend or remove it."
     like_a_repository = len(path.parts) == 2 and path.suffix != ".gguf"
     hub = f", or write hf:{path} for the hub" if like_a_repository else ""
     return f"{path} does not exist. Check the path{hub}."
@@ -177,10 +181,15 @@ class _Reader:
         return header
 
     def _tensor_end(self) -> int:
-        self._header.has_classifier |= (self._string() or "").startswith("cls.")
+        name = self._string() or ""
+        self._header.has_classifier |= name.startswith("cls.")
+        self._header.has_layer_0 |= "blk.0." in name
         if (rank := self._integer(_U32)) > 4:
             raise _Damaged(f"a tensor has {rank} dimensions")
-        weights = math.prod(self._integer(_U64) for _ in range(rank))
+        dimensions = [self._integer(_U64) for _ in range(rank)]
+        if "blk." not in name:
+            self._header.outer_dimensions.update(dimensions)
+        weights = math.prod(dimensions)
         kind = TENSOR_TYPES.get(self._integer(_U32), UNKNOWN_TYPE)
         size = weights // kind.block_weights * kind.block_bytes
         self._header.weights_by_type[kind.name] += weights

@@ -27,6 +27,7 @@ class Settings:
     max_loaded: int | None = None
     max_wait: float = 20
     control_socket: Path | None = None
+    all_models: bool = False
 
 
 def _hosts(value: object) -> tuple[str, ...]:
@@ -59,6 +60,9 @@ class _Setting(NamedTuple):
 
 
 _SETTINGS = {
+    "all_models": _Setting(
+        "--all", "", readers.switch, "Serve all that `llamasup list` shows, as it comes and goes."
+    ),
     "server": _Setting(
         "--server", "PATH", readers.path, "The llama-server to use, instead of the pinned build."
     ),
@@ -114,7 +118,7 @@ NAMES = frozenset(_SETTINGS)
 OF_A_MODEL = frozenset(
     {"server", "allow_cpu", "require_gpu", "hang_timeout", "keep_cache", "replay"}
 )
-FOR_SEVERAL_MODELS = frozenset({"max_loaded", "max_wait"})
+FOR_SEVERAL_MODELS = frozenset({"all_models", "max_loaded", "max_wait"})
 OWN_FLAGS = Flags(
     Flag((one.flag,), arity=int(bool(one.hint)), hint=one.hint, description=one.description)
     for one in _SETTINGS.values()

@@ -6,22 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from llamasup.errors import Fault, InputError
-from llamasup.models.gguf import Header, read_header
+from llamasup.models.gguf import read_header
+from llamasup.models.roles import ROLES, gguf_role
 from llamasup.models.shards import read_parts
 from llamasup.options.grammar import grammar_fault
 from llamasup.options.model import Options, flag_name, given, marker, paths_in
 from llamasup.options.readers import json_object
 from llamasup.options.rules import is_jinja
 from llamasup.options.values import Needs
+from llamasup.system.files import read_text as read_text
 
-MAX_TEXT_BYTES = 16 << 20
 _JSON_FILES = ("json_schema_file", "ui_config_file", "mcp_servers_config")
-# This maps a header's architecture or type to the file's field. Any other GGUF file is a model.
-_GGUF_KINDS: dict[str | None, str] = {
-    "clip": "mmproj",
-    "adapter": "lora",
-    "controlvector": "control_vector",
-}
 _NOUNS = {
     None: "a model",
     "mmproj": "a projector",
@@ -54,28 +49,6 @@ def without_byte_order_marks(options: Options) -> Options:
     return options.replace(**changes)
 
 
-def read_text(path: Path) -> str:
-    """Read a user's UTF-8 text file, without its byte order mark."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_TEXT_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from error
-    if len(data) > MAX_TEXT_BYTES:
-        raise InputError(f"{path} is over {MAX_TEXT_BYTES >> 20} MiB. Check that it is the file.")
-    try:
-        if b"\0" not in data:
-            return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        pass
-    raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.")
-
-
-def gguf_role(header: Header) -> str | None:
-    """Return the field that takes a file with this header, or None for a model."""
-    return _GGUF_KINDS.get(header.architecture) or _GGUF_KINDS.get(header.text("general.type"))
-
-
 def _check(field: str, path: Path, needs: Needs | None, options: Options) -> None:
     if needs is Needs.GGUF:
         _check_gguf(field, path, shards_are_listed=field == "model" and bool(options.shard))
@@ -99,7 +72,7 @@ def _check_gguf(field: str, path: Path, shards_are_listed: bool) -> None:
         return
     header = read_parts(path, shards_are_listed=shards_are_listed)[path]
     found = gguf_role(header)
-    wanted = next((kind for kind in _GGUF_KINDS.values() if field.startswith(kind)), None)
+    wanted = next((kind for kind in ROLES.values() if field.startswith(kind)), None)
     if found != wanted:
         use = f"Pass it with {flag_name(found)}." if found else "Name the right file."
         raise InputError(f"{path} is {_NOUNS[found]}, not {_NOUNS[wanted]}. {use}")

@@ -69,6 +69,7 @@ class FleetSpec:
     settings: Settings
     access: Access
     presets: tuple[Preset, ...] = ()
+    store_version: object = None  # under --all, the state of the store that it was made from
 
     @property
     def catch_all(self) -> ModelSpec | None:

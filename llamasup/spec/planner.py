@@ -13,7 +13,7 @@ from pathlib import Path
 
 from llamasup.binary.locate import Binary, describe, find_server, obtain_server
 from llamasup.errors import DownloadError, Fault, InputError, LlamasupError, ServerError
-from llamasup.events import Event, Listener, Notice
+from llamasup.events import Event, Level, Listener, Notice
 from llamasup.models.resolve import Revision, Revisions
 from llamasup.options.model import Options, given
 from llamasup.options.roles import LOG, PROXY
@@ -21,7 +21,7 @@ from llamasup.options.settings import OF_A_MODEL, Settings
 from llamasup.options.words import NO_MODEL
 from llamasup.spec.access import Access, check_access
 from llamasup.spec.config.config import Entry, ParsedConfig
-from llamasup.spec.config.document import Keys
+from llamasup.spec.config.document import Discovery, Keys
 from llamasup.spec.config.policy import Policy
 from llamasup.spec.fleet import FleetSpec, ModelSpec
 from llamasup.spec.keys import Key
@@ -32,6 +32,7 @@ from llamasup.spec.worker import Draft, WorkerSpec, complete, make_draft
 Planner = Callable[[Listener, FleetSpec | None], FleetSpec]  # It blocks, and raises for any fault.
 
 _ONLY_MODEL = Policy(pinned=True, catch_all=True, essential=True)
+_EMPTY_STORE = "There is no model on this machine yet. Get one with `llamasup pull hf:OWNER/REPO`."
 
 
 def plan_fleet(
@@ -95,6 +96,8 @@ class _ConfigPlanner:
         self._models: dict[str, ModelSpec] = {}
         self._binaries: dict[object, Binary] = {}
         self._said: set[str] = set()
+        self._discovery = config.document.discovery
+        self._skipped: dict[str, InputError] = {}
 
     def plan(self) -> FleetSpec:
         config, accesses = self._config, []
@@ -106,22 +109,46 @@ class _ConfigPlanner:
         drafts = [self._drafts(entry) for entry in config.entries]
         self._raise()
         for entry, some in zip(config.entries, drafts, strict=True):
-            if entry.name not in self._models:
+            if entry.name not in self._models and entry.name not in self._skipped:
                 with self._collecting_faults(entry):
                     self._models[entry.name] = self._complete(entry, some)
         self._raise()
+        accesses = accesses or [_access(config.options, config.settings, config.named_keys)]
         access = dataclasses.replace(
             accesses[0],
             local_origins=all(one.local_origins for one in accesses),
             public_assets=False,
         )
-        models = tuple(self._models[entry.name] for entry in config.entries)
+        models = tuple(self._models[one.name] for one in config.entries if one.name in self._models)
         fleet = FleetSpec(models, config.options, config.settings, access, config.presets)
         for name, fault in limit_faults(fleet):
-            keys = ("models", name) if name else _keys_of(fault, config.keys, ())
-            self._faults[config.document.fault(keys, fault)] = None
+            if name and self._discovery:
+                self._skipped[name] = InputError(fault)
+            else:
+                keys = ("models", name) if name else _keys_of(fault, config.keys, ())
+                self._faults[config.document.fault(keys, fault)] = None
         self._raise()
-        return fleet
+        return self._without_skipped(fleet, self._discovery) if self._discovery else fleet
+
+    def _without_skipped(self, fleet: FleetSpec, discovery: Discovery) -> FleetSpec:
+        """A model that was only found blocks no other. It is left out with a warning."""
+        models = [model for model in fleet.models if model.name not in self._skipped]
+        for name, fault in discovery.faults.items():
+            if old := self._old.get(name):  # Its file may be in the middle of an update.
+                models.append(dataclasses.replace(old, fault=InputError(fault)))
+            else:
+                self._skipped[name] = InputError(fault)
+        if not (models or self._running):
+            faults = dict.fromkeys(one for error in self._skipped.values() for one in error.faults)
+            raise InputError(*faults or [_EMPTY_STORE])
+        for name, error in self._skipped.items():
+            self._emit(None, Notice(f"Skipping {name}: {error}", Level.WARNING))
+        for name in (model.name for model in models if model.name not in self._old):
+            for text in discovery.warnings[name]:
+                self._listener(Notice(text, Level.WARNING, model=name))
+        return dataclasses.replace(
+            fleet, models=tuple(models), store_version=discovery.store_version
+        )
 
     def _drafts(self, entry: Entry) -> Sequence[Draft]:
         envs, keys = entry.policy.env, self._config.named_keys
@@ -165,11 +192,13 @@ class _ConfigPlanner:
             yield
             return
         except InputError as wrong:
-            error = self._placed(wrong, entry)
+            error = wrong if self._discovery else self._placed(wrong, entry)
         except (ServerError, DownloadError) as failure:
             error = type(failure)(f"[models.{entry.name}] {failure}")
         if (old := self._old.get(entry.name)) and old.source == _source(entry):
             self._models[entry.name] = dataclasses.replace(old, fault=error)
+        elif isinstance(error, InputError) and self._discovery:
+            self._skipped[entry.name] = error
         elif isinstance(error, InputError):
             self._faults |= dict.fromkeys(error.faults)
         else:

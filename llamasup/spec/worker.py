@@ -13,6 +13,7 @@ from llamasup.binary.probe import driver_stand_in
 from llamasup.errors import Fault, InputError, ServerError
 from llamasup.events import Level, Listener, Notice
 from llamasup.models.gguf import Header, file_version, read_header
+from llamasup.models.names import with_stored_models
 from llamasup.models.resolve import Revisions, fetch_models
 from llamasup.models.shards import shard_names
 from llamasup.options.flags import Flags
@@ -82,6 +83,7 @@ class Draft:
     env: Mapping[str, str]
     offload: Offload
     access: Access
+    warnings: Sequence[str]
 
 
 def plan_command(
@@ -92,7 +94,8 @@ def plan_command(
     pinned = Flags(PINNED.values())
     line = parse_words(argv, pinned)
     if find_server(line.settings.server) is None:
-        _raise([*line.faults, *_local_faults(line.options, pinned)[1]])
+        options, name_faults, _ = with_stored_models(line.options)
+        _raise([*line.faults, *name_faults, *_local_faults(options, pinned)[1]])
     binary = describe(obtain_server(line.settings.server, listener))
     line = parse_words(argv, binary.flags)
     advice = "Leave it out, or use `llamasup serve`."
@@ -123,6 +126,8 @@ def make_draft(
     env: Mapping[str, str] | None = None,
     named_keys: Sequence[Key] = (),
 ) -> Draft:
+    options, name_faults, warnings = with_stored_models(options)
+    earlier_faults = [*earlier_faults, *name_faults]
     variables = environment.server_environment(binary.variables) | _secret_variables(options)
     variables |= driver_stand_in(binary.path) | dict(env or {})
     access, access_faults = check_access(options, settings.allowed_hosts, named_keys)
@@ -157,7 +162,7 @@ def make_draft(
     _raise([*faults, *parser_faults(binary.path, arguments, variables)])
     if missing_gpu:
         raise missing_gpu
-    return Draft(sound, settings, binary, variables, env or {}, offload, access)
+    return Draft(sound, settings, binary, variables, env or {}, offload, access, warnings)
 
 
 def complete(draft: Draft, listener: Listener, revisions: Revisions | None) -> WorkerSpec:
@@ -175,6 +180,7 @@ def complete(draft: Draft, listener: Listener, revisions: Revisions | None) -> W
     arguments, faults = render(options, binary.flags)
     _raise(faults + rule_faults(options, binary.flags))
     for warning in (
+        *draft.warnings,
         *_warnings(options, binary, draft.offload, draft.access),
         *model_warnings(options, header),
     ):

@@ -1,4 +1,4 @@
-"""Noticing that a file changes."""
+"""Reading a text file, and noticing that a file changes."""
 
 import contextlib
 import os
@@ -7,6 +7,10 @@ from typing import NamedTuple
 
 import psutil
 
+from llamasup.errors import InputError
+
+MAX_TEXT_BYTES = 16 << 20
+
 
 class Stamp(NamedTuple):
     """What differs once a file has been written to or replaced, but not after a chmod or a link."""
@@ -14,6 +18,23 @@ class Stamp(NamedTuple):
     inode: int
     size: int
     modified_ns: int
+
+
+def read_text(path: Path) -> str:
+    """Read a user's UTF-8 text file, without its byte order mark."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_TEXT_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from error
+    if len(data) > MAX_TEXT_BYTES:
+        raise InputError(f"{path} is over {MAX_TEXT_BYTES >> 20} MiB. Check that it is the file.")
+    try:
+        if b"\0" not in data:
+            return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        pass
+    raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.")
 
 
 def stamp(path: Path) -> Stamp | None:

@@ -35,6 +35,8 @@ def app(arguments: Mapping[str, Any]) -> serve.Application:
         raise InputError(f"{', '.join(unknown)} is not an argument. Give only config=PATH.")
     config = read_config(Path(os.path.expanduser(arguments.get("config", FILE_NAME))).absolute())
     config.raise_faults()
+    for name, fault in found.faults.items() if (found := config.document.discovery) else ():
+        log_event(Notice(f"Skipping {name}: {fault}", Level.WARNING))
     for name in _RAYS.keys() & config.keys.keys():
         text = f"{name.replace('_', '-')} has no effect under Ray, which goes by its {_RAYS[name]}."
         log_event(Notice(text, Level.WARNING))

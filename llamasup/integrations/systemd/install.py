@@ -15,6 +15,8 @@ from llamasup.events import Level, Listener, Notice
 from llamasup.integrations.systemd.reach import reach_of
 from llamasup.integrations.systemd.unit import MARK, NAME, Sandbox, service_unit, socket_unit
 from llamasup.integrations.systemd.variables import carried_variables
+from llamasup.models.found import FoundModel
+from llamasup.models.names import MODEL_FIELDS, look_up
 from llamasup.options.model import Options, given, paths_in
 from llamasup.spec.config.config import ParsedConfig, read_config
 from llamasup.spec.config.tables import Values
@@ -101,6 +103,7 @@ def _sandbox(
     request: UnitRequest, parsed: ParsedConfig, spec: FleetSpec, listener: Listener
 ) -> Sandbox:
     user = _user(request)
+    _refuse_stored_names(parsed)
     named = {path for one in parsed.entries for path in paths_in((*given(one.options).values(),))}
     used = {
         path
@@ -123,6 +126,16 @@ def _sandbox(
     )
 
 
+def _refuse_stored_names(parsed: ParsedConfig) -> None:
+    for entry in parsed.entries:
+        for field in MODEL_FIELDS:
+            name = getattr(entry.options, field)
+            if isinstance(name, Path) and isinstance(model := look_up(name), FoundModel):
+                text = f"The system's unit has its own home, and would not find {name}."
+                advice = f"Add --user, or name its file, {model.path}."
+                raise InputError(parsed.document.fault(entry.keys[field], f"{text} {advice}"))
+
+
 def _user(request: UnitRequest) -> pwd.struct_passwd | None:
     """The one that is named, else the config's owner; never root."""
     if request.run_as:
@@ -142,10 +155,14 @@ def unit_folder(for_user: bool) -> Path:
     if not shutil.which("systemctl"):
         raise InputError("This machine has no systemd. `llamasup service print` shows the unit.")
     if for_user:
-        return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "systemd/user")
+        return user_folder()
     if os.geteuid() != 0:
         raise InputError("The system's unit needs root. Use sudo, or add --user.")
     return SYSTEM_FOLDER
+
+
+def user_folder() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "systemd/user")
 
 
 def _installed(folder: Path) -> list[str]:

@@ -5,7 +5,10 @@ import re
 
 from llamasup.events import Level, Listener, Notice
 
-_FOLDERS = ("LLAMASUP_HOME", "XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE")
+_FOLDERS = (
+    *("LLAMASUP_HOME", "XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE"),
+    *("OLLAMA_MODELS", "LMSTUDIO_HOME", "LLAMA_CACHE"),
+)
 _CARRIED = re.compile(
     r"HF_(ENDPOINT|HUB_OFFLINE)|(?i:(https?|all|no)_proxy)|SSL_CERT_(FILE|DIR)|LD_LIBRARY_PATH"
     r"|(CUDA|HIP|ROCR)_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|HSA_OVERRIDE_GFX_VERSION|GGML_\w+"

@@ -6,11 +6,13 @@ from pathlib import Path
 
 from llamasup.errors import InputError
 from llamasup.events import Listener
+from llamasup.models.names import looks_like_a_name
 from llamasup.options.flags import Flags
 from llamasup.options.generated import PINNED
 from llamasup.options.model import flag_name, given
 from llamasup.options.words import NO_MODEL, parse_words
 from llamasup.spec.config.config import FILE_NAME, read_config
+from llamasup.spec.config.folder import store_document
 from llamasup.spec.config.tables import Values
 from llamasup.spec.fleet import FleetSpec
 from llamasup.spec.planner import plan_fleet, plan_fleet_of_one
@@ -20,8 +22,10 @@ _OF_ONE_MODEL = ("alias", "hf_repo", "hf_file", "model_url")
 
 
 def names_a_config(argv: Sequence[str]) -> bool:
-    named = parse_words(argv, Flags(PINNED.values())).options.model
-    return isinstance(named, Path) and (named.suffix.lower() == ".toml" or named.is_dir())
+    line = parse_words(argv, Flags(PINNED.values()))
+    named = line.options.model
+    is_a_config = isinstance(named, Path) and (named.suffix.lower() == ".toml" or named.is_dir())
+    return is_a_config or line.settings.all_models
 
 
 def plan_run_command(
@@ -43,8 +47,12 @@ def plan_serve_command(
         for name in _OF_ONE_MODEL
         if name in options
     )
-    if isinstance(source, str):
+    if line.settings.all_models and line.options.model:
+        faults.append(f"--all serves every model on this machine. Leave it or {source} out.")
+    elif isinstance(source, str) or (looks_like_a_name(source) and not source.exists()):
         faults.append(f"{source} is one model. Use `llamasup run`, or list it in {FILE_NAME}.")
     if faults:
         raise InputError(*faults)
+    if line.settings.all_models:
+        source = store_document()
     return plan_fleet(read_config(source, Values(options, line.own)), listener, running)

@@ -96,7 +96,7 @@ def read_config(
     shared |= read_table(table.get("defaults", {}), ("defaults",), document, faults)
     shared |= given or Values()
     models = table.get("models")
-    if not (models and isinstance(models, Mapping)):
+    if not (isinstance(models, Mapping) and (models or document.discovery)):
         advice = 'Write a named table, such as [models.chat], with model = "FILE.gguf".'
         faults.append(document.fault((), f"There is no model. {advice}"))
         models = {}
@@ -118,7 +118,10 @@ def _open(path: Path) -> Document:
     if path.suffix.lower() == ".gguf":
         raise InputError(f"{path} is one model. Use `llamasup run`, or name its folder.")
     if not path.exists():
-        raise InputError(f"{path} does not exist. Name a llamasup.toml, or a folder of GGUF files.")
+        raise InputError(
+            f"{path} does not exist. Name a llamasup.toml or a folder of GGUF files, "
+            "or use `llamasup serve --all` for the models on this machine."
+        )
     return read_document(path)
 
 
@@ -128,6 +131,8 @@ def _entry(
     at, earlier = ("models", name), len(faults)
     own = read_table(table, at, document, faults)
     values = shared | own
+    if document.discovery and values.options.get("mmproj_auto") is False:
+        values.options.pop("mmproj", None)
     if "env" in values.policy:
         values.policy.setdefault("replicas", len(values.policy["env"]))
     policy = Policy(**values.policy)

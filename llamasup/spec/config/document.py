@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from llamasup.errors import Fault, InputError
-from llamasup.spec.files import read_text
+from llamasup.system.files import read_text
 
 Keys = tuple[str, ...]  # the path to a value, such as ("models", "chat", "ctx-size")
 
@@ -25,11 +25,21 @@ _USUAL_ADVICE = 'Write key = value, with text in straight quotes ("32k"), and tr
 
 
 @dataclass(frozen=True)
+class Discovery:
+    """What else a search for models has found, by the models' names."""
+
+    faults: Mapping[str, str]  # of the files that were left out
+    warnings: Mapping[str, tuple[str, ...]]
+    store_version: object = None
+
+
+@dataclass(frozen=True)
 class Document:
     table: Mapping[str, Any]
     folder: Path  # the base of its relative paths
     file: Path | None = None
     text: str = ""
+    discovery: Discovery | None = None  # if its models were found, rather than listed by the user
 
     def fault(self, keys: Keys, text: str) -> Fault:
         """Put a key's place, such as `llamasup.toml:12: [models.chat] `, in front of a message."""

@@ -1,52 +1,53 @@
-"""The config that a folder of GGUF files stands for."""
+"""The config that a folder of GGUF files stands for, or all the models on this machine."""
 
-import re
-from collections import Counter
+import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from llamasup.errors import InputError
-from llamasup.models.gguf import read_header
-from llamasup.models.shards import shard_names
-from llamasup.spec.config.document import Document
-from llamasup.spec.files import gguf_role
-
-DEPTH = 3  # as in PUBLISHER/REPOSITORY/FILE
+from llamasup.models.folder import models_in
+from llamasup.models.found import FoundModel
+from llamasup.models.names import served_name
+from llamasup.spec.config.document import Discovery, Document
 
 
 def folder_document(folder: Path) -> Document:
-    """Name each model after its file. One alone in a folder with a projector gets that too."""
-    roles = {
-        path: _role(path)
-        for depth in range(DEPTH)
-        for path in sorted(folder.glob("*/" * depth + "*.[gG][gG][uU][fF]"))
-        if _may_be_a_model(path.relative_to(folder))
-    }
-    models = [path for path, role in roles.items() if role is None]
+    models = models_in(folder)
     if not models:
         raise InputError(f"{folder} holds no GGUF model. Name another folder, or a llamasup.toml.")
-    uses = Counter(_name(path.name) for path in models)
-    tables = {}
-    for path in models:
-        table = {"model": path.absolute()}
-        beside = [other for other in roles if other.parent == path.parent and other != path]
-        if [roles[other] for other in beside] == ["mmproj"]:
-            table["mmproj"] = beside[0].absolute()
-        name = _name(path.name)
-        tables[name if uses[name] == 1 else _name(str(path.relative_to(folder)))] = table
-    return Document({"models": tables}, folder.absolute())
+    return _document(models, folder.absolute())
 
 
-def _may_be_a_model(path: Path) -> bool:
-    hidden = any(part.startswith(".") for part in path.parts)
-    return not hidden and shard_names(path.name)[0] == path.name
+def store_document() -> Document:
+    from llamasup.models import store  # slow to import, and most launches do without
+
+    version = store.version()  # It comes first, so that no change during the reading is missed.
+    models = [model for _, model in store.stored_models()]
+    names = {model.name for model in models}
+    for index, model in enumerate(models):
+        if (name := served_name(model)) not in names:
+            names.add(name)
+            models[index] = dataclasses.replace(
+                model, name=name, aliases=(model.name, *model.aliases)
+            )
+    return _document(models, Path.cwd(), version)
 
 
-def _role(path: Path) -> str | None:
-    try:
-        return gguf_role(read_header(path))
-    except InputError:
-        return None  # It counts as a model, so that the checks report its fault.
-
-
-def _name(file: str) -> str:
-    return re.sub(r"(?i)(-00001-of-\d{5})?\.gguf$", "", file).replace(",", "_")
+def _document(models: Sequence[FoundModel], folder: Path, version: object = None) -> Document:
+    tables: dict[str, dict[str, Any]] = {}
+    taken = {model.name for model in models}
+    for model in models:
+        if not model.fault and model.name not in tables:
+            aliases = [alias for alias in model.aliases if alias not in taken]
+            taken.update(aliases)
+            table = {"mmproj": model.projector, "lora": model.adapters, "aliases": aliases}
+            tables[model.name] = {"model": model.path} | {
+                key: one for key, one in table.items() if one
+            }
+    discovery = Discovery(
+        faults={one.name: one.fault for one in models if one.fault and one.name not in tables},
+        warnings={model.name: model.warnings for model in models},
+        store_version=version,
+    )
+    return Document({"models": tables}, folder, discovery=discovery)

@@ -1,12 +1,14 @@
 """Reading the keys of one table: llama-server's options, our settings and a model's policy."""
 
 import difflib
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from llamasup.errors import Fault, InputError
+from llamasup.models.names import MODEL_FIELDS, looks_like_a_name
 from llamasup.options import roles, settings
 from llamasup.options.drift import not_an_option
 from llamasup.options.model import FIELD_BY_SPELLING, Options, given, spelled
@@ -16,7 +18,7 @@ from llamasup.spec.config.document import Document, Keys
 
 STRUCTURE = ("version", "defaults", "models", "presets", "keys")
 _SHARED_OPTIONS = roles.PROXY | roles.LOG
-_SETTINGS = settings.NAMES - {"json"}
+_SETTINGS = settings.NAMES - {"json", "all_models"}
 _OURS = (*_SETTINGS, *policy.READERS, *STRUCTURE)
 # These are other programs' names for our keys, and are used only for suggestions.
 _OTHER_NAMES = {
@@ -101,16 +103,19 @@ def _read_key(key: str, value: Any, of_a_model: bool, values: Values, folder: Pa
     elif name in _SETTINGS:
         if name not in settings.OF_A_MODEL:
             _require_place(key, of_a_model, for_a_model=False)
-        read, faults = settings.read_settings({name: value})
+        fields, faults = settings.read_settings({name: value})
         if faults:
             raise InputError(*faults)
-        anchored = _anchored(read[name], folder)
+        anchored = _anchored(fields[name], folder)
         is_on_path = name == "server" and "/" not in str(value) and not anchored.exists()
-        values.settings[name] = read[name] if is_on_path else anchored
+        values.settings[name] = fields[name] if is_on_path else anchored
     elif option:
         _require_place(key, of_a_model, for_a_model=option not in _SHARED_OPTIONS)
         name = option
-        values.options[name] = _anchored(getattr(Options(**{key: value}), name), folder)
+        read = getattr(Options(**{key: value}), name)
+        is_a_name = name in MODEL_FIELDS and isinstance(read, Path) and looks_like_a_name(read)
+        is_stored = is_a_name and not os.path.lexists(folder / read)
+        values.options[name] = read if is_stored else _anchored(read, folder)
     else:
         raise InputError(_unknown(key, name, value))
     return name

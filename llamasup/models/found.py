@@ -1,0 +1,32 @@
+"""`FoundModel`, a model that lies in a folder or in a store."""
+
+import contextlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from llamasup.models.shards import shard_names
+
+
+@dataclass(frozen=True)
+class FoundModel:
+    name: str
+    path: Path
+    aliases: tuple[str, ...] = ()
+    projector: Path | None = None
+    adapters: tuple[Path, ...] = ()
+    warnings: tuple[str, ...] = ()  # of what it runs without
+    fault: str | None = None  # why it cannot be served
+
+    @property
+    def files(self) -> list[Path]:
+        shards = map(self.path.with_name, shard_names(self.path.name))
+        return [*shards, *filter(None, [self.projector]), *self.adapters]
+
+    @property
+    def size(self) -> int:
+        """Add up those of its files that are there, in bytes."""
+        total = 0
+        for path in self.files:
+            with contextlib.suppress(OSError):
+                total += path.stat().st_size
+        return total

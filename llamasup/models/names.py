@@ -1,0 +1,81 @@
+"""Replacing the name of a model on this machine with its files. An existing path always wins."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from llamasup.errors import Fault, InputError
+from llamasup.models.found import FoundModel
+from llamasup.options.model import Options
+from llamasup.options.readers import HUB_PREFIX
+
+MODEL_FIELDS = ("model", "spec_draft_model")
+_AS_OLLAMA_WRITES_IT = re.compile(
+    r"(?:hf|huggingface)\.co/(\w[\w.-]*/\w[\w.-]*)(?::latest|(:[\w.-]+))?", re.ASCII
+)
+
+
+def looks_like_a_name(path: Path) -> bool:
+    """Tell if this has the form of a listed name, such as NAME:TAG, rather than of a path."""
+    return not path.is_absolute() and bool(":" in str(path) or hub_spelling(str(path)))
+
+
+def hub_spelling(name: str) -> str | None:
+    """Turn hf.co/OWNER/REPO[:QUANT] into hf:OWNER/REPO[:QUANT]."""
+    match = _AS_OLLAMA_WRITES_IT.fullmatch(name)
+    return f"{HUB_PREFIX}{match[1]}{match[2] or ''}" if match else None
+
+
+def with_stored_models(options: Options) -> tuple[Options, list[Fault], list[str]]:
+    """Return the options with files for names, the faults of the others, and any warnings."""
+    changes: dict[str, Any] = {}
+    faults: list[Fault] = []
+    warnings: list[str] = []
+    for field in MODEL_FIELDS:
+        if not isinstance(path := getattr(options, field), Path):
+            continue
+        try:
+            model = look_up(path)
+        except InputError as error:
+            changes[field] = None
+            faults.append(Fault(str(error), field))
+            continue
+        if isinstance(model, FoundModel):
+            changes |= _options_for(model, options) if field == "model" else {field: model.path}
+            warnings += model.warnings if field == "model" else ()
+        elif model:
+            changes[field] = model
+    return options.replace(**changes) if changes else options, faults, warnings
+
+
+def look_up(path: Path) -> FoundModel | str | None:
+    """Return the model or the hub name that this stands for, or None if it is just a path."""
+    is_a_file_name = path.is_absolute() or path.suffix.lower() == ".gguf"
+    if (is_a_file_name and not looks_like_a_name(path)) or os.path.lexists(path):
+        return None
+    from llamasup.models import store  # slow to import, and most launches do without
+
+    name = str(path)
+    on_the_hub = hub_spelling(name)
+    found = store.find(name, [store.OLLAMA] if on_the_hub else ())
+    if not (found or on_the_hub) and (looks_like_a_name(path) or len(path.parts) == 1):
+        found = store.require(name)
+    if found and found[1].fault:
+        raise InputError(f"{name} cannot be used. {found[1].fault}")
+    return found[1] if found else on_the_hub
+
+
+def served_name(model: FoundModel) -> str:
+    """Return the name that clients see."""
+    return model.name.removeprefix(HUB_PREFIX)
+
+
+def _options_for(model: FoundModel, options: Options) -> dict[str, Any]:
+    wants_projector = options.mmproj_auto is not False and not options.mmproj_url
+    return {
+        "model": model.path,
+        "alias": options.alias or [served_name(model)],
+        "mmproj": options.mmproj or (model.projector if wants_projector else None),
+        "lora": (*model.adapters, *(options.lora or ())) or None,
+    }
