@@ -185,7 +185,10 @@ class Client:
         return await self._call("GET", "/v1/models", _each(replies.ModelInfo, "data"))
 
     async def props(self, *, model: str | None = None) -> replies.Props:
-        return await self._call("GET", "/props", replies.Props.model_validate, self._for(model))
+        props = await self._call("GET", "/props", replies.Props.model_validate, self._for(model))
+        if getattr(props, "role", None) == "router":  # Its figures are of no model.
+            raise RequestError("The server has several models. Name one with model=.", 400)
+        return props
 
     async def slots(self, *, model: str | None = None) -> list[replies.Slot]:
         return await self._call("GET", "/slots", _each(replies.Slot), self._for(model))

@@ -1,9 +1,11 @@
 """What `llamasup inspect` tells of a model."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from llamasup.models.gguf import read_header
 from llamasup.models.memory import UBATCH, Estimate, estimate
 from llamasup.models.shards import read_parts
 
@@ -43,9 +45,17 @@ class Summary:
     memory: Estimate | None  # None for a file without a context, such as a projector
 
 
-def summarize(path: Path, context: int, type_k: str, type_v: str, ubatch: int = UBATCH) -> Summary:
+def summarize(
+    path: Path,
+    context: int = 0,
+    type_k: str = "f16",
+    type_v: str = "f16",
+    ubatch: int = UBATCH,
+    shards: Sequence[Path] | None = None,
+) -> Summary:
     """The memory is for `context` tokens; 0 stands for the trained context."""
-    parts = read_parts(path)
+    parts = read_parts(path, shards_are_listed=bool(shards))
+    parts |= {shard: read_header(shard) for shard in shards or ()}
     header = parts[path]
     by_type = sum((part.weights_by_type for part in parts.values()), Counter[str]())
     commonest = max(by_type, key=by_type.__getitem__, default=None)

@@ -1,6 +1,7 @@
-"""The fewest tokens that a text can have. That is far quicker to find than their number."""
+"""What a vocabulary tells without a tokenizer: the fewest tokens of a text, and infill."""
 
 import functools
+import re
 import string
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,9 @@ _KEEP_WORDS = (*_KEEP_BYTES, "bert", "t5")
 _ALPHANUMERIC = (string.ascii_letters + string.digits).encode()
 _AS_LETTER = bytes.maketrans(_ALPHANUMERIC, b"a" * len(_ALPHANUMERIC))
 _SPACES = ("Ġ".encode(), "▁".encode())  # as vocabularies spell them
+_INFILL_KEYS = ("fim_pre", "prefix")
+# Where the header names no such token, llama.cpp looks for it by these spellings.
+_INFILL = re.compile(r"(▁)?<(PRE|\W*(plamo:)?((fim|code).)?prefix\W*|\W+fim▁begin\W+)>".encode())
 
 
 @dataclass(frozen=True)
@@ -49,3 +53,14 @@ def _token_size(model: Path, _version: object) -> TokenSize:
 def _words(data: bytes) -> int:
     """Count the letters and digits that follow a space."""
     return data.translate(_AS_LETTER).count(b" a")
+
+
+def can_infill(model: Path) -> bool:
+    """Whether it has the token that opens a prompt for filling in the middle."""
+    return _can_infill(model, file_version(model))
+
+
+@functools.lru_cache(maxsize=REMEMBERED_HEADERS)
+def _can_infill(model: Path, _version: object) -> bool:
+    ids = (read_header(model).count(f"tokenizer.ggml.{one}_token_id") for one in _INFILL_KEYS)
+    return any(one is not None for one in ids) or any(map(_INFILL.fullmatch, read_tokens(model)))

@@ -88,7 +88,8 @@ class Admin:
     async def _scrape(self, request: Request, writer: ResponseWriter) -> None:
         require_admin(request.key, "read the metrics")
         text = await self._traffic.metrics.text(self._fleet)
-        await writer.whole(200, text, kind=metrics.CONTENT_TYPE)
+        started = [(b"process-start-time-unix", b"%d" % self._started)]  # as llama-server sends it
+        await writer.whole(200, text, started, metrics.CONTENT_TYPE)
 
     async def _page(self, request: Request, writer: ResponseWriter) -> None:
         name = paths.PAGE_FILES[request.path.removeprefix(paths.OWN_PREFIX)]

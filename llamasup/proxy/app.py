@@ -5,26 +5,44 @@ import time
 from collections.abc import Callable
 from urllib.parse import unquote
 
+import msgspec
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from llamasup.events import Level, Notice, RequestEnded
+from llamasup.events import Level, Listener, Notice, RequestEnded
 from llamasup.proxy import listing, paths
 from llamasup.proxy.access import ForeignRequest, Guard
 from llamasup.proxy.backend import Backend, Handler
-from llamasup.proxy.dialects.base import Role
+from llamasup.proxy.dialects.base import Role, Translation
 from llamasup.proxy.forward import ProxiedRequest
+from llamasup.proxy.permissions import require_admin
+from llamasup.proxy.routing import ModelInfo
+from llamasup.proxy.translation import TranslatingWriter, reported, translate
 from llamasup.proxy.presets import with_preset
 from llamasup.proxy.records import Trace
 from llamasup.proxy.request import Request
 from llamasup.proxy.response import HTTPError, ResponseWriter
 from llamasup.proxy.traffic import Traffic
-from llamasup.proxy.unsupported import refuse_unsupported
+from llamasup.proxy.unsupported import PULL, REMOVE, not_over_http, refuse_unsupported
 from llamasup.spec.access import Access
 from llamasup.supervisor.queue import SHUTTING_DOWN, Unavailable
 from llamasup.system.tasks import unless
 
-MAX_WARNINGS = 100  # of hosts and origins; strangers choose those, and must not fill the log
+MAX_WARNINGS = 100
+_MODEL_ADVICE = {"POST": PULL, "DELETE": REMOVE}
+
+
+class _Warnings:
+    """Warns once of each subject. Clients choose the subjects, so their number is bounded."""
+
+    def __init__(self, emit: Listener) -> None:
+        self._emit = emit
+        self._subjects: set[str] = set()
+
+    def warn(self, subject: str, text: str) -> None:
+        if subject not in self._subjects and len(self._subjects) < MAX_WARNINGS:
+            self._subjects.add(subject)
+            self._emit(Notice(text, Level.WARNING))
 
 
 class ProxyApp:
@@ -40,7 +58,7 @@ class ProxyApp:
         self._adjust = adjust
         self._guarded = backend.access
         self._guard = Guard(adjust(self._guarded))
-        self._warnings: set[str] = set()
+        self._of_strangers, self._of_fields = _Warnings(backend.emit), _Warnings(backend.emit)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -89,6 +107,8 @@ class ProxyApp:
             return _preflight
         if path in paths.HEALTH:
             return self._health
+        if path in paths.MODEL_LISTS and request.method in _MODEL_ADVICE:
+            return _refuse_to_manage_models
         if reads and path in paths.MODEL_LISTS:
             return self._models
         if reads and path.startswith(paths.MODEL_PREFIXES) and request.route.role is not Role.FEED:
@@ -115,8 +135,7 @@ class ProxyApp:
         request, traffic = trace.request, self._traffic
         trace.is_for_a_model = True
         try:
-            with traffic.admit(request):
-                await request.read_body(traffic.budget)
+            async with traffic.with_body(request):
                 trace.arrived = time.monotonic()
                 traffic.records.open[trace] = None
                 if request.is_resumable:
@@ -125,11 +144,17 @@ class ProxyApp:
                     await unless(request.departure(), self._send_to_its_model(trace))
         finally:
             traffic.records.open.pop(trace, None)
-            traffic.budget.give_back(len(request.body))
 
     async def _send_to_its_model(self, trace: Trace) -> None:
         request, backend, budget = trace.request, self._backend, self._traffic.budget
-        trace.model = model = backend.catalog.seen_by(request.key).route(request)
+        catalog = backend.catalog.seen_by(request.key)
+        trace.model = model = catalog.route(request)
+        if rewrite := request.route.translate:
+            await self._translate(trace, translate(request, model, rewrite))
+            if request.path == paths.UNLOAD:
+                await self._unload(trace, model)
+                return
+            catalog.route(request)  # Only now is it known which kind of model it needs.
         refuse_unsupported(request)
         self._traffic.permissions.check_ownership(request)
         if model.preset and (request.kind or request.route.system):
@@ -138,13 +163,26 @@ class ProxyApp:
         trace.proxied = ProxiedRequest(request, trace.writer, model, upstream, backend.emit, budget)
         await trace.proxied.run()
 
+    async def _translate(self, trace: Trace, translation: Translation) -> None:
+        for name, reason in reported(translation).items():
+            self._of_fields.warn(name, f"A request's {name} had no effect. {reason}")
+        trace.writer = TranslatingWriter(trace.writer, translation)
+        body = msgspec.json.encode(translation.body)
+        await trace.request.redirect(translation.path, body, self._traffic.budget)
+
+    async def _unload(self, trace: Trace, model: ModelInfo) -> None:
+        require_admin(trace.request.key, "unload a model")
+        if model.is_pinned:
+            text = f"{model.served_by} is pinned, which keep_alive does not override."
+            raise HTTPError(400, f"{text} Use `llamasup unload`.")
+        await self._backend.unload(model)
+        await trace.writer.json({})
+
     async def _fail(self, trace: Trace, error: HTTPError) -> None:
         trace.error, text = error.status, str(error)
-        is_new = text not in self._warnings and len(self._warnings) < MAX_WARNINGS
-        if isinstance(error, ForeignRequest) and is_new:
-            self._warnings.add(text)
+        if isinstance(error, ForeignRequest):
             source = f" from {trace.request.client}" if trace.request.client else ""
-            self._backend.emit(Notice(f"A request{source} was refused. {text}", Level.WARNING))
+            self._of_strangers.warn(text, f"A request{source} was refused. {text}")
         await trace.writer.fail(error)
 
     def _record(self, trace: Trace) -> None:
@@ -156,6 +194,10 @@ class ProxyApp:
         if is_refused or (trace.is_for_a_model and request.method not in ("GET", "HEAD")):
             record = self._traffic.records.add(trace)
             self._backend.emit(RequestEnded(record, model=record.model))
+
+
+async def _refuse_to_manage_models(request: Request, _: ResponseWriter) -> None:
+    raise not_over_http(_MODEL_ADVICE[request.method])
 
 
 async def _preflight(_: Request, writer: ResponseWriter) -> None:

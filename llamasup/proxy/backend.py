@@ -63,4 +63,7 @@ class Backend(Protocol):
     async def connect(self, request: Request, model: ModelInfo) -> Upstream:
         """Raise HTTPError if the model cannot take the request."""
 
+    async def unload(self, model: ModelInfo) -> None:
+        """Return once it is unloaded, or raise HTTPError."""
+
     def emit(self, event: Event, /) -> None: ...

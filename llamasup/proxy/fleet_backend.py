@@ -6,6 +6,9 @@ import weakref
 from collections.abc import AsyncIterator
 
 from llamasup.binary.capabilities import Capability
+from llamasup.errors import ServerError
+from llamasup.proxy.ollama_routes import OllamaRoutes
+from llamasup.proxy.router_routes import RouterRoutes, router_entry
 from llamasup.events import Listener, State
 from llamasup.proxy import oversize
 from llamasup.proxy.admin import Admin, ReloadCommand
@@ -47,6 +50,8 @@ class FleetBackend:
         self._fleet = fleet
         self._traffic = traffic
         self._admin = Admin(fleet, traffic, log, reload, self._catalog_for)
+        self._router = RouterRoutes(fleet, traffic, self)
+        self._ollama = OllamaRoutes(fleet, traffic, self._catalog_for)
         self._streams = ResumableStreams()
         self._callers: weakref.WeakValueDictionary[object, Caller] = weakref.WeakValueDictionary()
         self._spec: FleetSpec | None = None  # the one that the catalog was made from
@@ -75,12 +80,15 @@ class FleetBackend:
             await fleet.until(lambda: fleet.state_of(only) not in (State.WAITING, State.LOADING))
         for name, model in fleet.models.items():
             entry: Json = next(iter(model.listing.get("data") or ()), {})
+            entry = entry if fleet.spec.catch_all else router_entry(fleet, model, entry)
             ours = {"kind": model.spec.kind, "state": fleet.state_of(model)}
             details[name] = model.listing | {"data": [entry | ours]}
         return details
 
     def own_handler(self, request: Request) -> Handler | None:
-        return self._admin.handler(request)
+        handler = self._admin.handler(request) or self._ollama.handler(request)
+        # To its clients, `run` is a plain llama-server.
+        return handler or (None if self._fleet.spec.catch_all else self._router.handler(request))
 
     def worker_handler(self, request: Request) -> Handler | None:
         if request.is_websocket:
@@ -98,6 +106,7 @@ class FleetBackend:
             model.served_by, request
         )
         found = self._named(model.name, request.key)
+        self._refuse_an_unwanted_load(request, found)
         if oversize.is_large(request):
             context = self._fleet.state.longest_context(found)
             await oversize.refuse_if_too_long(request, found.spec.replicas[0].model, context)
@@ -115,6 +124,12 @@ class FleetBackend:
         if request.is_resumable:
             self._streams.add(found.name, request, upstream)
         return upstream
+
+    async def unload(self, model: ModelInfo) -> None:
+        try:
+            await self._fleet.unload(self._fleet.models[model.served_by])
+        except ServerError as error:
+            raise HTTPError(500, str(error), final=True) from None
 
     def _catalog_for(self, key: Key) -> Catalog:
         return self.catalog.seen_by(key)
@@ -151,9 +166,16 @@ class FleetBackend:
             return not model.spec.policy.pinned
         return state in (State.UNLOADED, State.FAILED) and model.retry_at <= self._fleet.now()
 
+    def _refuse_an_unwanted_load(self, request: Request, model: Model) -> None:
+        if not (request.may_load or model.spec.policy.catch_all) and (
+            self._a_request_would_load(model) or self._fleet.state_of(model) is State.FAILED
+        ):
+            raise HTTPError(400, "model is not loaded")  # The router's clients know these words.
+
     @contextlib.asynccontextmanager
     async def _leased(self, request: Request) -> AsyncIterator[tuple[Model, Ticket]]:
         model = self._named(request.parameter("model"), request.key)
+        self._refuse_an_unwanted_load(request, model)
         ticket = Ticket(caller=self._caller(request))
         with self._traffic.admit(request):
             self._check_share(model, ticket.caller)
@@ -211,4 +233,6 @@ def _info(model: ModelSpec) -> ModelInfo:
         model.kind,
         has_other_routes=not has_known_routes,
         catch_all=model.policy.catch_all,
+        is_pinned=model.policy.pinned,
+        can_think=spec.card.can_think,
     )

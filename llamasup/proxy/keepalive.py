@@ -7,7 +7,7 @@ from llamasup.proxy.response import ResponseWriter
 
 AFTER_A_CUT_SECONDS = 2
 # Without the second, which llama-server sends too, nginx would hold the stream back.
-_HEADERS = [(b"content-type", b"text/event-stream"), (b"x-accel-buffering", b"no")]
+STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"x-accel-buffering", b"no")]
 
 
 class Keepalive:
@@ -47,7 +47,7 @@ class Keepalive:
     async def _ping(self) -> None:
         if self._left <= 0:
             if not self._writer.started:
-                await self._writer.start(200, _HEADERS)
+                await self._writer.start(200, STREAM_HEADERS)
             await self._writer.ping()
             self._since = time.monotonic()
         self._wait()

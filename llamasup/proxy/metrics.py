@@ -45,7 +45,7 @@ class Metrics:
             self._loads.labels(event.model).observe(event.seconds)
 
     def count(self, trace: Trace) -> None:
-        route, writer = trace.request.route, trace.writer
+        route, writer = trace.route, trace.writer
         requests, waits, first_bytes = self._series(
             trace.model.served_by if trace.model else "",
             route.path.removeprefix("/v1") if route.is_pure else "other",

@@ -30,8 +30,8 @@ class Permissions:
 
     def check_route(self, request: Request) -> None:
         """This needs no body, so a request that it refuses costs no memory."""
-        sets_props = request.route.path == "/props" and request.method == "POST"
-        if request.route.is_for_admins or sets_props:
+        route = request.route
+        if route.is_for_admins or (route.is_posted_by_admins and request.method == "POST"):
             require_admin(request.key, f"use {request.path[:100]}")
         if request.key.requests_per_minute and (request.method == "POST" or request.is_websocket):
             self._count(request.key, request.key.requests_per_minute)

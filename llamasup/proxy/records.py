@@ -22,6 +22,7 @@ class Trace:
     def __init__(self, request: Request, writer: ResponseWriter) -> None:
         self.request = request
         self.writer = writer
+        self.path, self.route = request.path, request.route  # as they were before any translation
         self.time = time.time()
         self.is_for_a_model = False
         self.model: ModelInfo | None = None
@@ -58,7 +59,7 @@ class Trace:
             client=request.client,
             model=model.served_by if model else None,
             preset=model.name if model and model.preset else None,
-            route=request.path[:100],
+            route=self.path[:100],
             status=self.status if number else None,
             phase="ended" if number else phase,
             queued_seconds=round(queued, 4),

@@ -62,9 +62,7 @@ class Request:
         self.query: bytes = scope["query_string"]
         full_path = _raw_path(scope)
         self.has_prefix = f"{full_path}/".startswith(f"{prefix}/") or not prefix
-        self.path = full_path.removeprefix(prefix) or "/"  # still encoded as the client sent it
-        self.dialect, self.route = find_route(unquote(self.path))
-        self.kind = self.route.kind if self.method == "POST" else None  # None if it takes no slot
+        self._set_path(full_path.removeprefix(prefix) or "/")
         self.body, self.fields = b"", NO_FIELDS
         self.client: str = (scope.get("client") or ("",))[0]  # empty on a Unix socket
         self.key = NO_KEY  # The guard finds it.
@@ -110,6 +108,15 @@ class Request:
             return self.route.role is not Role.FETCH
         return self.method == "POST" and self.route.is_pure
 
+    @property
+    def model_name(self) -> object:
+        return self.parameter("model") or self.fields.model
+
+    @property
+    def may_load(self) -> bool:
+        """Whether its model may be loaded for it. The router's clients can say no."""
+        return self.parameter("autoload") in (None, "true", "1")
+
     def parameter(self, name: str) -> str | None:
         return dict(self._parameters()).get(name) if self.query else None
 
@@ -147,6 +154,13 @@ class Request:
             raise HTTPError(503, _TOO_MANY_BYTES)
         await self._set_body(body)
 
+    async def redirect(self, path: str, body: bytes, budget: ByteBudget) -> None:
+        """Become another request. The client's headers were for the old one, and are dropped."""
+        self._set_path(path)
+        self.headers = {b"content-type": b"application/json"}
+        self.scope = {**self.scope, "headers": list(self.headers.items())}
+        await self.replace_body(body, budget)
+
     async def departure(self) -> None:
         """Return when the client leaves. After the body, nothing else can arrive."""
         while (await self.receive())["type"] != "http.disconnect":
@@ -154,6 +168,11 @@ class Request:
 
     def _parameters(self) -> list[tuple[str, str]]:
         return parse_qsl(self.query.decode(errors="replace"))
+
+    def _set_path(self, path: str) -> None:
+        self.path = path  # still encoded as the client sent it
+        self.dialect, self.route = find_route(unquote(path))
+        self.kind = self.route.kind if self.method == "POST" else None  # None if it takes no slot
 
     async def _set_body(self, body: bytes) -> None:
         self.body = body

@@ -37,8 +37,7 @@ class HTTPError(Exception):
             self.headers.append((b"x-should-retry", b"false"))
 
     def body(self, dialect: Dialect) -> bytes:
-        body = dialect.error(self.status, str(self))
-        return json.dumps(body | {"error": body["error"] | self._details}).encode()
+        return json.dumps(dialect.error(self.status, str(self), self._details)).encode()
 
 
 class WorkerRefusal(HTTPError):
@@ -68,7 +67,7 @@ class ResponseWriter:
         # The answer's two ends, which have its id, its counts and its timings.
         self.opening = b""
         self.ending: deque[bytes] = deque(maxlen=ENDING_WRITES)
-        self._dialect = dialect
+        self.dialect = dialect
         self._extra_headers = extra_headers
         # A WebSocket's handshake is refused with "websocket.http" messages.
         self._kind = "http" if scope["type"] == "http" else "websocket.http"
@@ -86,7 +85,8 @@ class ResponseWriter:
 
     @property
     def is_between_events(self) -> bool:
-        return self._ends_an_event and is_event_stream(self._headers)
+        kind = dict(self._headers).get(b"content-type", b"")
+        return self._ends_an_event and kind.startswith(self.dialect.stream_type)
 
     async def start(self, status: int, headers: Headers) -> None:
         self.status = status
@@ -96,8 +96,9 @@ class ResponseWriter:
 
     async def write(self, data: bytes, *, last: bool = False) -> None:
         """Return when the client can take more, which is what slows the worker down."""
-        self._ends_an_event, self.written_at = data.endswith(b"\n\n") and not last, time.monotonic()
-        if not (self.answered_at or data in (self._dialect.ping, COMMENT)):
+        self._ends_an_event = data.endswith(self.dialect.separator) and not last
+        self.written_at = time.monotonic()
+        if not (self.answered_at or data in (self.dialect.ping, COMMENT)):
             self.answered_at, self.opening = self.written_at, data
         self.ending.append(data)
         self.is_finished = last
@@ -108,7 +109,7 @@ class ResponseWriter:
     async def ping(self) -> None:
         """Send what keeps a stream's connection open, and what its clients ignore."""
         if self.is_between_events:
-            await self.write(self._dialect.ping)
+            await self.write(self.dialect.ping)
 
     async def whole(
         self, status: int, body: bytes, headers: Headers | None = None, kind: str = JSON
@@ -123,7 +124,7 @@ class ResponseWriter:
     async def fail(self, error: HTTPError) -> None:
         """Never let a cut answer pass for a whole one: the SDKs accept a stream that just ends."""
         if not self.started:
-            await self.whole(error.status, error.body(self._dialect), error.headers)
+            await self.whole(error.status, error.body(self.dialect), error.headers)
         elif self.is_between_events:
-            await self.write(self._dialect.error_event % error.body(self._dialect), last=True)
+            await self.write(self.dialect.error_event % error.body(self.dialect), last=True)
         # Otherwise the response stays unfinished, and the HTTP server breaks the transfer.

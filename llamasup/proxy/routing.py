@@ -16,6 +16,7 @@ from llamasup.spec.kinds import Kind
 from llamasup.supervisor.affinity import Hint
 
 PREFIX_LENGTHS = (4096, 1024, 256, 64)  # in characters; a shorter prefix is cheap to read again
+LATEST = ":latest"
 _NOUNS = {
     Kind.CHAT: "a chat model",
     Kind.EMBEDDING: "an embedding model",
@@ -33,6 +34,8 @@ class ModelInfo:
     kind: Kind | None = None  # None where only its workers know
     has_other_routes: bool = True  # than those that our dialects list
     catch_all: bool = False
+    is_pinned: bool = False
+    can_think: bool = True  # or it is not known
     preset: Preset | None = None  # if this is a preset's name for the model
 
     @property
@@ -58,7 +61,10 @@ class Catalog:
         self._views: dict[frozenset[str], Catalog] = {}
         plain = [one for one in models if not one.preset] or models
         self._only = plain[0] if len(plain) == 1 else None
-        self._by_name = {name: one for one in models for name in (one.name, *one.aliases)}
+        names = {name: one for one in models for name in (one.name, *one.aliases)}
+        # Ollama's clients add this tag to a name or drop it, and on every route.
+        untagged = {name.removesuffix(LATEST): one for name, one in names.items()}
+        self._by_name = {name + LATEST: one for name, one in untagged.items()} | untagged | names
         self._catch_all = next((one for one in models if one.catch_all), None)
 
     def seen_by(self, key: Key) -> "Catalog":
@@ -68,6 +74,9 @@ class Catalog:
             own = [one for one in self.models if one.name in names]
             self._views[names] = Catalog(own, [one for one in self.models if one not in own])
         return self._views[names]
+
+    def has(self, name: str) -> bool:
+        return name in self._by_name
 
     def find(self, name: object) -> ModelInfo | None:
         if not name and self._only:
@@ -81,7 +90,7 @@ class Catalog:
             f"{one.name} ({', '.join(one.aliases)})" if one.aliases else one.name
             for one in self.models
         )
-        if str(name) in self._withheld:
+        if {str(name), str(name).removesuffix(LATEST)} & self._withheld:
             raise HTTPError(403, f"This key may not use {name}. Choose from: {known}.")
         if name:
             raise HTTPError(404, f"There is no model {str(name)[:200]!r}. Choose from: {known}.")
@@ -93,7 +102,7 @@ class Catalog:
             return self._catch_all
         if request.route is UNKNOWN and not any(one.has_other_routes for one in self.models):
             raise HTTPError(404, f"There is no route {request.path[:200]}. Check its spelling.")
-        name = request.parameter("model") or request.fields.model
+        name = request.model_name
         is_malformed = request.body[:1] == b"{" and request.fields is NO_FIELDS
         if is_malformed and not self.find(name) and not name:
             raise HTTPError(400, "The request's body is not valid JSON. Check its quoting.")

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 
 from llamasup.proxy.metrics import Metrics
 from llamasup.proxy.permissions import Permissions
@@ -39,6 +39,16 @@ class Traffic:
             self.open_requests -= 1
             if self.is_closed and not self.open_requests:
                 self._none_left.set()
+
+    @contextlib.asynccontextmanager
+    async def with_body(self, request: Request) -> AsyncIterator[None]:
+        """Admit a request, and read its body. That counts against the budget until the end."""
+        try:
+            with self.admit(request):
+                await request.read_body(self.budget)
+                yield
+        finally:
+            self.budget.give_back(len(request.body))
 
     async def drain(self, seconds: float) -> None:
         """Admit no more requests, and give the open ones this long to finish."""

@@ -6,8 +6,14 @@ from llamasup.proxy.response import HTTPError
 
 RESUME_FIELD = "resume_tokens"
 IGNORED_HEADER = b"x-llamasup-ignored"
+PULL = "To download one, run `llamasup pull hf:OWNER/REPO` on the server."
+REMOVE = "To delete one, run `llamasup rm NAME` on the server."
 _NO_TOOLS = "its chat template has no place for tools"
 _USE_A_TEMPLATE = "Use a model that was trained for tools, or give one with --chat-template-file."
+
+
+def not_over_http(advice: str) -> HTTPError:
+    return HTTPError(501, f"No route adds or removes a model. {advice}", final=True)
 
 
 def refuse_unsupported(request: Request) -> None:

@@ -27,6 +27,7 @@ from llamasup.options.values import Needs
 from llamasup.options.words import NO_MODEL, parse_words
 from llamasup.spec.access import Access, check_access
 from llamasup.spec.architecture import model_faults, model_warnings
+from llamasup.spec.card import Card, read_card
 from llamasup.spec.devices import NAME_DEVICES, Offload, choose_offload
 from llamasup.spec.doctor import Severity, limits, stray_inputs
 from llamasup.spec.files import file_faults, without_byte_order_marks
@@ -46,6 +47,7 @@ class WorkerSpec:
     settings: Settings
     model: Path
     header: Header
+    card: Card
     binary: Binary
     argv: tuple[str, ...]
     environment: dict[str, str] = field(repr=False)
@@ -193,6 +195,7 @@ def complete(draft: Draft, listener: Listener, revisions: Revisions | None) -> W
         settings=draft.settings,
         model=model.absolute(),
         header=header,
+        card=read_card(model, options),
         binary=binary,
         argv=(str(binary.path), *argv, *_verbosity(options)),
         environment=draft.environment,

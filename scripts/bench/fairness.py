@@ -8,7 +8,7 @@ from bench import wire
 from bench.fronts import SLOTS, Bench, Front, one_token
 from bench.tables import Table, against, interleaved
 
-LONG_TOKENS = 300
+LONG_TOKENS = 100
 SHORT_EVERY_SECONDS = 0.2
 _KEYS = {
     "keys": {

@@ -15,6 +15,7 @@ from llamasup.integrations.ray.replica import log
 from llamasup.proxy import paths
 from llamasup.proxy.app import ProxyApp
 from llamasup.proxy.backend import Handler
+from llamasup.proxy.dialects import ollama
 from llamasup.proxy.dialects.base import Json
 from llamasup.proxy.fields import with_fields
 from llamasup.proxy.request import Request
@@ -51,13 +52,17 @@ class RayBackend:
 
     def own_handler(self, request: Request) -> Handler | None:
         is_ours = request.path in paths.PAGES or request.path.startswith(paths.OWN_PREFIX)
-        return _point_to_ray if is_ours else None
+        is_ollamas = request.path.startswith(ollama.PREFIX) and not request.route.translate
+        return _point_to_ray if is_ours or is_ollamas else None
 
     def worker_handler(self, request: Request) -> Handler | None:
         return None
 
     async def connect(self, request: Request, model: ModelInfo) -> "RayUpstream":
         return RayUpstream(request, model.served_by, self._handles[model.served_by])
+
+    async def unload(self, model: ModelInfo) -> None:
+        raise HTTPError(501, "Under Ray, a model's replicas come and go as Ray decides.")
 
 
 class RayUpstream:

@@ -1,6 +1,6 @@
-"""The APIs that a worker speaks. Each module knows its routes, errors, stream endings and ids."""
+"""The APIs that clients speak. Each module knows its routes, errors, stream endings and ids."""
 
-from llamasup.proxy.dialects import anthropic, native, openai, responses
+from llamasup.proxy.dialects import anthropic, native, ollama, openai, responses
 from llamasup.proxy.dialects.base import Dialect, Route
 from llamasup.spec.kinds import Kind
 
@@ -12,7 +12,7 @@ USUAL_PATHS = {
 }
 _ROUTES = {
     route.path: (module.DIALECT, route)
-    for module in (anthropic, native, openai, responses)
+    for module in (anthropic, native, ollama, openai, responses)
     for route in module.DIALECT.routes
 }
 

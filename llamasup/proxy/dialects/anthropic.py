@@ -10,9 +10,9 @@ from llamasup.spec.kinds import Kind
 _ERROR_TYPES = openai.ERROR_TYPES | {413: "request_too_large", 502: "api_error", 503: "api_error"}
 
 
-def _error(status: int, message: str) -> Json:
+def _error(status: int, message: str, details: Json) -> Json:
     kind = _ERROR_TYPES.get(status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": message}}
+    return {"type": "error", "error": {"type": kind, "message": message} | details}
 
 
 def _substance(event: Json) -> object:

@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
+from typing import Any, Protocol
 
 from llamasup.spec.kinds import Kind
 
@@ -38,6 +38,31 @@ class Unsupported:
     part: str = ""  # if only this part of it is meant
 
 
+class StreamRewriter(Protocol):
+    """Makes a client's events from one stream of a worker."""
+
+    def event(self, event: Json) -> Iterator[Json]: ...
+
+    def ping(self) -> Json: ...
+
+    def end(self) -> Json: ...
+
+
+@dataclass(frozen=True)
+class Translation:
+    """The request that a worker gets in place of one whose dialect it does not speak.
+
+    `answer` and `stream` rewrite what comes back, or raise ValueError to say why they cannot.
+    """
+
+    path: str
+    body: Json
+    answer: Callable[[Json], Json]
+    stream: StreamRewriter | None = None
+    ignored: dict[str, str] = field(default_factory=dict)  # the reason, by the field's name
+    wants_thinking: bool = False
+
+
 @dataclass(frozen=True)
 class Route:
     path: str
@@ -50,7 +75,9 @@ class Route:
     foreign_tool: Callable[[Json], bool] | None = None  # Only routes that take tools have this.
     system: str = ""  # the field for a system prompt: "messages", or one of its own
     is_for_admins: bool = False  # It shows or changes what other callers have.
+    is_posted_by_admins: bool = False  # Reading is for all.
     uses_a_slot: bool = False  # though it has no `kind`
+    translate: Callable[[bytes], Translation] | None = None  # It raises ValueError for a bad body.
 
 
 @dataclass(frozen=True)
@@ -65,13 +92,15 @@ class ChunkFormat:
 @dataclass(frozen=True)
 class Dialect:
     routes: Sequence[Route]
-    error: Callable[[int, str], Json]  # from a status and a message
+    error: Callable[[int, str, Json], Json]  # from a status, a message and further details
     ending: re.Pattern[bytes]  # Generated text cannot match it, since that is JSON-escaped.
     chunks: ChunkFormat
     ping: bytes = b":\n\n"
     # If this lists any, llama-server reads all other fields only from "extra_params".
     plain_fields: tuple[str, ...] = ()
     error_event: bytes = b"data: %b\n\n"
+    stream_type: bytes = b"text/event-stream"
+    separator: bytes = b"\n\n"  # Each event of a stream ends with it.
 
     def ends(self, events: bytes) -> bool:
         """Whether the last of these events ends a stream, be it well or with an error."""

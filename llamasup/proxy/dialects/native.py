@@ -26,7 +26,7 @@ DIALECT = Dialect(
         Route("/slots", role=Role.SLOTS, is_for_admins=True),
         Route("/slots/*", role=Role.SLOT_ACTION, is_for_admins=True),
         Route("/models/sse", role=Role.FEED),
-        Route("/props"),
+        Route("/props", is_posted_by_admins=True),
         Route("/tools", is_for_admins=True),
         Route("/cors-proxy", role=Role.FETCH, is_for_admins=True),
     ),

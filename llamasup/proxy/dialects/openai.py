@@ -17,9 +17,9 @@ ERROR_TYPES = {
 }
 
 
-def error(status: int, message: str) -> Json:
+def error(status: int, message: str, details: Json) -> Json:
     kind = ERROR_TYPES.get(status, "invalid_request_error")
-    return {"error": {"code": status, "message": message, "type": kind}}
+    return {"error": {"code": status, "message": message, "type": kind} | details}
 
 
 def is_foreign_tool(tool: Json) -> bool:

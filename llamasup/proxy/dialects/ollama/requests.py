@@ -1,0 +1,252 @@
+"""Ollama's requests, as those that a worker takes. Each field is carried, refused or reported."""
+
+import codecs
+import itertools
+import json
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from llamasup.proxy import paths
+from llamasup.proxy.dialects.base import Json, Translation
+from llamasup.proxy.dialects.ollama import answers
+
+_SAMPLING = {
+    **{
+        name: name
+        for name in (
+            *("seed", "stop", "temperature", "top_k", "top_p", "min_p", "typical_p"),
+            *("repeat_last_n", "repeat_penalty", "presence_penalty", "frequency_penalty"),
+            *("mirostat", "mirostat_tau", "mirostat_eta"),
+        )
+    },
+    "num_predict": "max_tokens",
+    "num_keep": "n_keep",
+}
+_OF_THE_CONFIG = {
+    "keep_alive": "idle-unload and pinned",
+    "num_ctx": "ctx-size",
+    "num_batch": "batch-size",
+    "num_gpu": "n-gpu-layers",
+    "main_gpu": "main-gpu",
+    "num_thread": "threads",
+    "use_mmap": "load-mode",
+    "use_mlock": "load-mode",
+}
+_REASONS = {
+    **{name: f"The config decides that, with {own}." for name, own in _OF_THE_CONFIG.items()},
+    **dict.fromkeys(("truncate", "shift"), "A prompt that is too long is refused."),
+}
+_NOT_HERE = "llama-server has no such setting for this request."
+_NO_TIME = re.compile(r"0+(\.0*)?[a-z]*")
+
+
+class _Function(msgspec.Struct):
+    name: str
+    arguments: Json | str | None = None
+
+
+class _Call(msgspec.Struct):
+    function: _Function
+    id: str | None = None
+
+
+class _Message(msgspec.Struct):
+    role: str
+    content: str | None = None
+    thinking: str | None = None
+    images: list[str] | None = None
+    tool_calls: list[_Call] | None = None
+    tool_name: str | None = None
+    tool_call_id: str | None = None
+
+
+class _Body:
+    """A request's fields. Those that nobody takes are reported, so none is dropped in silence."""
+
+    def __init__(self, data: bytes) -> None:
+        try:
+            self._fields = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=Json)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"The body is not a JSON object ({error}). Check it.") from None
+        self.model: str = self.take("model", str) or ""
+        options = self.take("options", Json) or {}
+        self._options = {name: value for name, value in options.items() if value is not None}
+
+    def take(self, name: str, kind: Any) -> Any:
+        try:
+            return msgspec.convert(self._fields.pop(name, None), kind | None)
+        except msgspec.ValidationError as error:
+            raise ValueError(f'"{name}" is malformed: {error}.') from None
+
+    def take_if_zero(self, name: str) -> bool:
+        """A duration is a number of seconds, or a text such as "5m"."""
+        if is_zero := bool(_NO_TIME.fullmatch(str(self._fields.get(name)))):
+            del self._fields[name]
+        return is_zero
+
+    def refuse(self, name: str, advice: str) -> None:
+        if self._fields.get(name):
+            raise ValueError(f'"{name}" is not supported. {advice}')
+
+    def sampling(self) -> Json:
+        """Take what every request for text has."""
+        own = [name for name in self._options if name in _SAMPLING]
+        fields = {_SAMPLING[name]: self._options.pop(name) for name in own}
+        if isinstance(limit := fields.get("max_tokens"), int) and limit <= 0:
+            fields["max_tokens"] = -1  # To Ollama, each of these means no limit.
+        return fields | {"stream": self.take("stream", bool) is not False}
+
+    def schema(self) -> Json | None:
+        match wanted := self.take("format", Json | str):
+            case None | "":
+                return None
+            case "json":
+                return {"type": "object"}
+            case dict():
+                return wanted
+        raise ValueError('"format" must be "json" or a JSON schema.')
+
+    def top_logprobs(self) -> int | None:
+        """Return None if it wants no probabilities at all."""
+        return (self.take("top_logprobs", int) or 0) if self.take("logprobs", bool) else None
+
+    def to(self, path: str, body: Json, answer: Callable[[Json], Json]) -> Translation:
+        asked = [name for name, value in self._fields.items() if _asks(name, value)]
+        ignored = {name: _REASONS.get(name, _NOT_HERE) for name in (*asked, *self._options)}
+        given = {name: value for name, value in body.items() if value is not None}
+        return Translation(path, {"model": self.model, **given}, answer, ignored=ignored)
+
+
+def _asks(name: str, value: object) -> bool:
+    """Go's clients send every field, with an empty value where they want nothing."""
+    return value is not None if name == "keep_alive" else bool(value)
+
+
+def chat(data: bytes) -> Translation:
+    body = _Body(data)
+    if not (messages := body.take("messages", list[_Message])):
+        return _load_or_unload(body, answers.as_message)
+    tools = [{"type": "function"} | tool for tool in body.take("tools", list[Json]) or ()]
+    return _chat(body, messages, answers.as_message, tools or None)
+
+
+def generate(data: bytes) -> Translation:
+    body = _Body(data)
+    body.refuse("template", 'It is a Go template. Fill it in yourself, and set "raw".')
+    body.refuse("context", "Send the whole conversation to /api/chat.")
+    prompt, suffix = body.take("prompt", str) or "", body.take("suffix", str)
+    is_raw = body.take("raw", bool)
+    if suffix and not is_raw:
+        return _complete(body, "/infill", {"input_prefix": prompt, "input_suffix": suffix})
+    if is_raw and prompt:
+        if suffix:
+            raise ValueError('"raw" leaves no place for "suffix". Leave one of them out.')
+        return _complete(body, "/completion", {"prompt": prompt})
+    if not ((images := body.take("images", list[str])) or prompt):
+        return _load_or_unload(body, answers.as_response)
+    system = [_Message("system", text)] if (text := body.take("system", str)) else []
+    return _chat(body, [*system, _Message("user", prompt, images=images)], answers.as_response)
+
+
+def embed(data: bytes) -> Translation:
+    body = _Body(data)
+    if not (texts := body.take("input", str | list[str])):
+        return _load(body, {"model": body.model, "embeddings": []})
+    # Ollama cuts a long input unless it is told not to. We do so only if we are told to.
+    fields = {"truncate": body.take("truncate", bool), "dimensions": body.take("dimensions", int)}
+    wanted = {name: value for name, value in fields.items() if value}
+    return body.to("/v1/embeddings", {"input": texts, **wanted}, answers.embeddings(body.model))
+
+
+def embeddings(data: bytes) -> Translation:
+    """The older route takes one text, and does not normalise its vector."""
+    body = _Body(data)
+    if not (text := body.take("prompt", str)):
+        return _load(body, {"embedding": []})
+    return body.to("/v1/embeddings", {"input": text, "embd_normalize": -1}, answers.embedding)
+
+
+def _chat(
+    body: _Body, messages: list[_Message], shape: answers.Shape, tools: list[Json] | None = None
+) -> Translation:
+    think, schema, top = body.take("think", bool | str), body.schema(), body.top_logprobs()
+    fields = body.sampling() | {"messages": _messages(messages), "tools": tools}
+    if fields["stream"]:
+        fields["stream_options"] = {"include_usage": True}
+    if schema is not None:
+        fields["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
+    if think is not None:
+        fields["chat_template_kwargs"] = {"enable_thinking": bool(think)}
+        fields["reasoning_effort"] = think if think and isinstance(think, str) else None
+    if top is not None:
+        fields |= {"logprobs": True, "top_logprobs": top or 1}
+    answer = answers.Chat(body.model, shape, top)
+    translation = body.to("/v1/chat/completions", fields, answer.whole)
+    return replace(translation, stream=answer, wants_thinking=bool(think))
+
+
+def _complete(body: _Body, path: str, prompt: Json) -> Translation:
+    for name in ("system", "images"):
+        body.refuse(name, 'With "raw" or "suffix", the prompt is all that the model gets.')
+    top = body.top_logprobs()
+    fields = body.sampling() | prompt | {"json_schema": body.schema()}
+    fields["n_probs"] = None if top is None else top or 1
+    answer = answers.Completion(body.model, answers.as_response, top)
+    return replace(body.to(path, fields, answer.whole), stream=answer)
+
+
+def _load_or_unload(body: _Body, shape: answers.Shape) -> Translation:
+    """That is what a request without a prompt means to Ollama."""
+    body.take("stream", bool)
+    done = answers.head(body.model) | shape("", "", []) | {"done": True}
+    if body.take_if_zero("keep_alive"):
+        return body.to(paths.UNLOAD, {}, lambda _: done | {"done_reason": "unload"})
+    return _load(body, done | {"done_reason": "load"})
+
+
+def _load(body: _Body, answer: Json) -> Translation:
+    """Any request loads its model, and this is the least that a worker can be asked."""
+    return body.to("/tokenize", {"content": ""}, lambda _: answer)
+
+
+def _messages(messages: list[_Message]) -> list[Json]:
+    """Ollama's calls need no ids, but templates do. Ours are the same at each turn."""
+    result, numbers = [], itertools.count()
+    unanswered: dict[str, str] = {}  # the function's name, by the call's id
+    for message in messages:
+        role = message.role.lower()
+        turn: Json = {"role": role, "content": _content(message)}
+        if message.thinking:
+            turn["reasoning_content"] = message.thinking
+        if message.tool_calls:
+            # Mistral's templates want nine letters or digits.
+            calls = [(one.id or f"call{next(numbers):05}", one) for one in message.tool_calls]
+            turn["tool_calls"] = [_call(*pair) for pair in calls]
+            unanswered = {call_id: one.function.name for call_id, one in calls}
+        if role == "tool":
+            fits = (one for one, name in unanswered.items() if message.tool_name in (None, "", name))
+            call_id = message.tool_call_id or next(fits, "")
+            names = {"tool_call_id": call_id, "name": unanswered.pop(call_id, message.tool_name)}
+            turn |= {key: value for key, value in names.items() if value}
+        result.append(turn)
+    return result
+
+
+def _content(message: _Message) -> str | list[Json]:
+    if not message.images:
+        return message.content or ""
+    # The worker tells the format from the data.
+    urls = ({"url": f"data:image/*;base64,{image}"} for image in message.images)
+    images: list[Json] = [{"type": "image_url", "image_url": url} for url in urls]
+    return [*images, {"type": "text", "text": message.content or ""}]
+
+
+def _call(call_id: str, call: _Call) -> Json:
+    given = call.function.arguments or {}
+    arguments = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+    function = {"name": call.function.name, "arguments": arguments}
+    return {"id": call_id, "type": "function", "function": function}
