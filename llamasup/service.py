@@ -184,6 +184,11 @@ def _refuse_changes_that_need_a_restart(old: FleetSpec, new: FleetSpec) -> None:
     flags = [flag_name(name) for name in names]
     if old.settings.control_socket != new.settings.control_socket:
         flags.append("--control-socket")
+    if old.access.named_keys and not new.access.has_keys:
+        raise InputError(
+            "Without its last key the server would be open to everyone, so nothing was changed. "
+            "Add another key, or restart the server."
+        )
     if bool(old.catch_all) != bool(new.catch_all):
         raise InputError("A reload cannot go from options to a config, or back. Start anew.")
     if flags:

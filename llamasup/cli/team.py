@@ -92,7 +92,8 @@ def _lines(records: list[RequestRecord], widths: list[int]) -> list[str]:
     """`widths` holds those of the columns so far. The heads come again when one has to grow."""
     rows = list(map(_row, records))
     needed = [max(map(len, column)) for column in zip(_HEADS, *rows, strict=True)]
-    before, widths[:] = list(widths), map(max, needed, widths or needed)
+    before = list(widths)
+    widths[:] = map(max, needed, before or needed)
     lines = [] if widths == before else ["  ".join(map(str.ljust, _HEADS, widths)).rstrip()]
     for record, row in zip(records, rows, strict=True):
         lines.append("  ".join(map(str.ljust, row, widths)).rstrip())

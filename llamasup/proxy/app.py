@@ -16,13 +16,13 @@ from llamasup.proxy.backend import Backend, Handler
 from llamasup.proxy.dialects.base import Role, Translation
 from llamasup.proxy.forward import ProxiedRequest
 from llamasup.proxy.permissions import require_admin
-from llamasup.proxy.routing import ModelInfo
-from llamasup.proxy.translation import TranslatingWriter, reported, translate
 from llamasup.proxy.presets import with_preset
 from llamasup.proxy.records import Trace
 from llamasup.proxy.request import Request
 from llamasup.proxy.response import HTTPError, ResponseWriter
+from llamasup.proxy.routing import ModelInfo
 from llamasup.proxy.traffic import Traffic
+from llamasup.proxy.translation import TranslatingWriter, reported, translate
 from llamasup.proxy.unsupported import PULL, REMOVE, not_over_http, refuse_unsupported
 from llamasup.spec.access import Access
 from llamasup.supervisor.queue import SHUTTING_DOWN, Unavailable
@@ -144,6 +144,7 @@ class ProxyApp:
                     await unless(request.departure(), self._send_to_its_model(trace))
         finally:
             traffic.records.open.pop(trace, None)
+            traffic.permissions.note_end(request)
 
     async def _send_to_its_model(self, trace: Trace) -> None:
         request, backend, budget = trace.request, self._backend, self._traffic.budget

@@ -56,29 +56,18 @@ class Fields(msgspec.Struct, frozen=True):
     system: msgspec.Raw = _NULL
     instructions: msgspec.Raw = _NULL
     tools: msgspec.Raw = _NULL
-
-    @property
-    def choices(self) -> int:
-        count = self._number("n_cmpl") or self._number("n")
-        return max(count or 1, 1)
-
-    @property
-    def slot(self) -> int | None:
-        """The slot that it names, if any."""
-        return None if (slot := self._number("id_slot")) == -1 else slot
+    content: msgspec.Raw = _NULL
+    documents: msgspec.Raw = _NULL
+    texts: msgspec.Raw = _NULL
 
     @property
     def prompts(self) -> int:
-        """Count the prompts. A list that is too long to look through counts as at least two."""
-        if memoryview(self.prompt)[0] != ord("["):
-            return 1
-        count = sum(not isinstance(part, int) for part in beginning(self.prompt) or ())
-        return max(count, 2 if len(self.prompt) > BEGINNING_BYTES else 1)
+        return _count(self.prompt)
 
-    def _number(self, name: str) -> int | None:
-        extra = self.extra_params if isinstance(self.extra_params, dict) else {}
-        value = extra.get(name, getattr(self, name))
-        return int(value) if isinstance(value, int | float) else None
+    @property
+    def inputs(self) -> int:
+        """Count what is to be embedded or ranked."""
+        return max(map(_count, (self.input, self.content, self.documents, self.texts)))
 
 
 NO_FIELDS = Fields()  # those of a body that is neither a JSON object nor a form
@@ -105,6 +94,14 @@ def beginning(value: msgspec.Raw) -> Any:
 def with_fields(body: bytes, fields: Mapping[str, object]) -> list[bytes]:
     """Add fields to a JSON object that has some. Of two equal keys, llama-server takes the last."""
     return [body.rstrip()[:-1], b"," + msgspec.json.encode(fields)[1:]] if fields else [body]
+
+
+def _count(value: msgspec.Raw) -> int:
+    """A list of tokens is one. A list that is too long to look through is at least two."""
+    if memoryview(value)[0] != ord("["):
+        return 1
+    count = sum(not isinstance(part, int) for part in beginning(value) or ())
+    return max(count, 2 if len(value) > BEGINNING_BYTES else 1)
 
 
 def _model_of_form(body: bytes, content_type: bytes) -> str | None:

@@ -7,16 +7,16 @@ from collections.abc import AsyncIterator
 
 from llamasup.binary.capabilities import Capability
 from llamasup.errors import ServerError
-from llamasup.proxy.ollama_routes import OllamaRoutes
-from llamasup.proxy.router_routes import RouterRoutes, router_entry
 from llamasup.events import Listener, State
 from llamasup.proxy import oversize
 from llamasup.proxy.admin import Admin, ReloadCommand
 from llamasup.proxy.backend import Handler
 from llamasup.proxy.dialects.base import Json, Role
+from llamasup.proxy.ollama_routes import OllamaRoutes
 from llamasup.proxy.request import Request
 from llamasup.proxy.response import HTTPError, ResponseWriter
 from llamasup.proxy.resumable import ResumableStreams
+from llamasup.proxy.router_routes import RouterRoutes, router_entry
 from llamasup.proxy.routing import Catalog, ModelInfo, with_presets
 from llamasup.proxy.stream import Passthrough
 from llamasup.proxy.traffic import Traffic
@@ -102,9 +102,8 @@ class FleetBackend:
         return None
 
     async def connect(self, request: Request, model: ModelInfo) -> FleetUpstream:
-        takes_over = bool(request.stream_ids) and await self._streams.settle(
-            model.served_by, request
-        )
+        if request.stream_ids:
+            await self._streams.settle(model.served_by, request)
         found = self._named(model.name, request.key)
         self._refuse_an_unwanted_load(request, found)
         if oversize.is_large(request):
@@ -118,9 +117,7 @@ class FleetBackend:
             raise HTTPError(501, "This server does not support slot actions. Add --slot-save-path.")
         caller = self._caller(request)
         self._check_share(found, caller)
-        upstream = FleetUpstream(
-            self._fleet, found, request, self.emit, caller, takes_over=takes_over
-        )
+        upstream = FleetUpstream(self._fleet, found, request, self.emit, caller)
         if request.is_resumable:
             self._streams.add(found.name, request, upstream)
         return upstream

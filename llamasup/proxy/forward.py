@@ -85,8 +85,8 @@ class ProxiedRequest:
         seed = fields.seed
         is_random = (self._model.seed if seed is None else seed) in RANDOM_SEEDS
         # One seed would give equal prompts equal answers.
-        has_prompts = request.route.takes_prompts and fields.prompts > 1
-        if is_random and self._transcript and not has_prompts:
+        has_several = request.route.takes_prompts and fields.prompts > 1
+        if is_random and self._transcript and not has_several:
             seed = _SEEDS.getrandbits(31)
         if not request.dialect.plain_fields:
             self._fields = {} if seed is fields.seed else {"seed": seed}

@@ -49,6 +49,7 @@ class Metrics:
         requests, waits, first_bytes = self._series(
             trace.model.served_by if trace.model else "",
             route.path.removeprefix("/v1") if route.is_pure else "other",
+            # Unlike a record, this released series gives a stream that was left its HTTP status.
             trace.error or (writer.status if writer.has_answer else CLIENT_LEFT),
         )
         requests.inc()

@@ -109,6 +109,15 @@ class Request:
         return self.method == "POST" and self.route.is_pure
 
     @property
+    def choices(self) -> int:
+        return max(self._number("n_cmpl") or self._number("n") or 1, 1)
+
+    @property
+    def slot(self) -> int | None:
+        """The slot that it names, if any."""
+        return None if (slot := self._number("id_slot")) == -1 else slot
+
+    @property
     def model_name(self) -> object:
         return self.parameter("model") or self.fields.model
 
@@ -168,6 +177,13 @@ class Request:
 
     def _parameters(self) -> list[tuple[str, str]]:
         return parse_qsl(self.query.decode(errors="replace"))
+
+    def _number(self, name: str) -> int | None:
+        """Read a field from where the worker reads it."""
+        value, extra = getattr(self.fields, name), self.fields.extra_params
+        if self.dialect.has_extra_params and isinstance(extra, dict):
+            value = extra.get(name, value)
+        return int(value) if isinstance(value, int | float) else None
 
     def _set_path(self, path: str) -> None:
         self.path = path  # still encoded as the client sent it

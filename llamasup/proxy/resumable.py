@@ -15,19 +15,17 @@ class ResumableStreams:
     def add(self, model: str, request: Request, upstream: FleetUpstream) -> None:
         self._open[model, request.stream_ids[0]] = upstream
 
-    async def settle(self, model: str, request: Request) -> bool:
-        """Do for waiting streams what the worker does for its own.
-
-        Return whether the request replaces one that has a slot.
-        """
+    async def settle(self, model: str, request: Request) -> None:
+        """Do for waiting streams what the worker does for its own."""
         ids = request.stream_ids
         if request.is_resumable or request.method == "DELETE":
-            earlier = self._open.get((model, ids[0]))
-            if earlier and not earlier.has_a_lease:
+            if earlier := self._open.get((model, ids[0])):
                 earlier.withdraw()
-            return bool(earlier and earlier.has_a_lease)
+                # The new one waits its turn like any other, but not for the one that it replaces.
+                if request.is_resumable:
+                    await earlier.end_at_its_worker(ids[0])
+            return
         variants = tuple(f"{one}::" for one in ids if request.route.role is Role.LOOKUP)
         for (name, one), upstream in list(self._open.items()):
             if name == model and (one in ids or one.startswith(variants)):
                 await upstream.until_begun()
-        return False

@@ -1,9 +1,7 @@
 """The API of llama-server's own router, which `serve` offers in its place."""
 
-import asyncio
 import contextlib
 import json
-from collections.abc import Callable
 
 from llamasup.errors import ServerError
 from llamasup.events import State

@@ -1,8 +1,10 @@
 """A request's way through the fleet: a ticket in the queue, then a connection to a worker."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Sequence
+from urllib.parse import urlencode
 
 from llamasup.events import Level, Listener, Notice
 from llamasup.proxy.dialects.base import Json, Role
@@ -21,6 +23,7 @@ from llamasup.supervisor.queue import Ticket, Unavailable
 from llamasup.supervisor.state import Model, Worker
 from llamasup.system import descriptors
 
+END_SECONDS = 5
 JOINED_BYTES = 64 << 10  # A smaller body is sent in one piece with its head.
 
 
@@ -41,10 +44,7 @@ class FleetUpstream:
         request: Request,
         emit: Listener,
         caller: Caller,
-        *,
-        takes_over: bool,
     ) -> None:
-        """With `takes_over`, it replaces a stream that has a slot, and so needs none to be free."""
         self.leased_at: float | None = None
         self._begun = asyncio.Event()
         self._waiting_since: float | None = fleet.now()
@@ -55,17 +55,16 @@ class FleetUpstream:
         self._emit = emit
         self._weights: object = None  # those of every worker so far, or False if they differed
         self._connection: Connection | None = None
-        fields, prompts = (
-            request.fields,
-            request.fields.prompts if request.route.takes_prompts else 1,
-        )
+        fields = request.fields
+        prompts = fields.prompts if request.route.takes_prompts else 1
+        # Inputs pass so quickly that their request counts as one, or the worker would run dry.
+        inputs = fields.inputs if request.kind in (Kind.EMBEDDING, Kind.RERANK) else 1
         uses_a_slot = request.route.uses_a_slot and request.method == "POST"
         self._ticket = Ticket(
-            slots=fields.choices * prompts if request.kind else int(uses_a_slot),
-            waits_for_slot=not takes_over,
+            slots=request.choices * prompts if request.kind else int(uses_a_slot),
             caller=caller,
-            id_slot=fields.slot if request.kind is Kind.CHAT else None,
-            has_prompts=prompts > 1,
+            id_slot=request.slot if request.kind is Kind.CHAT else None,
+            items=prompts * inputs,
             is_read_only=request.method != "POST",
             counts_as_use=request.route.role is not Role.SLOTS,
             size=len(request.body),
@@ -73,10 +72,6 @@ class FleetUpstream:
             on_revoked=self._disconnect,
         )
         fleet.submit(model, self._ticket)
-
-    @property
-    def has_a_lease(self) -> bool:
-        return self._ticket.worker is not None
 
     def waits(self) -> tuple[str, float, float]:
         if (since := self._waiting_since) is None:
@@ -89,8 +84,15 @@ class FleetUpstream:
         return phase, self._queued + now - loaded, self._loading + loaded - since
 
     def withdraw(self) -> None:
-        """End its wait, since a later request has ended or replaced its stream."""
-        self._model.queue.remove(self._ticket, _Withdrawn())
+        """End its wait, if it waits, since a later request has ended or replaced its stream."""
+        if self._ticket.worker is None:
+            self._model.queue.remove(self._ticket, _Withdrawn())
+
+    async def end_at_its_worker(self, stream_id: str) -> None:
+        if worker := self._ticket.worker:
+            path = f"/v1/stream?{urlencode({'conv_id': stream_id})}"
+            with contextlib.suppress(OSError):
+                await worker.runner.process.pool.request(path, END_SECONDS, method="DELETE")
 
     async def until_begun(self) -> None:
         """Wait until its worker knows of it, or never will."""

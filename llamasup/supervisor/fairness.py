@@ -52,9 +52,9 @@ class FairShare:
         self, tickets: Iterable["Ticket"], leases: Collection["Ticket"]
     ) -> Iterator["Ticket"]:
         """Yield the tickets, each when it is next. Those that then get a lease join `leases`."""
-        lines: dict[Caller, deque[Ticket]] = {}
+        waiting: dict[Caller, deque[Ticket]] = {}
         for ticket in tickets:
-            lines.setdefault(ticket.caller, deque()).append(ticket)
+            waiting.setdefault(ticket.caller, deque()).append(ticket)
 
         def rank(caller: Caller) -> tuple[bool, int, float, int, int]:
             return (
@@ -62,12 +62,12 @@ class FairShare:
                 -caller.priority,
                 self._debts[caller.priority].get(caller.identity, 0),
                 sum(one.caller is caller for one in leases),
-                lines[caller][0].place,
+                waiting[caller][0].place,
             )
 
-        while ready := [one for one, line in lines.items() if line and not one.is_at_its_limit]:
+        while ready := [one for one, own in waiting.items() if own and not one.is_at_its_limit]:
             caller = min(ready, key=rank)
-            ticket = lines[caller].popleft()
+            ticket = waiting[caller].popleft()
             yield ticket
             if ticket in leases:
                 starved = {one.priority for one in ready} - {one.caller.priority for one in leases}

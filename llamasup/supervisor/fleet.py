@@ -99,6 +99,10 @@ class Fleet:
         if ticket.worker and not ticket.is_read_only:
             ticket.worker.used_at = self.now()
         model.queue.remove(ticket)
+        if (caller := ticket.caller).max_running:
+            # Its oldest request is next, or a long queue for one model would starve the others.
+            for one in sorted(self.state.models, key=lambda one: one.queue.first_place_of(caller)):
+                self._loop.dispatch(one)
         self._loop.dispatch(model)
 
     def note_success(self, worker: Worker) -> None:

@@ -82,13 +82,15 @@ class ConnectionPool:
         else:
             connection.close()
 
-    async def request(self, path: str, seconds: float | None, body: bytes | None = None) -> bytes:
-        """Send a GET, or a POST of this body. Whatever goes wrong is an OSError."""
-        head = request_head("GET" if body is None else "POST", path.encode(), len(body or b""))
+    async def request(
+        self, path: str, seconds: float | None, body: bytes | None = None, method: str = "GET"
+    ) -> bytes:
+        """With a body, it is a POST. Whatever goes wrong is an OSError."""
+        head = request_head(method if body is None else "POST", path.encode(), len(body or b""))
         async with asyncio.timeout(seconds):
             with contextlib.closing(await self.open([head + (body or b"")])) as connection:
                 answer = await connection.read_all()
-        if connection.status != 200:
+        if connection.status not in (200, 204):
             raise Refused(f"llama-server answered {answer[:200].decode(errors='replace')}")
         return answer
 

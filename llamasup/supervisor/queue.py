@@ -11,6 +11,7 @@ third death is known to be its own. After each such run, all others who wait go 
 import asyncio
 import bisect
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -42,14 +43,13 @@ class Ticket:
     """One request, from its arrival to its last byte. While it has a `worker`, it is a lease."""
 
     slots: int = 0  # how many of a worker's slots it takes
-    waits_for_slot: bool = True  # Otherwise it takes over the slot of one that it replaces.
     is_read_only: bool = True  # It changes nothing, so it may join a quarantined request.
     counts_as_use: bool = True  # It keeps its model from idling.
     size: int = 0  # of its body
     hint: Hint = NO_HINT
     caller: Caller = field(default_factory=Caller)
     id_slot: int | None = None  # the slot that it names
-    has_prompts: bool = False  # It has several, and the worker lets others in between them.
+    items: int = 1  # its prompts or inputs; the worker lets other requests in between them
 
     arrived: float = 0
     place: int = field(default_factory=_next_place)
@@ -117,6 +117,9 @@ class RequestQueue:
         ticket.error = error
         ticket._decided.set()
 
+    def first_place_of(self, caller: Caller) -> float:
+        return next((one.place for one in self.waiting if one.caller is caller), math.inf)
+
     def reject_waiting(self, reason: str, diagnosis: ServerError | None = None) -> None:
         for ticket in list(self.waiting):
             self.remove(ticket, Unavailable(reason, diagnosis))
@@ -155,7 +158,7 @@ class RequestQueue:
                 if not _active_leases(worker):
                     self._grant(ticket, worker)
                 continue
-            if not (ticket.slots and ticket.waits_for_slot):
+            if not ticket.slots:
                 choices = workers if ticket.is_read_only else list(free)
             else:
                 choices = [one for one in free if _has_room_for(ticket, one, free[one])]
@@ -172,7 +175,7 @@ class RequestQueue:
         for _, group in groups:
             contenders = []
             for ticket in group:
-                if ticket.slots and ticket.waits_for_slot and not ticket.deaths:
+                if ticket.slots and not ticket.deaths:
                     contenders.append(ticket)
                 elif not (ticket.deaths and ticket.slots and ticket.caller.is_at_its_limit):
                     yield ticket
@@ -181,7 +184,7 @@ class RequestQueue:
 
     def _is_a_slot_left(self, ticket: Ticket, free: dict["Worker", int]) -> bool:
         if ticket.caller.priority is not Priority.LOW or self._shares.is_overdue(Priority.LOW):
-            return any(count > 0 or _has_a_backlog(one) for one, count in free.items())
+            return any(count > 0 or _is_filled_by_lists(one) for one, count in free.items())
         # It leaves one free, so that others need not wait at all.
         slots = sum(worker.runner.slots for worker in free)
         return bool(free) and sum(max(count, 0) for count in free.values()) > min(
@@ -193,7 +196,7 @@ class RequestQueue:
         before, self._charged_at = self._charged_at, asyncio.get_running_loop().time()
         for ticket in self._in_slots if self.waiting else ():
             assert ticket.worker is not None
-            slots = min(ticket.slots, ticket.worker.runner.slots)
+            slots = min(max(ticket.slots, ticket.items), ticket.worker.runner.slots)
             self._shares.charge(ticket.caller, slots * (self._charged_at - before))
 
     def _enqueue(self, ticket: Ticket) -> None:
@@ -228,8 +231,11 @@ def _free_slots(worker: "Worker") -> int:
     return worker.runner.slots - sum(one.holds_slots for one in worker.leases)
 
 
-def _has_a_backlog(worker: "Worker") -> bool:
-    return _free_slots(worker) < 0 and any(one.has_prompts for one in worker.leases)
+def _is_filled_by_lists(worker: "Worker") -> bool:
+    """Whether it has more prompts or inputs than slots, since some request has a list of them."""
+    busy = [one for one in worker.leases if one.holds_slots]
+    wanted = sum(max(one.slots, one.items) for one in busy)
+    return wanted > worker.runner.slots and any(one.items > 1 for one in busy)
 
 
 def _has_room_for(ticket: Ticket, worker: "Worker", free: int) -> bool:
@@ -240,7 +246,7 @@ def _has_room_for(ticket: Ticket, worker: "Worker", free: int) -> bool:
             return False
     # One request with hundreds of prompts must not shut every other caller out until it ends.
     return free > 0 or (
-        _has_a_backlog(worker)
+        _is_filled_by_lists(worker)
         and ticket.caller.priority is not Priority.LOW
         and not any(one.slots and one.caller is ticket.caller for one in worker.leases)
     )

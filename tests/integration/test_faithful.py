@@ -47,7 +47,6 @@ POSTS = {
     "/slots/1?action=restore": {"filename": "none"},
     "/tools": {},
     "/cors-proxy": {},
-    "/models": {},
     "/models/load": {},
     "/models/unload": {},
 }
@@ -69,7 +68,7 @@ REQUESTS = [
     *(("POST", path, {"json": POSTS[path] | {"stream": True}}) for path in STREAMS),
     *((method, path, {}) for path in GETS for method in ("GET", "HEAD")),
     *(("POST", f"{prefix}/audio/transcriptions", FORM) for prefix in ("", "/v1")),
-    *(("DELETE", path, {}) for path in ("/v1/stream?conv_id=a", "/models")),
+    ("DELETE", "/v1/stream?conv_id=a", {}),
     ("OPTIONS", "/v1/chat/completions", {}),
     ("PUT", "/props", {"json": {}}),
     ("POST", "/v1/chat/completions", {"content": b"{not json"}),

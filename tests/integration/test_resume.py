@@ -10,6 +10,7 @@ import re
 import sys
 
 import anthropic
+import ollama
 import openai
 import psutil
 import pytest
@@ -129,6 +130,16 @@ def responses_answer(running, **more):
 
 
 ANSWERS = [chat_answer, completions_answer, infill_answer, messages_answer, responses_answer]
+
+
+@pytest.mark.parametrize("raw", [False, True])
+def test_ollamas_stream_goes_on(cut, raw):
+    client = ollama.Client(cut(after_new_tokens(30), after_new_tokens(10)).url, trust_env=False)
+    options = {"temperature": 0, "num_predict": 60}
+    chunks = list(client.generate("a", "Hello", raw=raw, stream=True, options=options))
+    words = "".join(chunk.response for chunk in chunks).split()
+    assert (len(words), words[30:]) == (60, ["sea"] * 30) and set(words[:30]) != {"sea"}
+    assert [chunk.eval_count for chunk in chunks if chunk.done] == [60]
 
 
 @pytest.mark.parametrize("answer", ANSWERS)

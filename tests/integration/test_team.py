@@ -41,8 +41,10 @@ def team(tiny, tmp_path_factory):
     (folder / "llamasup.toml").write_text(CONFIG.format(tiny=tiny, digest=digest))
     running = Running([folder, "--log-jsonl"], folder / "serve", verb="serve")
     yield running.ready()
-    assert "-secret" not in running.stdout + running.stderr
+    running.process.terminate()
+    running.wait()
     running.close()
+    assert "-secret" not in running.stdout + running.stderr
 
 
 @pytest.fixture
@@ -100,7 +102,8 @@ def test_only_an_admin_may_use(of, route):
     method, path = route.split()
     refusal = of("bob").request(method, f"{path}?model=a")
     assert (refusal.status_code, "bob is no admin" in refusal.text) == (403, True)
-    assert "no admin" not in of("root").request(method, f"{path}?model=a").text
+    answer = of("root").request(method, f"{path}?model=a")  # The worker may refuse it too.
+    assert answer.status_code != 401 and "no admin" not in answer.text
 
 
 def test_a_websocket_obeys_the_key(team):
@@ -169,6 +172,49 @@ def test_a_list_of_prompts_lets_another_key_in(team, of, endless):
     until(lambda: counts(team) == (1, 0))
     assert of("alice").post(CHAT, json=chat(5, model="a")).status_code == 200
     assert [one["key"] for one in of("root").get("/llamasup/requests").json()["open"]] == ["bob"]
+
+
+def test_a_stream_that_replaces_another_waits_its_turn(team, of, endless, pool):
+    endless("single", 1)
+    endless("bob", 1, {"X-Conversation-Id": "kept"}, stream=True)
+    until(lambda: counts(team) == (2, 0))
+    short = pool.submit(of("alice").post, CHAT, json=chat(5, model="a"))
+    until(lambda: counts(team) == (2, 1))
+    endless("bob", 1, {"X-Conversation-Id": "kept"}, stream=True)
+    assert short.result().status_code == 200
+    of("bob").delete("/v1/stream?model=a&conv_id=kept")
+
+
+def test_a_list_of_inputs_lets_another_key_in(serve):
+    running = serve("""
+        keys = { bob.key = "bob", alice.key = "alice", root = { key = "root", admin = true } }
+        models.a = { model = "tiny.gguf", embedding = true, pooling = "mean", parallel = 1 }
+    """)
+
+    def open_keys():
+        answer = running.http.get("/llamasup/requests", headers={"x-api-key": "root"})
+        return [one["key"] for one in answer.json()["open"] if one["phase"] == "running"]
+
+    with send(running, {"input": ["a" * 1000] * 3000}, "/v1/embeddings", {"x-api-key": "bob"}):
+        until(open_keys)
+        short = {"json": {"input": "a"}, "headers": {"x-api-key": "alice"}}
+        assert running.http.post("/v1/embeddings", **short).status_code == 200
+        assert open_keys() == ["bob"]
+
+
+def test_choices_count_wherever_a_request_claims_otherwise(team, endless):
+    endless("bob", 1, n=2, extra_params={"n": 1})
+    until(lambda: counts(team) == (1, 0))
+    endless("alice", 1)
+    assert until(lambda: counts(team) == (1, 1))
+
+
+def test_the_last_key_cannot_be_withdrawn_by_a_reload(serve, config):
+    table = '[models.a]\nmodel = "tiny.gguf"\n'
+    running = serve(table + '[keys.old]\nkey = "old"\nadmin = true\n')
+    config(table)
+    assert "last key" in llamasup("reload", "--url", running.url, LLAMA_API_KEY="old").stderr
+    assert running.http.get("/v1/models").status_code == 401
 
 
 @pytest.mark.parametrize("name", ["batch", "single"])

@@ -29,6 +29,7 @@ def http(cluster, tiny, tmp_path_factory):
     (config := tmp_path_factory.mktemp("ray") / "llamasup.toml").write_text(f"""
         api-key = "key"
         defaults = {{ model = "{tiny}", hang-timeout = 2 }}
+        presets.brief = {{ model = "chat", max-tokens = 2 }}
         [models.chat]
         threads = 2  # so that no node has room for both
         replicas = 2
@@ -67,6 +68,11 @@ def is_busy(worker):
 
 def sdk():
     return openai.OpenAI(base_url=f"{URL}/v1", api_key="key", max_retries=0)
+
+
+def test_a_preset_works_also_in_ollamas_dialect(http):
+    body = {"model": "brief", "prompt": "Hello", "stream": False}
+    assert http.post("/api/generate", json=body).json()["eval_count"] == 2
 
 
 def test_both_replicas_serve_the_same_api(http):

@@ -95,7 +95,9 @@ def model(name, size=1, *, version=0, load="works", gpu=0, **policy):
 
 def config(*models, memory=None, **settings):
     settings = Settings(memory={"host": memory} if memory else {}, **settings)
-    return FleetSpec(models, Options(), settings, SimpleNamespace(keys=(), named_keys=(), hosts=(), port=0))
+    return FleetSpec(
+        models, Options(), settings, SimpleNamespace(keys=(), named_keys=(), hosts=(), port=0)
+    )
 
 
 class FakeMeasurer(Measurer):

@@ -83,3 +83,15 @@ async def test_max_running_holds_across_models_and_holds_up_nobody_else():
         assert await wait_of(world, Caller("other")) < 0.001
         await asyncio.gather(*requests)
         assert world.now() - began == pytest.approx(60, abs=0.1)
+
+
+@simulated
+async def test_a_limited_keys_queue_for_one_model_does_not_starve_its_other_requests():
+    async with World(config(model("a", pinned=True), model("b", pinned=True))) as world:
+        caller = Caller("limited", max_running=1)
+        earlier = flood(world, caller, 2, 10)
+        await asyncio.sleep(1)
+        other, later = flood(world, caller, 1, 1, "b"), flood(world, caller, 5, 10)
+        await asyncio.gather(*earlier, *other)
+        assert not any(one.done() for one in later)
+        await asyncio.gather(*later)

@@ -95,10 +95,11 @@ def _for_one_replica(document: Document, name: str, allowance: Allowance) -> Par
     # The ingress does the proxy's part, and Ray has chosen the GPUs.
     unset: dict[str, Any] = dict.fromkeys(roles.PROXY)
     env = {key: value for key, value in entry.policy.env[0].items() if key != CUDA_CHOICE}
+    presets = [one.name for one in config.presets if one.model == name]  # It has filled them in.
     entry = dataclasses.replace(
         entry,
         options=entry.options.replace(threads=allowance.threads, **unset),
-        policy=Policy(entry.policy.aliases, pinned=True, env=(env,)),
+        policy=Policy((*entry.policy.aliases, *presets), pinned=True, env=(env,)),
     )
     settings = Settings(memory={HOST: allowance.memory} if allowance.memory else {})
     return dataclasses.replace(

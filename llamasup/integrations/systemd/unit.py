@@ -122,11 +122,14 @@ def socket_unit(access: Access) -> str:
 def _key_lines(keys: Path, *, is_sandboxed: bool) -> list[str]:
     if not is_sandboxed:
         return [f"Environment={_quoted(f'LLAMA_ARG_API_KEY_FILE={keys}')}"]
-    copy = _command("/usr/bin/env", "install", "-T", "-m", "444", str(keys))
+    # The service owns that folder, so root neither follows a link there nor makes a file.
+    write = _command("/usr/bin/env", "dd", f"if={keys}", "oflag=nofollow", "conv=nocreat")
+    copy = f"%t/{NAME}/{KEYS_CREDENTIAL}"
     return [
         f"LoadCredential={KEYS_CREDENTIAL}:{_literal(keys)}",
         "# A credential never changes, so a reload copies the keys to a private folder.",
-        f"ExecReload=+{copy} %t/{NAME}/{KEYS_CREDENTIAL}",
+        f"ExecReload=/usr/bin/env touch {copy}",
+        f"ExecReload=+{write} status=none of={copy}",
     ]
 
 

@@ -48,6 +48,7 @@ DIALECT = Dialect(
     ending=re.compile(rb"^event: message_stop$", re.MULTILINE),
     chunks=ChunkFormat(_substance, _ids),
     ping=b'event: ping\ndata: {"type": "ping"}\n\n',
+    has_extra_params=True,
     plain_fields=(
         *("max_tokens", "temperature", "top_p", "top_k", "id_slot"),
         *("chat_template_kwargs", "thinking", "output_config"),

@@ -96,6 +96,7 @@ class Dialect:
     ending: re.Pattern[bytes]  # Generated text cannot match it, since that is JSON-escaped.
     chunks: ChunkFormat
     ping: bytes = b":\n\n"
+    has_extra_params: bool = False  # llama-server merges that object's fields over the others.
     # If this lists any, llama-server reads all other fields only from "extra_params".
     plain_fields: tuple[str, ...] = ()
     error_event: bytes = b"data: %b\n\n"

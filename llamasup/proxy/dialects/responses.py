@@ -60,4 +60,5 @@ DIALECT = Dialect(
     error=openai.error,
     ending=re.compile(rb"^event: response\.(completed|incomplete|failed)$", re.MULTILINE),
     chunks=ChunkFormat(_substance, _ids),
+    has_extra_params=True,
 )

@@ -228,7 +228,9 @@ def _messages(messages: list[_Message]) -> list[Json]:
             turn["tool_calls"] = [_call(*pair) for pair in calls]
             unanswered = {call_id: one.function.name for call_id, one in calls}
         if role == "tool":
-            fits = (one for one, name in unanswered.items() if message.tool_name in (None, "", name))
+            fits = (
+                one for one, name in unanswered.items() if message.tool_name in (None, "", name)
+            )
             call_id = message.tool_call_id or next(fits, "")
             names = {"tool_call_id": call_id, "name": unanswered.pop(call_id, message.tool_name)}
             turn |= {key: value for key, value in names.items() if value}
