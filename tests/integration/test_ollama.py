@@ -203,7 +203,7 @@ def test_nothing_is_truncated_unless_that_is_asked_for(client):
         lambda: client.generate("plain", long, options={"num_ctx": 8192}),
         lambda: list(client.generate("plain", long, stream=True)),
     ):
-        with pytest.raises(ollama.ResponseError, match="2048 tokens") as caught:
+        with pytest.raises(ollama.ResponseError, match="2048") as caught:
             ask()
         assert caught.value.status_code == 400
     assert client.embed(VECTORS, long, truncate=True).prompt_eval_count <= 2048

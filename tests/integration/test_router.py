@@ -108,7 +108,7 @@ def test_a_load_answers_at_once_and_each_failure_reaches_the_feed(serve, held, t
         assert running.http.post("/models/load", json={"model": "a"}).json() == {"success": True}
         assert listed(running.http)["a"]["status"]["value"] == "loading"
         assert next(events)["data"] == {"status": "loading"}
-        (tmp_path / "tiny.gguf").write_text("damaged")
+        (tmp_path / "tiny.gguf").unlink()
         (tmp_path / "hold").unlink()
         for _ in range(2):
             assert next(one["data"] for one in events if one["data"]["status"] == "unloaded") == {
