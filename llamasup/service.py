@@ -19,6 +19,7 @@ from llamasup.proxy.sockets import listening, listening_privately
 from llamasup.proxy.traffic import Traffic
 from llamasup.spec.access import Access
 from llamasup.spec.fleet import FleetSpec
+from llamasup.spec.keys import digest_of
 from llamasup.spec.planner import Planner
 from llamasup.supervisor.fleet import Fleet
 from llamasup.supervisor.log_buffer import LogBuffer
@@ -111,6 +112,7 @@ class Service:
         running = self.fleet.spec
         spec = await in_thread(lambda emit: planner(emit, running), self.emit)
         _refuse_changes_that_need_a_restart(running, spec)
+        _refuse_a_withdrawal_that_grants_more(running.access, spec.access)
         await self._require_more_than_faults(spec, restart_all)
         return spec
 
@@ -184,16 +186,26 @@ def _refuse_changes_that_need_a_restart(old: FleetSpec, new: FleetSpec) -> None:
     flags = [flag_name(name) for name in names]
     if old.settings.control_socket != new.settings.control_socket:
         flags.append("--control-socket")
-    if old.access.named_keys and not new.access.has_keys:
-        raise InputError(
-            "Without its last key the server would be open to everyone, so nothing was changed. "
-            "Add another key, or restart the server."
-        )
     if bool(old.catch_all) != bool(new.catch_all):
         raise InputError("A reload cannot go from options to a config, or back. Start anew.")
     if flags:
         advice = "cannot change in a reload, so nothing was changed. Restart the server."
         raise InputError(*(f"{flag} {advice}" for flag in flags))
+
+
+def _refuse_a_withdrawal_that_grants_more(old: Access, new: Access) -> None:
+    if old.named_keys and not new.has_keys:
+        raise InputError(
+            "Without its last key the server would be open to everyone, so nothing was changed. "
+            "Add another key, or restart the server."
+        )
+    named = {one.digest for one in new.named_keys}
+    unnamed = {digest_of(key.encode()) for key in new.keys}
+    for name in (one.name for one in old.named_keys if one.digest in unnamed - named):
+        raise InputError(
+            f"The key {name} is also in the server's LLAMA_API_KEY or api-key, and would keep "
+            "every right without its table, so nothing was changed. Restart the server without it."
+        )
 
 
 def _url(access: Access, listener: socket.socket) -> str:

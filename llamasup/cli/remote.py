@@ -158,7 +158,7 @@ def _status_text(found: "Status") -> str:
     for memory in found.memory:
         kind = "allowed" if memory.is_limit else "available"
         allowance = memory.cache_allowance
-        used = f"{shown_size(memory.used - allowance)} of {shown_size(memory.budget)} {kind}"
+        used = f"{shown_size(memory.used - allowance)} used of {shown_size(memory.budget)} {kind}"
         caches = f"; prompt caches may take {shown_size(allowance)} more" if allowance else ""
         lines.append(f"Memory ({memory.name}): {used}{caches}")
     for model in found.models:

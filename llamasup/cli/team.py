@@ -58,7 +58,9 @@ def usage(url: Url = DEFAULT_URL, api_key: ApiKey = None, as_json: AsJson = Fals
 
 
 def key(
-    name: Annotated[str, typer.Argument(help="Who or what it is for.")], as_json: AsJson = False
+    name: Annotated[str, typer.Argument(help="Who or what it is for.")],
+    admin: Annotated[bool, typer.Option("--admin", help="Let it reload, and see all.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Make an API key, and print its table for llamasup.toml."""
     with reporting():
@@ -71,17 +73,18 @@ def key(
 
         try:
             model_name(name)
-        except ValueError as error:
-            raise InputError(f"The name {error} Choose another.") from None
+        except ValueError:
+            text = f"{name!r} cannot be a key's name. Use letters, digits, - and _."
+            raise InputError(text) from None
     secret = f"sk-{secrets.token_urlsafe(KEY_BYTES)}"
-    digest = digest_of(secret.encode()).hex()
+    own = {"key-sha256": digest_of(secret.encode()).hex(), **({"admin": True} if admin else {})}
     if as_json:
-        typer.echo(json.dumps({"name": name, "key": secret, "key-sha256": digest}))
+        typer.echo(json.dumps({"name": name, "key": secret, **own}))
         return
     # Only the table goes to stdout, so that `>> llamasup.toml` never stores the key itself.
     typer.echo(f"The key for {name}, which is shown only now: {secret}", err=True)
-    typer.echo("Add this table to llamasup.toml, and run `llamasup reload`:", err=True)
-    typer.echo(f"\n{tomlkit.dumps({'keys': {name: {'key-sha256': digest}}})}", nl=False)
+    typer.echo("It works once its table is in llamasup.toml, after `llamasup reload`.", err=True)
+    typer.echo(f"\n{tomlkit.dumps({'keys': {name: own}})}", nl=False)
 
 
 async def _newer(last: int, client: "Client") -> "Requests":

@@ -190,9 +190,12 @@ class ProxyApp:
         """Polls that went well are left out, or they would push all other records away."""
         request = trace.request
         is_refused = bool(trace.error) and request.path not in paths.HEALTH
+        has_effects = request.method not in ("GET", "HEAD", "OPTIONS")
+        # That is how the status page finds out that it has to ask for a key.
+        is_signing_in = request.path == paths.STATUS and b"authorization" not in request.headers
         if trace.is_for_a_model or is_refused:
             self._traffic.metrics.count(trace)
-        if is_refused or (trace.is_for_a_model and request.method not in ("GET", "HEAD")):
+        if has_effects or (is_refused and not is_signing_in):
             record = self._traffic.records.add(trace)
             self._backend.emit(RequestEnded(record, model=record.model))
 

@@ -25,6 +25,7 @@ from llamasup.proxy.websocket import relay_websocket
 from llamasup.spec.access import Access
 from llamasup.spec.fleet import FleetSpec, ModelSpec
 from llamasup.spec.keys import Key
+from llamasup.spec.kinds import Kind, is_encoder
 from llamasup.supervisor.connection import request_head
 from llamasup.supervisor.fairness import Caller
 from llamasup.supervisor.fleet import Fleet
@@ -221,13 +222,15 @@ async def _no_slots(_: Request, writer: ResponseWriter) -> None:
 def _info(model: ModelSpec) -> ModelInfo:
     spec = model.replicas[0]
     has_known_routes = Capability.KNOWN_ROUTES in spec.binary.capabilities and not spec.options.path
+    # Under `run` the worker decides, unless it would answer another kind with nonsense or a 500.
+    has_one_kind = model.kind is Kind.RERANK or is_encoder(spec.header)
     return ModelInfo(
         model.name,
         model.policy.aliases,
         spec.settings.replay,
         spec.options.seed,
         spec.options.sse_ping_interval,
-        model.kind,
+        model.kind if has_one_kind or not model.policy.catch_all else None,
         has_other_routes=not has_known_routes,
         catch_all=model.policy.catch_all,
         is_pinned=model.policy.pinned,

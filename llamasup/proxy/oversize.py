@@ -34,7 +34,11 @@ async def refuse_if_too_long(request: Request, model: Path, context: int) -> Non
     limit = max(context, MAX_TOKENS_TO_CUT) if may_be_cut else context
     if (tokens := max(counts, default=0)) > limit and context:
         subject = "request" if request.kind is Kind.CHAT else f"input {counts.index(tokens)}"
-        advice = "and is too long to be truncated" if may_be_cut else "try increasing it"
+        advice = "try increasing it" if request.kind is Kind.CHAT else "split it"
+        if request.kind is not Kind.CHAT and tokens <= MAX_TOKENS_TO_CUT:
+            advice += ', or set "truncate": true to have its text cut'
+        elif may_be_cut:
+            advice = "and is too long to be truncated"
         raise HTTPError(
             400,
             f"{subject} (at least {tokens} tokens) exceeds the available context size "

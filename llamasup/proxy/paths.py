@@ -1,6 +1,7 @@
 """The paths that llamasup answers itself. Those of a worker are in `dialects`."""
 
 OWN_PREFIX = "/llamasup/"
+STATUS = "/llamasup/status"
 UNLOAD = "/models/unload"
 HEALTH = ("/health", "/v1/health")
 MODEL_LISTS = ("/v1/models", "/models")

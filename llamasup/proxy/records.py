@@ -3,7 +3,7 @@
 import itertools
 import json
 import time
-from collections import deque
+from collections import Counter, deque
 
 from llamasup.proxy.counts import Counts, cache_note, read_counts
 from llamasup.proxy.forward import ProxiedRequest
@@ -97,10 +97,17 @@ class Records:
         return [one for one in newer if _may_see(viewer, one.key)][-limit:]
 
     def still_open(self, viewer: Key, limit: int) -> list[RequestRecord]:
-        """List those that have had a worker first, and then the others by their arrival."""
-        traces = [one for one in self.open if _may_see(viewer, one.request.key.name)]
-        traces.sort(key=lambda one: not (one.proxied and one.proxied.upstream.leased_at))
-        return [one.record() for one in traces[:limit]]
+        """List those that have had a worker first. Then keys take turns, so no flood hides one."""
+        counts: Counter[str | None] = Counter()
+
+        def rank(trace: Trace) -> int:
+            if trace.proxied and trace.proxied.upstream.leased_at:
+                return 0
+            counts[trace.request.key.name] += 1
+            return counts[trace.request.key.name]
+
+        traces = (one for one in self.open if _may_see(viewer, one.request.key.name))
+        return [one.record() for one in sorted(traces, key=rank)[:limit]]
 
     def usage(self, viewer: Key) -> list[KeyUsage]:
         seen = (one for one in self._usage.values() if _may_see(viewer, one.key))

@@ -98,15 +98,7 @@ class Catalog:
 
     def route(self, request: Request) -> ModelInfo:
         """Choose a request's model, or refuse it before anything is loaded for it in vain."""
-        if self._catch_all:
-            return self._catch_all
-        if request.route is UNKNOWN and not any(one.has_other_routes for one in self.models):
-            raise HTTPError(404, f"There is no route {request.path[:200]}. Check its spelling.")
-        name = request.model_name
-        is_malformed = request.body[:1] == b"{" and request.fields is NO_FIELDS
-        if is_malformed and not self.find(name) and not name:
-            raise HTTPError(400, "The request's body is not valid JSON. Check its quoting.")
-        model = self.named(name)
+        model = self._catch_all or self._asked_for(request)
         if request.kind and model.kind and request.kind is not model.kind:
             others = [one.name for one in self.models if one.kind is request.kind]
             advice = f", or name one of: {', '.join(others)}" if others else ""
@@ -116,6 +108,15 @@ class Catalog:
                 f"{_NOUNS[request.kind]}. Use {USUAL_PATHS[model.kind]}{advice}.",
             )
         return model
+
+    def _asked_for(self, request: Request) -> ModelInfo:
+        if request.route is UNKNOWN and not any(one.has_other_routes for one in self.models):
+            raise HTTPError(404, f"There is no route {request.path[:200]}. Check its spelling.")
+        name = request.model_name
+        is_malformed = request.body[:1] == b"{" and request.fields is NO_FIELDS
+        if is_malformed and not self.find(name) and not name:
+            raise HTTPError(400, "The request's body is not valid JSON. Check its quoting.")
+        return self.named(name)
 
 
 def hint_for(request: Request) -> Hint:

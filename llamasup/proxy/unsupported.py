@@ -3,6 +3,7 @@
 from llamasup.proxy.fields import beginning
 from llamasup.proxy.request import Request
 from llamasup.proxy.response import HTTPError
+from llamasup.proxy.schemas import ignored_keywords
 
 RESUME_FIELD = "resume_tokens"
 IGNORED_HEADER = b"x-llamasup-ignored"
@@ -33,6 +34,9 @@ def ignored(request: Request, *, has_tools: bool) -> dict[str, str]:
         for field in route.unsupported
         if field.is_asked_by(getattr(fields, field.name))
     }
+    schemas = (fields.response_format, fields.json_schema, fields.text, fields.output_config)
+    for keyword in ignored_keywords(*schemas) if any(schemas) else ():
+        found[f"schema.{keyword}"] = "The grammar cannot enforce it, so check the answer."
     if not (route.foreign_tool and (tools := beginning(fields.tools)) and isinstance(tools, list)):
         return found
     if not has_tools and (mode := _mode(fields.tool_choice)) != "none":

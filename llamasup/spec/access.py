@@ -38,7 +38,7 @@ class Access:
     cors_headers: tuple[str, ...]
     cors_credentials: bool
     public_assets: bool  # whether the chat page's files are served without a key
-    warnings: tuple[str, ...]  # on the files of keys
+    warnings: tuple[str, ...]  # on the keys
 
     @property
     def has_keys(self) -> bool:
@@ -54,6 +54,10 @@ def check_access(
     options: Options, allowed_hosts: Sequence[str], named_keys: Sequence[Key] = ()
 ) -> tuple[Access, list[str]]:
     keys, faults, warnings = _keys(options)
+    if named_keys and not (keys or any(one.admin for one in named_keys)):
+        warnings.append(
+            "No key is an admin, so none may reload. Add admin = true to one, and send SIGHUP."
+        )
     tools = tools_in(options)
     certificate, key = options.ssl_cert_file, options.ssl_key_file
     access = Access(

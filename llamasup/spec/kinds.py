@@ -23,14 +23,19 @@ def kind_of(options: Options) -> Kind:
     return Kind.EMBEDDING if options.embedding else Kind.CHAT
 
 
+def is_encoder(header: Header) -> bool:
+    return header.count(".attention.causal") == 0
+
+
 def suited_to_its_kind(options: Options, header: Header) -> Options:
     """Set the options that an embedding or rerank model needs, where the user has not."""
     pooling = options.pooling or _POOLINGS.get(header.count(".pooling_type") or 0)
-    is_encoder = header.count(".attention.causal") == 0
     if options.rerank is None and options.embedding is not False:
-        if pooling is Pooling.RANK or (is_encoder and header.has_classifier and not pooling):
+        if pooling is Pooling.RANK or (
+            is_encoder(header) and header.has_classifier and not pooling
+        ):
             options = options.replace(rerank=True)
-        elif is_encoder or header.count(".pooling_type"):
+        elif is_encoder(header) or header.count(".pooling_type"):
             options = options.replace(embedding=True)
     if kind_of(options) is Kind.CHAT:
         return options
@@ -40,7 +45,7 @@ def suited_to_its_kind(options: Options, header: Header) -> Options:
         slots = 1 if options.kv_unified else max(options.parallel or 1, 1)
         options = options.replace(ctx_size=min(trained, LONGEST_DEFAULT_CONTEXT) * slots)
     # Only a decoder that pools its last token can read an input in several batches.
-    can_split = not is_encoder and pooling is Pooling.LAST and not options.rerank
+    can_split = not is_encoder(header) and pooling is Pooling.LAST and not options.rerank
     if can_split or options.ubatch_size:
         return options.replace(batch_size=options.batch_size or options.ubatch_size)
     batch = options.batch_size or min(options.ctx_size or trained, trained)

@@ -32,8 +32,8 @@ class Demand:
     @property
     def replica_needs(self) -> list[Memory]:
         """Nobody is evicted for a model that --require-gpu is going to refuse."""
-        is_refused = self.spec.replicas[0].settings.require_gpu and any(
-            one.spills and one.missing_on_gpus > DOUBTFUL_BYTES for one in self.layouts
+        is_refused = any(
+            one.is_refused and one.missing_on_gpus > DOUBTFUL_BYTES for one in self.layouts
         )
         return [counts_only(one.needs) if is_refused else one.needs for one in self.layouts]
 

@@ -28,7 +28,7 @@ class Change(Enum):
 
 
 class BeingWritten(Exception):
-    """Its argument is the file."""
+    """Its argument is the file's name. Clients are told of it, so that is without the folder."""
 
 
 def changes(loaded: Weights) -> dict[Path, Change]:
@@ -49,7 +49,7 @@ def settled(checked: Weights) -> Weights:
     for path, now in stamps.items():
         age = time.time() - now.modified_ns / 1e9 if now else RECENT_SECONDS
         if now and now != checked[path] and (0 <= age < QUIET_SECONDS or not _is_whole(path)):
-            raise BeingWritten(path)
+            raise BeingWritten(path.name)
         if now != checked[path] or age < RECENT_SECONDS:
             _require_no_writer(path, now)
     return stamps
@@ -66,4 +66,4 @@ def _is_whole(path: Path) -> bool:
 def _require_no_writer(path: Path, _: Stamp | None) -> None:
     """A good result is cached, since any later write changes the stamp."""
     if is_open_for_writing(path):
-        raise BeingWritten(path)
+        raise BeingWritten(path.name)

@@ -119,6 +119,19 @@ def test_require_gpu_refuses_a_spill(gpus, dense, verb):
     assert "All layers fit with -c" in result.stderr
 
 
+@pytest.mark.parametrize("words", [("-ngl", "99"), ("--fit", "off")])
+def test_require_gpu_refuses_layers_that_were_asked_for_and_cannot_fit(gpus, dense, words):
+    result = llamasup("check", dense, "-c", "20k", *words, "--require-gpu", **gpus(900).variables)
+    assert (result.returncode, "--require-gpu is set, but" in result.stderr) == (1, True)
+
+
+def test_one_slot_is_advised_where_each_slot_has_a_window(gpus, shaped):
+    cards, model = gpus(10_000), shaped("sliding-window-12b")
+    _, (warning,) = checked(cards, model, "-c", "128k")
+    advice = re.search(r"with (-c \w+ -np 1)", warning)[1]
+    assert checked(cards, model, *advice.split())[1] == []
+
+
 def test_require_gpu_allows_what_was_asked_for_and_needs_a_gpu(gpus, dense, refusal):
     placement, _ = checked(gpus(TIGHT), dense, "-c", "20k", "-ngl", "8", "--require-gpu")
     assert placement["layers"] == {"CUDA0": 8, "CPU": 9}

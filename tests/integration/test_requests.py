@@ -74,6 +74,24 @@ def test_a_hint_that_has_no_effect_is_reported(served):
     assert answer.headers[IGNORED] == "text.verbosity, truncation"
 
 
+def test_a_keyword_that_the_grammar_leaves_out_is_reported(served):
+    wanted = {"format": {"type": "json_schema", "schema": {"type": "number", "minimum": 100}}}
+    answer = served.http.post("/v1/messages", json=chat(1, output_config=wanted))
+    assert answer.headers[IGNORED] == "schema.minimum"
+
+
+def test_responses_says_that_it_has_no_probabilities(served):
+    body = {"input": "a", "max_output_tokens": 1, "include": ["message.output_text.logprobs"]}
+    assert served.http.post("/v1/responses", json=body).headers[IGNORED] == "include.logprobs"
+    assert CHAT in served.http.post("/v1/responses", json=body | {"top_logprobs": 2}).text
+
+
+def test_run_refuses_a_route_that_an_encoder_cannot_answer(launch, embedder, reranker):
+    for model, path in ((embedder, CHAT), (reranker, "/v1/embeddings")):
+        answer = launch(model).http.post(path, json=chat(1, input="a"))
+        assert (answer.status_code, "this route needs" in answer.text) == (400, True)
+
+
 def test_messages_obeys_a_seed(served):
     def answer(seed):
         body = chat(30, temperature=50, top_k=0, seed=seed, extra_params={"min_p": 0})

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import signal
 import tomllib
 
 import anthropic
@@ -293,3 +294,28 @@ def test_every_fault_of_a_key_is_named_without_the_key(config):
         ":7: [keys.none] Give one of key and key-sha256",
     ):
         assert fault in text
+
+
+def test_a_key_that_the_server_also_has_unnamed_is_not_made_an_admin(serve, config):
+    table = 'models.a.model = "tiny.gguf"\n' + llamasup("key", "me", "--admin").stdout
+    running = serve(table + '[keys.bob]\nkey = "bob"\n', variables={"LLAMA_API_KEY": "bob"})
+    config(table)
+    running.process.send_signal(signal.SIGHUP)
+    until(lambda: "would keep every right" in running.stderr)
+    assert running.http.get("/llamasup/logs", headers={"x-api-key": "bob"}).status_code == 403
+
+
+def test_a_config_without_an_admin_is_warned_of(config):
+    text = llamasup("check", config('models.a.model = "tiny.gguf"\nkeys.bob.key = "b"')).stderr
+    assert text.count("No key is an admin") == 1
+
+
+def test_commands_are_recorded_and_a_flood_hides_no_other_key(team, of, endless):
+    of("root").post("/llamasup/reload?dry_run=1")
+    endless("bob", 9)
+    until(lambda: counts(team) == (2, 7))
+    endless("alice", 1)
+    until(lambda: counts(team) == (2, 8))
+    found = of("root").get("/llamasup/requests?limit=4").json()
+    assert [one["key"] for one in found["open"]] == ["bob", "bob", "bob", "alice"]
+    assert [found["requests"][-1][key] for key in ("key", "route")] == ["root", "/llamasup/reload"]

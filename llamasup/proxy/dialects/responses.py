@@ -20,6 +20,8 @@ def _ids(event: Json) -> Iterator[tuple[Json, str]]:
 
 
 _NOTHING_IS_STORED = 'Nothing is stored, so send the whole conversation in "input".'
+_LOGPROBS = "message.output_text.logprobs"
+_USE_CHAT = "Use /v1/chat/completions for probabilities."
 _UNSUPPORTED = (
     Unsupported("background", 'Use "stream" for a long answer.'),
     Unsupported("conversation", _NOTHING_IS_STORED),
@@ -27,6 +29,14 @@ _UNSUPPORTED = (
         "prompt", _NOTHING_IS_STORED, is_asked_by=lambda raw: memoryview(raw)[0] == ord("{")
     ),
     openai.MODERATION,
+    Unsupported("top_logprobs", _USE_CHAT),
+    Unsupported(
+        "include",
+        _USE_CHAT,
+        is_refused=False,
+        is_asked_by=lambda value: isinstance(value, list) and _LOGPROBS in value,
+        part=".logprobs",
+    ),
     Unsupported("context_management", "Nothing is compacted.", is_refused=False),
     Unsupported("store", "Nothing is stored.", is_refused=False),
     Unsupported(

@@ -1,6 +1,6 @@
 // Whatever comes from the server is put on the page as text, never as markup.
 
-const COLOURS = ["#3b78d8", "#e0822b", "#2ea36b", "#b05cc6", "#d1495b", "#1fa2b8", "#8a8f2a"];
+const COLOURS = ["#1fa2b8", "#d1495b", "#8a8f2a", "#6b6fd6", "#a9714b", "#d670ad", "#5f7f8f"]; // unlike the phases'
 const colours = new Map();
 
 export const byId = (id) => document.getElementById(id);

@@ -44,9 +44,10 @@ function showModels(isAdmin) {
     const isLoaded = model.workers.length > 0;
     const { context, slots, measured } = model.placement;
     const memory = Object.entries(summed(model, "memory")).map(([name, bytes]) => `${name} ${size(bytes)}`);
+    const others = [...model.aliases, ...model.presets];
     const texts = {
       name: model.name,
-      aliases: [...model.aliases, ...model.presets, ...(model.pinned ? ["(pinned)"] : [])].join(" "),
+      aliases: [others.length && `also ${others.join(", ")}`, model.pinned && "(pinned)"].filter(Boolean).join(" "),
       kind: model.kind,
       state: model.state,
       layers: Object.entries(summed(model, "layers")).map(([name, count]) => `${count} on ${name}`).join(", "),

@@ -69,7 +69,7 @@ for (;;) {
       await signIn();
       continue;
     }
-    const cause = error.name === "TimeoutError" ? `none within ${TIMEOUT_MS / 1000} s` : error.message;
+    const cause = error.name === "TimeoutError" ? "the server does not respond" : error.message;
     showConnection(`No answer${answeredAt ? ` since ${clock(answeredAt)}` : ""}: ${cause}`, "error");
   }
   await new Promise((resolve) => setTimeout(resolve, POLL_MS));

@@ -1,5 +1,5 @@
 // The box for trying a model.
-import { byId, call, element, following, setText } from "./common.js";
+import { byId, call, clock, element, following, setText } from "./common.js";
 
 const messages = [];
 let models = [];
@@ -85,7 +85,8 @@ async function send(event) {
     await showAnswer(response, turns[1], reply);
   } catch (error) {
     byId("speed").textContent = error.name === "AbortError" ? "Stopped" : "";
-    if (error.name !== "AbortError") byId("failure").textContent = error.message;
+    const cause = error instanceof TypeError ? "The connection broke before the answer was whole." : error.message;
+    if (error.name !== "AbortError") byId("failure").textContent = `${clock(Date.now() / 1000)} ${cause}`;
   }
   if (turns[1].textContent) {
     messages.push(question, reply);

@@ -5,7 +5,10 @@ export const SHOWN_REQUESTS = 30;
 const PHASES = ["queued", "loading", "prompt", "generating"];
 
 export function showRequests({ requests, open }) {
-  fill("open", open, requestRow);
+  // One row stands for all that wait for a key and a model, or a flood would hide everyone else.
+  const isWaiting = (record) => record.phase !== "running";
+  const groups = Map.groupBy(open, (one, index) => (isWaiting(one) ? `${one.key ?? one.client} ${one.model}` : index));
+  fill("open", [...groups.values()].map((group) => ({ ...group[0], hasMore: group.length > 1 })), requestRow);
   fill("ended", requests.toReversed(), requestRow);
   byId("no-requests").hidden = open.length + requests.length > 0;
 }
@@ -40,6 +43,7 @@ function requestRow(record) {
   what.append(element("small", record.route));
   const isOpen = record.status === null;
   const status = element("td", isOpen ? record.phase : record.status, isOpen ? "warning" : "");
+  if (record.hasMore) status.append(element("small", "and more"));
   if (record.status === 499) status.textContent = "client left";
   else if (record.status >= 400) status.className = "error";
   const [time, ...tokens] = spent(record);

@@ -18,6 +18,7 @@ from llamasup.spec.worker import WorkerSpec
 from llamasup.units import shown_size, shown_tokens
 
 QUANTIZED_CACHE = ("-ctk", "q8_0", "-ctv", "q8_0")
+ONE_SLOT = ("-np", "1")
 ADVICE_SECONDS = 20  # The load waits for it, and must not seem to have stalled.
 SMALLEST_MARGIN_MIB = 256  # We advise no smaller one.
 
@@ -61,8 +62,7 @@ class Fit:
     @property
     def refusal(self) -> str | None:
         """Say why --require-gpu forbids the load, if it does."""
-        is_refused = self.layout.spills and self.layout.spec.settings.require_gpu
-        return f"--require-gpu is set, but {self._shortage}" if is_refused else None
+        return f"--require-gpu is set, but {self._shortage}" if self.layout.is_refused else None
 
     def warning(self, usage: Usage) -> str | None:
         """Return the one warning for a worker that has come to this usage, if any is due."""
@@ -135,6 +135,13 @@ async def _with_remedies(dry_runs: DryRuns, layout: Layout, cut: Cut | None) -> 
     if quantized and quantized > (shorter or 0):
         also = [_context(spec, quantized)] if quantized < context else []
         remedies.append(" ".join([*also, *QUANTIZED_CACHE]))
+    # These models keep a window or a state for each slot, however short the context is.
+    has_slot_memory = any(map(spec.header.count, (".attention.sliding_window", ".ssm.state_size")))
+    if has_slot_memory and spec.options.parallel is None:
+        alone = await longest(curve.with_options(ONE_SLOT))
+        if alone and alone > (shorter or 0):
+            also = [_context(spec, alone)] if alone < context else []
+            remedies.append(" ".join([*also, *ONE_SLOT]))
     margin = min(layout.margins[name] - layout.missing[name] for name in layout.gpus) >> 20
     if margin >= SMALLEST_MARGIN_MIB and layout.spills:
         remedies.append(f"--fit-target {margin - margin % 64}")

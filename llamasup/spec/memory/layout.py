@@ -96,6 +96,12 @@ class Layout:
         return self.is_short and _can_spill(self.spec.options, self.usage)
 
     @property
+    def is_refused(self) -> bool:
+        """Whether --require-gpu forbids it. Where --fit may move nothing, a driver may spill."""
+        lacks = any(self.missing[name] > self.margins[name] for name in self.gpus)
+        return self.spec.settings.require_gpu and (self.spills or (lacks and self.usage.measured))
+
+    @property
     def certain_needs(self) -> Memory:
         """What a hard limit may go by, which is never an estimate."""
         return self.needs if self.usage.measured else counts_only(self.needs)
