@@ -189,10 +189,12 @@ for command in (
     *(reports.inspect, reports.doctor),
     *(remote.status, remote.logs, remote.reload, remote.load, remote.unload, chat.chat),
     *(team.requests, team.usage, team.key),
-    *(store.pull, store.rm, store.prune),
 ):
     app.command()(command)
+app.command()(store.pull)
 app.command("list")(store.list_models)
+app.command()(store.rm)
+app.command()(store.prune)
 # These are other programs' names for our commands.
 app.command("ls", hidden=True)(store.list_models)
 app.command("ps", hidden=True)(remote.status)

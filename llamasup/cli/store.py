@@ -21,10 +21,10 @@ Yes = Annotated[bool, typer.Option("-y", "--yes", help="Do not ask first.")]
 
 
 def pull(
-    names: Annotated[list[str], typer.Argument(metavar="hf:OWNER/REPO[:QUANT]...")],
+    names: Annotated[list[str], typer.Argument(help="Each as hf:OWNER/REPO[:QUANT].")],
     no_mmproj: Annotated[bool, typer.Option("--no-mmproj", help="Skip the projector.")] = False,
 ) -> None:
-    """Download or update models from the Hugging Face hub, and print their names."""
+    """Download or update models from the Hugging Face hub."""
     with reporting() as console:
         hub_names = list(map(_hub_name, names))  # A typo in the last one costs no download.
         for name in hub_names:
@@ -32,7 +32,7 @@ def pull(
 
 
 def list_models(server: ServerPath = None, as_json: AsJson = False) -> None:
-    """List the models on this machine, those of Ollama, LM Studio and llama.cpp included."""
+    """List this machine's models, other programs' included."""
     with reporting() as console:
         from llamasup.options.settings import Settings
         from llamasup.spec.inventory import inventory
@@ -47,10 +47,10 @@ def list_models(server: ServerPath = None, as_json: AsJson = False) -> None:
 
 
 def rm(
-    names: Annotated[list[str], typer.Argument(metavar="NAME...", help="As `list` shows them.")],
+    names: Annotated[list[str], typer.Argument(help="As `list` shows them.")],
     yes: Yes = False,
 ) -> None:
-    """Delete models that were downloaded or converted, after showing their files."""
+    """Show the files of downloaded models, and delete them."""
     with reporting():
         from llamasup.models.removal import plan_removal
 
@@ -72,7 +72,7 @@ def prune(
     ] = False,
     yes: Yes = False,
 ) -> None:
-    """Show the cached builds and helper environments, and free the old ones."""
+    """Show cached builds and environments, and free old ones."""
     with reporting():
         from llamasup.binary.pin import load_pin
         from llamasup.integrations.systemd.installed import needed_by_units

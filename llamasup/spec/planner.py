@@ -32,7 +32,7 @@ from llamasup.spec.worker import Draft, WorkerSpec, complete, make_draft
 Planner = Callable[[Listener, FleetSpec | None], FleetSpec]  # It blocks, and raises for any fault.
 
 _ONLY_MODEL = Policy(pinned=True, catch_all=True, essential=True)
-_EMPTY_STORE = "There is no model on this machine yet. Get one with `llamasup pull hf:OWNER/REPO`."
+_EMPTY_STORE = "There is no model on this machine. Get one with `llamasup pull hf:OWNER/REPO`."
 
 
 def plan_fleet(
@@ -138,7 +138,7 @@ class _ConfigPlanner:
                 models.append(dataclasses.replace(old, fault=InputError(fault)))
             else:
                 self._skipped[name] = InputError(fault)
-        if not (models or self._running):
+        if not models:
             faults = dict.fromkeys(one for error in self._skipped.values() for one in error.faults)
             raise InputError(*faults or [_EMPTY_STORE])
         for name, error in self._skipped.items():
