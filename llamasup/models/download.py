@@ -3,15 +3,14 @@
 import hashlib
 from pathlib import Path
 
-import httpx
+from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
 from llamasup.errors import DownloadError, InputError
-from llamasup.events import Listener, Progress
+from llamasup.events import Listener, Notice, Progress
 from llamasup.models.gguf import read_header_as
 from llamasup.models.shards import shard_names
+from llamasup.models.transfer import RemoteFile, transfer
 from llamasup.system.folders import cache_folder, exclusive
-
-STALL_SECONDS = 60
 
 
 def download(address: str, offline: bool, listener: Listener) -> Path:
@@ -38,22 +37,16 @@ def download(address: str, offline: bool, listener: Listener) -> Path:
 
 
 def _save(url: httpx.URL, target: Path, listener: Listener) -> None:
-    public = url.copy_with(userinfo=b"", query=None)  # either part may hold a credential
+    def report(done: int, size: int) -> None:
+        listener(Progress("Downloading", done / size if size else 0))
+
+    public = str(url.copy_with(userinfo=b"", query=None))  # either part may hold a credential
     partial = target.with_suffix(".partial")
+    listener(Notice(f"Downloading {public}"))
+    with httpx.Client() as client:
+        transfer(client, RemoteFile(str(url), public), partial, report)
     try:
-        with httpx.stream("GET", url, follow_redirects=True, timeout=STALL_SECONDS) as response:
-            if not response.is_success:
-                raise DownloadError(f"{public} answered {response.status_code}. Check the address.")
-            size = int(response.headers.get("content-length", 0))
-            with partial.open("wb") as file:
-                for chunk in response.iter_bytes():
-                    file.write(chunk)
-                    if size:
-                        done = response.num_bytes_downloaded / size
-                        listener(Progress(f"Downloading {target.name}", done))
-        read_header_as(partial, str(public))  # so that a login page is not cached as the model
+        read_header_as(partial, public)  # so that a login page is not cached as the model
         partial.rename(target)
-    except httpx.HTTPError as error:
-        raise DownloadError(f"{public} could not be fetched: {error!r}. Try again.") from None
     finally:
         partial.unlink(missing_ok=True)

@@ -1,9 +1,6 @@
-"""Models from the Hugging Face hub, through its own library and cache."""
+"""Models from the Hugging Face hub: which revision, which files, and whether to convert."""
 
-import functools
-import glob
-import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,12 +9,12 @@ from huggingface_hub import errors as hub_errors
 
 from llamasup.errors import DownloadError, Fault, InputError
 from llamasup.events import Level, Listener, Notice
-from llamasup.models import selection
-from llamasup.models.convert import convert
+from llamasup.models import hub_cache, selection
+from llamasup.models.convert import Source, cached_conversions, convert
+from llamasup.models.hub_download import METADATA_SECONDS, download_files
 from llamasup.models.resolve import Revision, Revisions
 from llamasup.models.shards import shard_names
-
-LISTING_SECONDS = 30
+from llamasup.models.transfer import summary
 
 
 @dataclass(frozen=True)
@@ -27,21 +24,23 @@ class HubFiles:
     head: Path | None = None  # for speculative decoding
 
 
+@dataclass(frozen=True)
+class _Choice:
+    """The names of the files to get. Without a model, the safetensors are converted."""
+
+    model: str | None
+    projector: str | None = None
+    head: str | None = None
+
+
 class Hub:
     def __init__(
         self, token: str | None, offline: bool, listener: Listener, revisions: Revisions
     ) -> None:
         self._token = token
-        self._offline = offline
+        self._offline_because = "--offline is set" if offline else None
         self._listener = listener
         self._revisions = revisions
-
-    def fetch_draft(self, name: str, spec_types: Sequence[str]) -> Path:
-        """Get the draft head of OWNER/REPO[:QUANT], or its model if it has none."""
-        repository, _, quant = name.partition(":")
-        files = self._list(repository).files
-        file = selection.choose_draft(files, repository, quant or None, spec_types)
-        return self.fetch(name, file=file).model
 
     def fetch(
         self,
@@ -51,108 +50,155 @@ class Hub:
         projector: bool = False,
         spec_types: Sequence[str] = (),
     ) -> HubFiles:
-        """Get OWNER/REPO[:QUANT]. `file` names the file instead of QUANT."""
-        repository, _, quant = name.partition(":")
-        known = self._revisions.get((name, file))
-        revision = known or self._list(repository)
-        if file and file not in revision.files:
-            raise InputError(Fault(f"{repository} has no file {file}. Check --hf-file.", "hf_file"))
-        model = file or selection.choose_gguf(revision.files, repository, quant or None)
-        extra = selection.choose_projector(revision.files) if model and projector else None
-        wanted = shard_names(model) if model else self._converter_inputs(revision)
-        head = selection.choose_head(revision.files, spec_types, model or "", quant or None)
-        if not head:
-            selection.require_no_head(repository, spec_types)
-        wanted += filter(None, (extra, head))
-        if known and (main := _cached(repository, wanted)) and main.name != known.cached_main:
-            revision = replace(known, commit=main.name)  # It has been pulled again.
-        download = functools.partial(self._snapshot, revision, wanted, is_newest=not known)
-        if model:
-            self._listener(Notice(f"Using {', '.join(wanted)} from {repository}"))
-            snapshot = download()
-            files = HubFiles(
-                snapshot / wanted[0], *(snapshot / one if one else None for one in (extra, head))
-            )
+        """Get OWNER/REPO[:QUANT], with the draft head for `spec_types`. `file` replaces QUANT."""
+        repository, quant = _split(name)
+
+        def choose(files: Sequence[str]) -> _Choice:
+            if file and file not in files:
+                text = f"{repository} has no file {file}. Check --hf-file."
+                raise InputError(Fault(text, "hf_file"))
+            model = file or selection.choose_gguf(files, repository, quant)
+            head = selection.choose_head(files, spec_types, model or "", quant)
+            if not head:
+                selection.require_no_head(repository, spec_types)
+            extra = selection.choose_projector(files, model) if model and projector else None
+            return _Choice(model, extra, head)
+
+        return self._fetch((name, file), name, choose, projector)
+
+    def fetch_draft(self, name: str, spec_types: Sequence[str]) -> Path:
+        """Get the draft head of OWNER/REPO[:QUANT], or its model if it has none."""
+
+        def choose(files: Sequence[str]) -> _Choice:
+            return _Choice(selection.choose_draft(files, *_split(name), spec_types))
+
+        return self._fetch(name, name, choose, projector=False).model
+
+    def _fetch(
+        self, key: object, name: str, choose: Callable[[Sequence[str]], _Choice], projector: bool
+    ) -> HubFiles:
+        repository, quant = _split(name)
+        known = self._revisions.get(key)
+        listed = None if known else self._list(repository)
+        revision = known or listed or self._list_cache(repository, quant, choose)
+        choice = choose(revision.files)
+        wanted = _model_files(choice, revision.files)
+        if known and (main := _main_with(repository, wanted)) and main != known.cached_main:
+            revision = replace(known, commit=main)  # It has been pulled again.
+
+        def folder(names: Sequence[str]) -> Path:
+            return self._snapshot(revision, names, is_newest=listed is not None)
+
+        def path(first: str | None) -> Path | None:
+            return folder(shard_names(first)) / first if first else None
+
+        if choice.model:
+            side_files = filter(None, (choice.projector, choice.head))
+            used = [*wanted, *(shard for first in side_files for shard in shard_names(first))]
+            self._listener(Notice(f"Using {', '.join(used)} from {repository}"))
+            if listed:
+                folder(used)  # All at once, or an interruption could leave the model alone.
+            model, extra = folder(wanted) / wanted[0], path(choice.projector)
         else:
-            path = convert(repository, revision.commit, quant or None, download, self._listener)
-            files = HubFiles(path)
-        main = _cached(repository, wanted)
-        self._revisions[name, file] = replace(revision, cached_main=main.name if main else None)
+            if listed and not wanted:
+                raise InputError(
+                    f"{repository} has neither GGUF nor safetensors weights on the hub. "
+                    "Name a repository that has."
+                )
+            source = Source(repository, revision.commit, revision.files, lambda: folder(wanted))
+            conversion = convert(source, quant, projector, self._listener)
+            model, extra = conversion.model, conversion.projector if projector else None
+        files = HubFiles(model, extra, path(choice.head))
+        self._revisions[key] = replace(revision, cached_main=_main_with(repository, wanted))
         return files
 
-    def _converter_inputs(self, revision: Revision) -> list[str]:
-        if inputs := selection.converter_inputs(revision.files):
-            return inputs
-        where = "in the cache" if self._offline else "on the hub"
-        raise InputError(
-            f"{revision.repository} has neither GGUF nor safetensors weights {where}. "
-            "Name a repository that has."
-        )
-
     def _snapshot(self, revision: Revision, names: Sequence[str], *, is_newest: bool) -> Path:
-        """Return the folder that holds these files, and download them if it lacks any."""
-        # The cache comes first, as the library draws progress bars even with nothing to fetch.
-        # Only a download that names no commit records it as main, which an offline start needs.
-        return _cached(revision.repository, names, revision.commit) or self._download(
-            revision.repository, names, None if is_newest else revision.commit
+        """Return the folder that holds these files, and download them if the cache lacks any."""
+        repository = revision.repository
+        cached = hub_cache.snapshots_with(repository, names) if names else {}
+        if not is_newest and cached:
+            return cached.get(revision.commit) or next(iter(cached.values()))
+        if self._offline_because or not names:
+            raise self._not_cached(repository)
+        snapshot = cached.get(revision.commit) or download_files(
+            revision, names, self._token, self._listener
+        )
+        if is_newest:
+            hub_cache.record_main(repository, snapshot.name)
+        return snapshot
+
+    def _list(self, repository: str) -> Revision | None:
+        """List the repository's files. Return None if the hub cannot be reached."""
+        if self._offline_because:
+            return None
+        try:
+            info = huggingface_hub.model_info(
+                repository, token=self._token, timeout=METADATA_SECONDS
+            )
+        except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError) as error:
+            raise InputError(
+                f"The hub has no repository {repository} that you may read. Check the name; "
+                "for a private or gated one, accept its terms and set HF_TOKEN."
+            ) from error
+        except Exception as error:  # The library lets its HTTP client's own errors through.
+            self._offline_because = summary(error)
+            return None
+        files = [sibling.rfilename for sibling in info.siblings or []]
+        return Revision(repository, str(info.sha), tuple(files))
+
+    def _list_cache(
+        self, repository: str, quant: str | None, choose: Callable[[Sequence[str]], _Choice]
+    ) -> Revision:
+        """List the files of all cached snapshots together, under the commit that has the model."""
+        listings = {one.name: hub_cache.files_in(one) for one in hub_cache.snapshots(repository)}
+        files = tuple(sorted({name for names in listings.values() for name in names}))
+        commits = [
+            one.revision
+            for one in cached_conversions()
+            if (one.repository, one.quant) == (repository, quant.upper() if quant else None)
+        ]
+        if not (files or commits):
+            raise self._not_cached(repository)
+        try:
+            choice = choose(files)
+        except InputError as error:
+            text = f"Only the cache was searched: {self._offline_because}"
+            raise InputError(Fault(f"{error}\n{text}", error.faults[0].option)) from None
+        if choice.model:
+            commits = list(hub_cache.snapshots_with(repository, shard_names(choice.model)))
+        else:
+            commits += [one for one, names in listings.items() if selection.converter_inputs(names)]
+        if not commits:
+            raise self._not_cached(repository)
+        text = f"Using the cached {repository}: {self._offline_because}"
+        self._listener(Notice(text, Level.WARNING))
+        if choice.model:
+            return Revision(repository, commits[0], files)
+        # A conversion is made from one snapshot, and is used even if that has been deleted.
+        sources = (one for one in listings.items() if one[0].startswith(commits[0]))
+        commit, names = next(sources, (commits[0], []))
+        return Revision(repository, commit, tuple(names))
+
+    def _not_cached(self, repository: str) -> DownloadError:
+        cause = (
+            f", and could not be fetched: {self._offline_because}" if self._offline_because else ""
+        )
+        return DownloadError(
+            f"{repository} is not in the cache{cause}\n"
+            "Check the name and the network, or name a GGUF file."
         )
 
-    def _list(self, repository: str) -> Revision:
-        """List the repository's files, or the cached ones if the hub cannot be reached."""
-        reason = "--offline is set"
-        if not self._offline:
-            try:
-                info = huggingface_hub.model_info(
-                    repository, token=self._token, timeout=LISTING_SECONDS
-                )
-                files = [sibling.rfilename for sibling in info.siblings or []]
-                return Revision(repository, str(info.sha), tuple(files))
-            except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError) as error:
-                raise InputError(
-                    f"The hub has no repository {repository} that you may read. Check the name; "
-                    "for a private or gated one, accept its terms and set HF_TOKEN."
-                ) from error
-            except Exception as error:  # the library lets its HTTP client's own errors through
-                reason = _summary(error)
-                self._offline = True
-        try:
-            snapshot = self._download(repository, [])
-        except DownloadError:
-            raise DownloadError(
-                f"{repository} is not in the cache, and could not be fetched: {reason}\n"
-                "Check the name and the network, or name a GGUF file."
-            ) from None
-        self._listener(Notice(f"Using the cached {repository}: {reason}", Level.WARNING))
-        files = [str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file()]
-        return Revision(repository, snapshot.name, tuple(files))
 
-    def _download(self, repository: str, names: Sequence[str], commit: str | None = None) -> Path:
-        try:
-            snapshot = huggingface_hub.snapshot_download(
-                repository,
-                revision=commit,
-                allow_patterns=[glob.escape(name) for name in names],
-                token=self._token,
-                local_files_only=self._offline,
-            )
-        except Exception as error:
-            raise DownloadError(
-                f"{repository} could not be downloaded: {_summary(error)}\nCheck the network, the "
-                "free disk space and, for a gated model, HF_TOKEN; then run the command again."
-            ) from error
-        return Path(snapshot)
+def _split(name: str) -> tuple[str, str | None]:
+    repository, _, quant = name.partition(":")
+    return repository, quant or None
 
 
-def _cached(repository: str, names: Sequence[str], commit: str | None = None) -> Path | None:
-    """Return the cache's folder of a commit, by default main's, if it has all these files."""
-    paths = [
-        huggingface_hub.try_to_load_from_cache(repository, name, revision=commit) for name in names
-    ]
-    is_whole = all(isinstance(path, str) for path in paths)
-    return Path(str(paths[0]).removesuffix(names[0])) if is_whole else None
+def _model_files(choice: _Choice, files: Sequence[str]) -> list[str]:
+    return shard_names(choice.model) if choice.model else selection.converter_inputs(files)
 
 
-def _summary(error: Exception) -> str:
-    """Put an error on one line and mask its token, as the library may quote request headers."""
-    text = re.sub(r"Bearer [^']*", "Bearer ***", str(error))
-    return " ".join(text.split()) or type(error).__name__
+def _main_with(repository: str, names: Sequence[str]) -> str | None:
+    """Return the commit that the cache calls main, if it has all these files."""
+    main = hub_cache.main_commit(repository)
+    return main if names and main in hub_cache.snapshots_with(repository, names) else None

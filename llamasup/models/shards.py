@@ -19,27 +19,28 @@ def shard_names(name: str) -> list[str]:
 
 def first_shard(path: Path) -> Path:
     """Return the file that a model is loaded by, given any of its files."""
-    first = shard_names(path.name)[0]
-    return path if first == path.name else path.with_name(first)
+    first = path.parent / shard_names(path.name)[0]
+    # A whole model may have a name that only looks like a shard's.
+    return first if first != path and read_header(path).count("split.no") else path
 
 
 def read_parts(path: Path, *, shards_are_listed: bool = False) -> dict[Path, Header]:
-    """The header of each of a model's files, all of them whole."""
+    """Return the header of each of a model's files, given any one. All must be whole."""
     header = read_header(path)
     count = header.count("split.count") or 1
     if count == 1:
         return {path: header}
     shards = [path.with_name(name) for name in shard_names(path.name)]
-    if header.count("split.no"):
-        first = f", {shards[0]}" if len(shards) > 1 else ""
-        raise InputError(f"{path} is a later part of a split model. Name the first{first}.")
+    place = header.count("split.no") or 0
     if shards_are_listed:
+        if place:
+            raise InputError(f"{path} is a later part of a split model. Name the first.")
         return {path: header}
-    if len(shards) != count or shards[0] != path:
+    if len(shards) != count or shards[place : place + 1] != [path]:
         raise InputError(
-            f"{path} is the first of {count} parts, and the others are found by its name. "
-            f"Name it NAME-00001-of-{count:05}.gguf, or list them with --shard."
+            f"{path} is part {place + 1} of {count}, and the others are found by its name. "
+            f"Name it NAME-{place + 1:05}-of-{count:05}.gguf, or list them with --shard."
         )
     if missing := [shard.name for shard in shards if not shard.exists()]:
         raise InputError(f"{path} is split, and lacks {', '.join(missing)}. Put all in one folder.")
-    return {path: header} | {shard: read_header(shard) for shard in shards[1:]}
+    return {shard: read_header(shard) for shard in shards}

@@ -56,7 +56,7 @@ def summarize(
     """The memory is for `context` tokens; 0 stands for the trained context."""
     parts = read_parts(path, shards_are_listed=bool(shards))
     parts |= {shard: read_header(shard) for shard in shards or ()}
-    header = parts[path]
+    header = next(iter(parts.values()))  # Only the first shard describes the model.
     by_type = sum((part.weights_by_type for part in parts.values()), Counter[str]())
     commonest = max(by_type, key=by_type.__getitem__, default=None)
     weights = sum(part.tensor_bytes for part in parts.values())

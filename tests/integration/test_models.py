@@ -63,8 +63,11 @@ def test_a_split_model_serves(launch, shards):
     assert launch(shards[0]).http.post("/v1/chat/completions", json=chat(2)).status_code == 200
 
 
+def test_a_later_shard_stands_for_its_model(check, shards):
+    assert check(shards[1]).argv == check(shards[0]).argv
+
+
 def test_each_shard_is_checked(refusal, shards):
-    assert f"Name the first, {shards[0]}" in refusal(shards[1])
     shards[2].write_bytes(shards[2].read_bytes()[:-100])
     assert f"{shards[2]} is cut short" in refusal(shards[0])
     shards[1].unlink()

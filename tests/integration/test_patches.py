@@ -14,6 +14,7 @@ import threading
 import time
 from pathlib import Path
 
+import gguf
 import httpx
 import psutil
 import pytest
@@ -365,6 +366,31 @@ def test_a_request_passes_a_list_of_prompts(server, tiny):
     ):
         assert http.post("/completion", json={"prompt": "b", "n_predict": 1}).is_success
         assert "requests_deferred 0" not in http.get("/metrics").text
+
+
+def test_a_bert_classifier_keeps_its_pooler(reranker, embedder):
+    def head(model):
+        return {one.name for one in gguf.GGUFReader(model).tensors if one.name.startswith("cls.")}
+
+    assert head(reranker) == {"cls.weight", "cls.bias", "cls.output.weight", "cls.output.bias"}
+    assert head(embedder) == set()
+
+
+def test_a_bert_reranker_scores_like_the_original(server, reranker):
+    # These are the logits of transformers' BertForSequenceClassification.
+    original = {"Cats purr": -11.02, "Paris is the capital of France": 8.70}
+    body = {"query": "capital of France", "documents": list(original)}
+    with bare_server(server, reranker, "--rerank") as (_, http):
+        results = http.post("/rerank", json=body).json()["results"]
+    scores = [one["relevance_score"] for one in sorted(results, key=lambda one: one["index"])]
+    assert scores == pytest.approx(list(original.values()), abs=0.05)
+
+
+def test_a_quantized_model_computes(server, shaped):
+    """Only a CPU with AMX shows the fault, and it uses the tiles only for a batch."""
+    body = {"prompt": "a " * 40, "n_predict": 2, "ignore_eos": True}
+    with bare_server(server, shaped("dense"), "-c", "256") as (_, http):
+        assert http.post("/completion", json=body).json()["tokens_predicted"] == 2
 
 
 @pytest.mark.parametrize("patch", load_pin().patches, ids=lambda patch: patch.name)
