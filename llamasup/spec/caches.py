@@ -12,7 +12,6 @@ from llamasup.models.store import unfinished_downloads
 from llamasup.system.claims import files_in_use
 from llamasup.system.folders import cache_folder
 
-_CHAT_PAGES = "chat-page"
 _FOR_MAINTAINERS = ("bisect", "test-servers")
 
 
@@ -40,7 +39,6 @@ def survey(pin: Pin, needed: Mapping[Path, str], *, everything: bool) -> list[It
         reasons[default] = "the default build"
     if named := os.environ.get("LLAMASUP_SERVER"):
         reasons[Path(os.path.expanduser(named)).resolve()] = "named by LLAMASUP_SERVER"
-    reasons[cache_folder() / _CHAT_PAGES / pin.short_commit] = "the pin's chat page"
     reasons |= {path.resolve(): reason for path, reason in needed.items()}
     items = [
         Item(path, "unfinished download", reasons.get(path.resolve()))
@@ -84,8 +82,6 @@ def _folders(pin: Pin) -> Iterator[tuple[Path, str, bool]]:
     newest = {one.name.rpartition("-")[0]: one for one in whole}
     for folder in environments:
         yield folder, "environment", folder in newest.values()
-    for folder in _subfolders(cache_folder() / _CHAT_PAGES):
-        yield folder, "chat page", False
     for folder in _subfolders(cache_folder()):
         if folder.name in _FOR_MAINTAINERS:
             yield folder, "for maintainers", True

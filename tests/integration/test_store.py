@@ -7,9 +7,9 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from local_hub import local_hub
 
 from llamasup import serve as serve_in_python
+from local_hub import local_hub
 from other_servers import conda_program
 from running import CHAT, chat, free_port, llamasup, until
 from stores import cache_repository, ollama_blob, ollama_manifest, put
