@@ -82,7 +82,7 @@ def test_both_replicas_serve_the_same_api(http):
     used = [any("id_task" in slot for slot in direct(one, "/slots")) for one in workers("chat")]
     assert used == [True, True]
     with sdk() as gpt, anthropic.Anthropic(base_url=URL, api_key="key") as claude:
-        assert [model.id for model in gpt.models.list()] == ["chat", "rare"]
+        assert [model.id for model in gpt.models.list()] == ["chat", "rare", "brief"]
         with claude.messages.stream(model="chat", messages=MESSAGES, max_tokens=50) as stream:
             assert len(stream.get_final_text().split()) == 50
     assert (
