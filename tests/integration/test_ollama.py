@@ -154,10 +154,19 @@ def test_a_tool_call_comes_whole_with_an_object_for_its_arguments(client, stream
 
 
 def test_half_a_tool_call_is_an_error(client):
-    whole = client.chat("caller", MESSAGES, tools=[SAY]).eval_count
-    with pytest.raises(ollama.ResponseError, match="ended inside its call of say"):
-        options = {"num_predict": whole - 19, "temperature": 0}
-        list(client.chat("caller", MESSAGES, tools=[SAY], stream=True, options=options))
+    def ask(limit):
+        options = {"num_predict": limit, "seed": 1}
+        return list(client.chat("caller", MESSAGES, tools=[SAY], stream=True, options=options))
+
+    errors = []
+    for limit in range(1, ask(-1)[-1].eval_count):
+        try:
+            calls = [call for one in ask(limit) for call in one.message.tool_calls or ()]
+            assert [call.function.arguments for call in calls] in ([], [{"text": "sea"}])
+        except ollama.ResponseError as error:
+            errors.append(error.error)
+    assert errors
+    assert all("ended inside its call of say" in one for one in errors)
 
 
 def test_tool_results_need_no_ids_even_where_the_template_does(launch, tiny, templates):
