@@ -153,6 +153,7 @@ async def test_a_stalled_body_is_given_up(embedded, monkeypatch):
 
 async def test_open_requests_are_bounded(embedded, monkeypatch):
     monkeypatch.setattr(fleet_backend, "MAX_REQUESTS", 1)
+    monkeypatch.setattr(fleet_backend, "SPARE_REQUESTS", 0)
     async with embedded.stream("POST", CHAT, json=chat(ENDLESS, stream=True)):
         assert (await embedded.get("/props")).status_code == 503
         assert (await embedded.get("/health")).status_code == 200
