@@ -8,13 +8,16 @@ BIN := .venv/bin
 # Handed over in the environment, so that the shell never reads a file's name as code.
 export MODEL
 
-.PHONY: run build test test-quick test-gpu lint bench
+.PHONY: run build wheel test test-quick test-gpu lint bench
 
 run: .venv/installed
 	@exec $(BIN)/llamasup run "$$MODEL" $(ARGS)
 
 build: .venv/installed
 	@$(BIN)/python scripts/build.py $(ARGS)
+
+wheel: .venv/installed
+	$(BIN)/python scripts/build_wheel.py
 
 test: .venv/installed-dev
 	$(BIN)/pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)

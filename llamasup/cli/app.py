@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from llamasup.binary.backend import Backend
-from llamasup.cli import chat, remote, reports, rpc, service, store, team
+from llamasup.cli import agents, chat, remote, reports, rpc, service, store, team
 from llamasup.cli.common import AsJson, reporting, shell_line
 from llamasup.cli.launch_command import CheckCommand, LaunchCommand, ServeCommand
+from llamasup.errors import InputError
 from llamasup.events import Level, Notice
 from llamasup.placement import Placement
 
@@ -136,7 +137,7 @@ def import_config(
             write_new(output, text)
             typer.echo(output)
         for line in left_out:
-            console(Notice(f"Not carried over: {line}", Level.WARNING))
+            console(Notice(line, Level.WARNING))
 
 
 @app.command()
@@ -161,15 +162,28 @@ def build(
         typer.Option("-j", "--jobs", min=1, help="Compilers at once; by default, what fits."),
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Build again, even if cached.")] = False,
+    chat_page: Annotated[
+        bool, typer.Option("--chat-page", help="Build upstream's chat page instead.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Build the pinned llama-server, and print its path."""
     with reporting() as console:
         from llamasup.binary import build as builds
+        from llamasup.binary.chat_page import build_chat_page
         from llamasup.binary.manifest import read_manifest
         from llamasup.binary.pin import load_pin
         from llamasup.binary.recipe import parse_definitions
 
+        if chat_page:
+            if backend is not Backend.AUTO or cmake_arg or cuda_toolkit or jobs:
+                raise InputError(
+                    "--chat-page builds no server, so it takes no --backend, -D, --cuda-toolkit "
+                    "or -j. Build the server with a command of its own."
+                )
+            page = build_chat_page(load_pin(), console, source, force=force)
+            typer.echo(json.dumps({"path": str(page)}) if as_json else page)
+            return
         definitions = parse_definitions(cmake_arg or [])
         request = builds.BuildRequest(backend, source, definitions, jobs, force, cuda_toolkit or ())
         binary = builds.build(load_pin(), request, console)
@@ -200,6 +214,7 @@ app.command("ls", hidden=True)(store.list_models)
 app.command("ps", hidden=True)(remote.status)
 app.command("stop", hidden=True)(remote.unload)
 app.command("show", hidden=True)(reports.inspect)
+app.command(cls=agents.AgentCommand)(agents.launch)
 app.command("rpc-worker")(rpc.rpc_worker)
 app.add_typer(service.app, name="service")
 

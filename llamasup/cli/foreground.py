@@ -15,9 +15,11 @@ from collections.abc import Iterator
 import uvloop
 
 from llamasup.cli.console import Console
+from llamasup.cli.remote import DEFAULT_URL
 from llamasup.errors import InputError, LlamasupError, ServerError
 from llamasup.events import Event, Level, Listener, Notice, RequestEnded, WorkerLine
 from llamasup.integrations.systemd.notify import Notifier, inherited_sockets, refuse_waiting_clients
+from llamasup.proxy import chat_page
 from llamasup.service import Service, serving
 from llamasup.spec.fleet import FleetSpec
 from llamasup.spec.kinds import Kind
@@ -131,6 +133,16 @@ def _signals_cancel_this_task() -> Iterator[asyncio.Task[object]]:
             signal.signal(number, signal.SIG_IGN)
 
 
+def _ways_to_chat(spec: FleetSpec, url: str, model: str) -> Iterator[str]:
+    address = spec.access.hosts[0] if spec.access.hosts[0].endswith(".sock") else url
+    command = ["llamasup", "chat", *([] if spec.catch_all else [model])]
+    command += [] if address == DEFAULT_URL else ["--url", address]
+    yield f"Chat: {shlex.join(command)}"
+    if address == url and chat_page.is_wanted(spec):
+        has_page = spec.access.chat_page or chat_page.worker_has_page(spec)
+        yield f"Chat page: {url}/" if has_page else "Chat page: run `llamasup build --chat-page`"
+
+
 def _announcement(service: Service) -> str:
     url, spec = service.url, service.fleet.spec
     first = min(spec.models, key=lambda model: model.kind is not Kind.CHAT)
@@ -153,6 +165,8 @@ def _announcement(service: Service) -> str:
             *(f"Placement of {name}: {one}" for name, some in loaded.items() for one in some),
             f"Status page: {url}/llamasup/",
         ]
+    if first.kind is Kind.CHAT:
+        lines += _ways_to_chat(spec, url, first.name)
     if spec.settings.json:
         return json.dumps({"url": url, **facts})
     command = ["curl", f"{url}/v1/{route}", "-d", json.dumps(body)]

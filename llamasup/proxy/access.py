@@ -6,6 +6,7 @@ import re
 import socket
 from collections.abc import Mapping
 
+from llamasup.proxy.chat_page import page_file
 from llamasup.proxy.paths import HEALTH, MODEL_PREFIXES, OWN_PREFIX, PAGES
 from llamasup.proxy.response import Headers, HTTPError
 from llamasup.spec.access import Access, is_ip_literal
@@ -93,7 +94,7 @@ class Guard:
         return cors
 
     def _is_page(self, path: str) -> bool:
-        if path in PAGES:
+        if path in PAGES or page_file(self.access.chat_page, path):
             return True
         is_ours = path.startswith((OWN_PREFIX, *MODEL_PREFIXES))
         return self.access.public_assets and not is_ours and bool(_ASSET.fullmatch(path))

@@ -7,10 +7,9 @@ from collections.abc import Awaitable, Callable
 from importlib import resources
 from typing import TypeVar
 
-from llamasup.binary.capabilities import Capability
 from llamasup.errors import InputError, LlamasupError
 from llamasup.options import readers
-from llamasup.proxy import metrics, paths
+from llamasup.proxy import chat_page, metrics, paths
 from llamasup.proxy.backend import Handler
 from llamasup.proxy.permissions import require_admin
 from llamasup.proxy.records import KEPT_RECORDS
@@ -53,7 +52,7 @@ class Admin:
         self._gets: dict[str, Handler] = {
             **{paths.OWN_PREFIX + name: self._page for name in paths.PAGE_FILES},
             "/metrics": self._scrape,
-            "/llamasup": self._lead_to_page,
+            "/llamasup": chat_page.lead_to_status_page,
             "/llamasup/status": self._status,
             "/llamasup/logs": self._logs,
             "/llamasup/requests": self._requests,
@@ -72,14 +71,7 @@ class Admin:
             return self._gets[path]
         if path.startswith(paths.OWN_PREFIX):
             return (self._posts if request.method == "POST" else {}).get(path, self._unknown)
-        return self._lead_to_page if reads and path == "/" and not self._has_chat_page() else None
-
-    def _has_chat_page(self) -> bool:
-        if not (model := self._fleet.spec.catch_all):
-            return False
-        options, binary = model.replicas[0].options, model.replicas[0].binary
-        is_built_in = Capability.KNOWN_ROUTES not in binary.capabilities and options.ui is not False
-        return bool(options.path) or is_built_in
+        return chat_page.handler(self._fleet.spec, request) if reads else None
 
     def _named(self, request: Request) -> Model:
         found = self._catalog_for(request.key).named(request.parameter("model"))
@@ -96,10 +88,6 @@ class Admin:
         content = resources.files("llamasup.proxy").joinpath("page", name).read_bytes()
         kind = f"{mimetypes.types_map[name[name.index('.') :]]}; charset=utf-8"
         await writer.whole(200, content, _PAGE_HEADERS, kind)
-
-    async def _lead_to_page(self, _: Request, writer: ResponseWriter) -> None:
-        # Relative, so that it holds behind a prefix, a mount or another proxy.
-        await writer.whole(307, b"", [(b"location", b"llamasup/")])
 
     async def _status(self, request: Request, writer: ResponseWriter) -> None:
         is_healthy = self._fleet.is_healthy and not self._traffic.is_closed

@@ -96,6 +96,9 @@ class FleetBackend:
             return self._websocket
         if request.route.role is Role.FEED:
             return self._feed
+        is_lookup = request.route.role is Role.LOOKUP and request.method == "POST"
+        if is_lookup and not self._fleet.spec.catch_all:
+            return self._look_up_streams
         if request.route.role is Role.SLOTS and request.method == "GET":
             found = self._catalog_for(request.key).find(request.parameter("model"))
             if found and self._a_request_would_load(self._models[found.served_by]):
@@ -189,6 +192,15 @@ class FleetBackend:
             # Between two messages it waits for its client, and so may be ended to make room.
             on_message = functools.partial(self._fleet.set_stalled, model, ticket, True)
             await relay_websocket(request, writer, ticket, on_message)
+
+    async def _look_up_streams(self, request: Request, writer: ResponseWriter) -> None:
+        """Ask the workers that run. One request lists the streams of any models, and loads none."""
+        names, found = {one.served_by for one in self._catalog_for(request.key).models}, []
+        async with self._traffic.with_body(request):
+            self._traffic.permissions.check_ownership(request)
+            for model in [one for name, one in self._models.items() if name in names]:
+                found += await self._streams.look_up(model, request)
+        await writer.json(found)
 
     async def _feed(self, request: Request, writer: ResponseWriter) -> None:
         """Pass on a worker's status events. They never end, so this holds no lease."""

@@ -1,10 +1,14 @@
 """Resumable streams that wait in our queue, where their worker does not yet know of them."""
 
+import contextlib
 from weakref import WeakValueDictionary
 
-from llamasup.proxy.dialects.base import Role
+from llamasup.proxy.dialects.base import Json, Role
 from llamasup.proxy.request import Request
 from llamasup.proxy.upstream import FleetUpstream
+from llamasup.supervisor.state import Model
+
+LOOKUP_SECONDS = 5
 
 
 class ResumableStreams:
@@ -14,6 +18,16 @@ class ResumableStreams:
 
     def add(self, model: str, request: Request, upstream: FleetUpstream) -> None:
         self._open[model, request.stream_ids[0]] = upstream
+
+    async def look_up(self, model: Model, request: Request) -> list[Json]:
+        """Return those of the request's streams that this model's workers hold."""
+        await self.settle(model.name, request)
+        workers = model.deployment.workers if model.deployment else []
+        body, found = {"conversation_ids": request.stream_ids}, []
+        for pool in [one.runner.process.pool for one in workers if one.is_serving]:
+            with contextlib.suppress(OSError):  # A worker that dies takes its streams with it.
+                found += await pool.request_json(request.path, LOOKUP_SECONDS, body)
+        return found
 
     async def settle(self, model: str, request: Request) -> None:
         """Do for waiting streams what the worker does for its own."""

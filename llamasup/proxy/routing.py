@@ -112,11 +112,15 @@ class Catalog:
     def _asked_for(self, request: Request) -> ModelInfo:
         if request.route is UNKNOWN and not any(one.has_other_routes for one in self.models):
             raise HTTPError(404, f"There is no route {request.path[:200]}. Check its spelling.")
-        name = request.model_name
+        name = request.model_name or self._in_a_streams_id(request)
         is_malformed = request.body[:1] == b"{" and request.fields is NO_FIELDS
         if is_malformed and not self.find(name) and not name:
             raise HTTPError(400, "The request's body is not valid JSON. Check its quoting.")
         return self.named(name)
+
+    def _in_a_streams_id(self, request: Request) -> str | None:
+        """Upstream's chat page reads and ends a stream by "ID::MODEL" alone."""
+        return next(filter(self.has, (one.partition("::")[2] for one in request.stream_ids)), None)
 
 
 def hint_for(request: Request) -> Hint:

@@ -8,8 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from llamasup.binary.chat_page import find_chat_page
+from llamasup.binary.pin import load_pin
 from llamasup.errors import Fault, InputError
-from llamasup.options import readers
+from llamasup.options import readers, roles
 from llamasup.options.model import FIELD_BY_SPELLING, Options, flag_name, invalid_values
 from llamasup.spec.files import read_text
 from llamasup.spec.keys import Key
@@ -37,7 +39,8 @@ class Access:
     cors_methods: tuple[str, ...]
     cors_headers: tuple[str, ...]
     cors_credentials: bool
-    public_assets: bool  # whether the chat page's files are served without a key
+    public_assets: bool  # whether the files of a binary's own chat page need no key
+    chat_page: Path | None  # the built page, whose files need none
     warnings: tuple[str, ...]  # on the keys
 
     @property
@@ -76,6 +79,7 @@ def check_access(
         cors_headers=options.cors_headers or ("*",),
         cors_credentials=options.cors_credentials is not False,
         public_assets=options.path is None,
+        chat_page=_chat_page(options),
         warnings=tuple(warnings),
     )
     # Upstream makes this check too, but behind its Unix socket it sees only a local address.
@@ -99,6 +103,12 @@ def is_ip_literal(host: str) -> bool:
     except ValueError:
         return False
     return True
+
+
+def _chat_page(options: Options) -> Path | None:
+    """Options that name no model are those of a proxy without workers, such as Ray's ingress."""
+    has_a_model = any(getattr(options, name) for name in roles.NAME_THE_MODEL)
+    return find_chat_page(load_pin()) if has_a_model and not options.path else None
 
 
 def _keys(options: Options) -> tuple[tuple[str, ...], list[Fault], list[str]]:

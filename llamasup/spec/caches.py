@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llamasup.binary.build import default_build, earlier_build
+from llamasup.binary.chat_page import cached_page
 from llamasup.binary.pin import Pin
 from llamasup.models.store import unfinished_downloads
 from llamasup.system.claims import files_in_use
 from llamasup.system.folders import cache_folder
 
-_FOR_MAINTAINERS = ("bisect", "test-servers")
+_FOR_MAINTAINERS = ("bisect", "test-servers", "test-agents")
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ def survey(pin: Pin, needed: Mapping[Path, str], *, everything: bool) -> list[It
         reasons[default] = "the default build"
     if named := os.environ.get("LLAMASUP_SERVER"):
         reasons[Path(os.path.expanduser(named)).resolve()] = "named by LLAMASUP_SERVER"
+    reasons[cached_page(pin)] = "the pin's chat page"
     reasons |= {path.resolve(): reason for path, reason in needed.items()}
     items = [
         Item(path, "unfinished download", reasons.get(path.resolve()))
@@ -82,6 +84,8 @@ def _folders(pin: Pin) -> Iterator[tuple[Path, str, bool]]:
     newest = {one.name.rpartition("-")[0]: one for one in whole}
     for folder in environments:
         yield folder, "environment", folder in newest.values()
+    for folder in _subfolders(cached_page(pin).parent):
+        yield folder, "chat page", False
     for folder in _subfolders(cache_folder()):
         if folder.name in _FOR_MAINTAINERS:
             yield folder, "for maintainers", True

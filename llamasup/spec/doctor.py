@@ -8,6 +8,7 @@ from pathlib import Path
 
 from llamasup.binary import environment
 from llamasup.binary.backend import Backend, choose_backend
+from llamasup.binary.chat_page import find_chat_page
 from llamasup.binary.cuda import find_toolkit
 from llamasup.binary.locate import Binary, describe, find_server
 from llamasup.binary.manifest import read_manifest
@@ -48,7 +49,7 @@ def examine(named: Path | None) -> list[Finding]:
     # A missing build tool is only a warning if there is already a server to run.
     lacking = Severity.WARNING if binary else Severity.PROBLEM
     backend = choose_backend(Backend.AUTO)
-    findings += [*_build_tools(lacking), _gpu(backend, lacking)]
+    findings += [*_build_tools(lacking), _gpu(backend, lacking), _chat_page()]
     if binary:
         findings += [_devices(binary), _provenance(binary)]
         findings += [
@@ -123,6 +124,12 @@ def _gpu(backend: Backend, lacking: Severity) -> Finding:
             return Finding("gpu", lacking, error.cause, error.fix)
     found = "Apple silicon" if backend is Backend.METAL else "No NVIDIA GPU or Apple silicon"
     return Finding("gpu", Severity.OK, f"{found}, so builds are for {backend.name}.")
+
+
+def _chat_page() -> Finding:
+    page = find_chat_page(load_pin())
+    text = f"It is in {page}." if page else "There is none; `llamasup build --chat-page` makes it."
+    return Finding("chat page", Severity.OK, text)
 
 
 def _devices(binary: Binary) -> Finding:

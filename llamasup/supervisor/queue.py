@@ -145,6 +145,8 @@ class RequestQueue:
 
     def _scan(self, deployment: "Deployment", workers: list["Worker"], *, may_move: bool) -> None:
         free = {one: _free_slots(one) for one in workers if not _runs_quarantined(one)}
+        if not _has_any_room(free) and all(one.slots and not one.deaths for one in self.waiting):
+            return  # Each arrival in a burst would otherwise sort all who came before it.
         is_isolating = len(free) < len(workers)
         for ticket in self._in_turn(free):
             if not deployment.admits(ticket):
@@ -184,7 +186,7 @@ class RequestQueue:
 
     def _is_a_slot_left(self, ticket: Ticket, free: dict["Worker", int]) -> bool:
         if ticket.caller.priority is not Priority.LOW or self._shares.is_overdue(Priority.LOW):
-            return any(count > 0 or _is_filled_by_lists(one) for one, count in free.items())
+            return _has_any_room(free)
         # It leaves one free, so that others need not wait at all.
         slots = sum(worker.runner.slots for worker in free)
         return bool(free) and sum(max(count, 0) for count in free.values()) > min(
@@ -229,6 +231,10 @@ class RequestQueue:
 
 def _free_slots(worker: "Worker") -> int:
     return worker.runner.slots - sum(one.holds_slots for one in worker.leases)
+
+
+def _has_any_room(free: dict["Worker", int]) -> bool:
+    return any(count > 0 or _is_filled_by_lists(one) for one, count in free.items())
 
 
 def _is_filled_by_lists(worker: "Worker") -> bool:

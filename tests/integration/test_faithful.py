@@ -66,7 +66,8 @@ FORM = {"files": {"file": ("a.wav", b"\0\xff" * 99999)}, "data": {"model": "any"
 REQUESTS = [
     *(("POST", path, {"json": body}) for path, body in POSTS.items()),
     *(("POST", path, {"json": POSTS[path] | {"stream": True}}) for path in STREAMS),
-    *((method, path, {}) for path in GETS for method in ("GET", "HEAD")),
+    *(("GET", path, {}) for path in GETS),
+    *(("HEAD", path, {}) for path in GETS if path != "/"),  # The proxy answers that one itself.
     *(("POST", f"{prefix}/audio/transcriptions", FORM) for prefix in ("", "/v1")),
     ("DELETE", "/v1/stream?conv_id=a", {}),
     ("OPTIONS", "/v1/chat/completions", {}),

@@ -178,7 +178,9 @@ def test_doctor_lists_what_another_binary_lacks(binaries):
     found = findings("--server", binaries("b6191").path)
     assert "warning pin: It has no manifest" in found
     assert "no load progress" in found
-    assert found.count("warning limits: It lacks") == len(binaries("pin").manifest.patches)
+    # One patch changes only the converter, so no binary lacks it.
+    assert found.count("warning limits: It lacks") == len(binaries("pin").manifest.patches) - 1
+    assert "pooler" not in found
 
 
 def test_doctor_sees_a_changed_binary(server, tmp_path):

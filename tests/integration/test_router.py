@@ -172,3 +172,15 @@ def test_no_route_downloads_or_deletes(ours):
 def test_the_metrics_say_when_the_server_started(ours):
     started = int(ours.http.get("/metrics").headers["process-start-time-unix"])
     assert time.time() - 3600 < started <= time.time()
+
+
+def test_a_stream_is_found_by_its_id_and_a_look_up_loads_nothing(serve):
+    running = serve('defaults.model = "tiny.gguf"\nmodels = { a = {}, b = {} }')
+    http, ids = running.http, {"conversation_ids": ["one::a", "two::b", "three"]}
+    assert http.post("/v1/streams/lookup", json=ids).json() == []
+    body = chat(3, model="b", stream=True)
+    sent = http.post(CHAT, json=body, headers={"x-conversation-id": "two::b"})
+    found = http.post("/v1/streams/lookup", json=ids).json()
+    assert [one["conversation_id"] for one in found] == ["two::b"]
+    assert http.get("/v1/stream", params={"conv_id": "two::b", "from": 0}).text == sent.text
+    assert running.models()["a"]["state"] == "unloaded"

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import json
+import re
 import signal
 import subprocess
 
@@ -156,7 +157,7 @@ def test_status_logs_load_and_unload_commands(serve, tmp_path):
     assert ask("unload", "a").stdout == "a was unloaded.\n"
     table = ask("status").stdout
     assert table.splitlines()[1].split()[:3] == ["a", "chat", "unloaded"]
-    assert "Last error: llama-server died: something killed it" in table
+    assert re.search(r"Last error \(.*\d\): llama-server died: something killed it", table)
     (worker,) = json.loads(ask("status", "b", "--json").stdout)["models"][0]["workers"]
     assert psutil.Process(worker["pid"]).cmdline() == worker["command"]
     assert ask("load", "a").stdout == "a is loaded.\n"

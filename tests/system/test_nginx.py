@@ -49,7 +49,7 @@ def test_streams_large_prompts_and_the_page_pass(launch, tiny, tmp_path):
     ):
         try:
             until((tmp_path / "nginx.pid").exists)
-            assert "<h1>llamasup" in http.get("/", follow_redirects=True).text
+            assert "<h1>llamasup" in http.get("/llamasup", follow_redirects=True).text
             assert http.post(CHAT, json=chat(1, user="a" * 2_000_000)).status_code == 200
             with http.stream("POST", CHAT, json=chat(ENDLESS, stream=True)) as response:
                 assert next(response.iter_lines()).startswith("data: ")

@@ -1,12 +1,10 @@
 """The status page, in a real browser."""
 
-import shutil
 import signal
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from prerequisites import require
 from running import CHAT, ENDLESS, chat, free_port, send
 
 HOSTILE = "<img src=x onerror=alert(1)>"
@@ -34,22 +32,13 @@ def running(start):
     return start()
 
 
-@pytest.fixture(scope="module")
-def browser():
-    program = shutil.which("chromium") or shutil.which("google-chrome")
-    require(program, "Chromium")
-    with sync_playwright() as playwright:
-        expect.set_options(timeout=60_000)
-        yield playwright.chromium.launch(executable_path=program)
-
-
 @pytest.fixture
 def page(browser, running):
     complaints, page = [], browser.new_page()
     page.on("dialog", complaints.append)
     page.on("pageerror", complaints.append)
     page.on("request", lambda one: one.url.startswith(running.url) or complaints.append(one))
-    page.goto(f"{running.url}/")
+    page.goto(f"{running.url}/llamasup")
     yield page
     page.close()
     assert complaints == []

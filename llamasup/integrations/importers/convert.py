@@ -6,37 +6,36 @@ from pathlib import Path
 
 import tomlkit
 
-from llamasup.binary.locate import find_server
-from llamasup.binary.probe import read_flags
 from llamasup.errors import InputError
 from llamasup.integrations.importers.llama_swap import import_llama_swap
 from llamasup.integrations.importers.presets import import_presets, is_a_preset_file
-from llamasup.options.flags import long_name
-from llamasup.spec.config.config import VERSION
+from llamasup.integrations.importers.result import Imported, Note, Table
+from llamasup.integrations.importers.verify import verify_models
+from llamasup.spec.config.config import VERSION, read_config
+from llamasup.spec.config.document import Document
 from llamasup.spec.files import read_text
+
+_FIRST_KEYS = ("model", "hf-repo", "model-url", "server")
 
 
 def convert(file: Path) -> tuple[str, list[str]]:
-    """The config, and what it lacks of that file. The config lists that too."""
+    """Return the config, and the notes on how it differs from that file. It lists those too."""
     text = read_text(file)
     if file.suffix.lower() not in (".yaml", ".yml") and is_a_preset_file(text):
-        result = import_presets(file, text, _variables() if "LLAMA_" in text else {})
+        result = import_presets(file, text)
     else:
         result = import_llama_swap(file, text)
     if not result.models:
-        raise InputError(f"No model of {file} could be carried over.", *result.left_out)
+        raise InputError(f"No model of {file} could be carried over.", *_lines(result))
+    verify_models(result)
+    config = _config(result)
+    for fault in read_config(Document(config, result.folder)).faults:
+        result.note(Note.TO_FIX, "the config", fault)
     document = tomlkit.document()
-    for line in ["Not carried over:", *result.left_out] if result.left_out else []:
-        document.add(tomlkit.comment("".join(filter(str.isprintable, " ".join(line.split())))))
-    document.update({"version": VERSION, **result.top})
-    if result.defaults:
-        document["defaults"] = result.defaults
-    document["models"] = result.models
-    if presets := {
-        name: one for name, one in result.presets.items() if one["model"] in result.models
-    }:
-        document["presets"] = presets
-    return tomlkit.dumps(document), result.left_out
+    for line in _lines(result):
+        document.add(tomlkit.comment(line))
+    document.update(config)
+    return tomlkit.dumps(document), _lines(result)
 
 
 def write_new(path: Path, text: str) -> None:
@@ -48,8 +47,25 @@ def write_new(path: Path, text: str) -> None:
         raise InputError(f"{path} was not written: {error.strerror}. Choose another -o.") from error
 
 
-def _variables() -> dict[str, str]:
-    """Only a binary's help tells which option each of its variables sets."""
-    found = find_server(None)
-    flags = read_flags(found[0]) if found else ()
-    return {flag.variable: long_name(flag.names) for flag in flags if flag.variable}
+def _lines(result: Imported) -> list[str]:
+    """A name from the file must neither end a comment nor steer the terminal."""
+    return ["".join(filter(str.isprintable, " ".join(note.split()))) for note in result.notes()]
+
+
+def _config(result: Imported) -> Table:
+    # A model cannot unset a default, so a key that one of them lacks stays with the others.
+    tables = result.models.values()
+    defaults = {
+        key: value for key, value in result.defaults.items() if all(key in one for one in tables)
+    }
+    models = {
+        name: {
+            key: table[key]
+            for key in sorted(table, key=lambda key: key not in _FIRST_KEYS)
+            if table[key] not in (defaults.get(key), {})
+        }
+        for name, table in result.models.items()
+    }
+    presets = {name: one for name, one in result.presets.items() if one["model"] in models}
+    parts = {"defaults": defaults, "models": models, "presets": presets}
+    return {"version": VERSION, **result.top, **{key: one for key, one in parts.items() if one}}

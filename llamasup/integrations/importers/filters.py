@@ -7,7 +7,10 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from llamasup.integrations.importers.result import Imported, Table
+from llamasup.integrations.importers.arguments import read_arguments
+from llamasup.integrations.importers.result import Imported, Note, Table
+from llamasup.options.flags import Flags
+from llamasup.options.generated import PINNED
 from llamasup.spec.config.policy import model_name
 from llamasup.spec.config.presets import preset_field
 
@@ -46,12 +49,11 @@ def read_filters(
             result.presets[model_name(preset)] = {"model": name, **fields}
             if lost := [one for one in own if one in _OPTIONS and one not in fields]:
                 result.leave_out(preset, f"that it did without {name}'s own {', '.join(lost)}.")
-    if aliases := [one for one in table.pop("aliases", ()) if one not in by_name]:
-        table["aliases"] = aliases
     if any(not key.endswith("?") for one in (for_all, *by_name.values()) for key in one):
-        result.leave_out(name, "that its filters overrule a request. They are now defaults.")
-    for key in filters.keys() - {"setParams", "setParamsByID"}:
-        if filters[key]:
+        text = "Its filters overruled a request's own fields. They are now defaults."
+        result.note(Note.CHANGED, name, text)
+    for key, value in filters.items():
+        if value and key not in ("setParams", "setParamsByID"):
             result.leave_out(name, f"the filter {key} has no counterpart.")
 
 
@@ -59,6 +61,8 @@ def _fields(result: Imported, where: str, parameters: Mapping[str, Any]) -> Tabl
     fields = {}
     for key, value in parameters.items():
         try:
+            if _has_a_null(value):
+                raise ValueError("holds a null, which TOML cannot write.")
             field, checked = preset_field(key.removesuffix("?"), value)
         except ValueError as error:
             result.leave_out(where, f"the parameter {key} {error}")
@@ -68,6 +72,11 @@ def _fields(result: Imported, where: str, parameters: Mapping[str, Any]) -> Tabl
     return fields
 
 
+def _has_a_null(value: object) -> bool:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return value is None or any(map(_has_a_null, items))
+
+
 def _set_options(result: Imported, name: str, table: Table, fields: Table) -> None:
     for field, value in fields.items():
         if field not in _OPTIONS:
@@ -75,4 +84,5 @@ def _set_options(result: Imported, name: str, table: Table, fields: Table) -> No
             continue
         if isinstance(value, dict):
             value = json.dumps(json.loads(table.get(_OPTIONS[field][2:], "{}")) | value)
-        table |= result.options(name, [_OPTIONS[field], str(value)])
+        argv = [f"{_OPTIONS[field]}={value}"]
+        table |= read_arguments(result, name, argv, Flags(PINNED.values()))

@@ -1,0 +1,72 @@
+"""`llamasup launch`: start a coding agent against a running llamasup."""
+
+import functools
+import os
+from enum import StrEnum
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from llamasup.cli.common import reporting
+from llamasup.cli.remote import DEFAULT_URL, ApiKey, Url, connected
+from llamasup.errors import InputError
+from llamasup.events import Level, Notice
+
+
+class AgentName(StrEnum):
+    CLAUDE = "claude"
+    CODEX = "codex"
+    OPENCODE = "opencode"
+    AIDER = "aider"
+
+
+class AgentCommand(TyperCommand):
+    """This keeps the words after `--` from typer, which would take the first for MODEL."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        end = args.index("--") if "--" in args else len(args)
+        super().parse_args(ctx, args[:end])
+        ctx.args = args[end + 1 :]
+        return args[end + 1 :]
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "[-- ARGS]"]
+
+
+def launch(
+    context: typer.Context,
+    name: Annotated[AgentName, typer.Argument(metavar="AGENT", help=", ".join(AgentName))],
+    model: Annotated[
+        str | None, typer.Argument(help="A model, alias or preset; by default the only one.")
+    ] = None,
+    url: Url = DEFAULT_URL,
+    api_key: ApiKey = None,
+) -> None:
+    """Start a coding agent on a running server's model. ARGS go to the agent."""
+    with reporting() as console:
+        from llamasup.client.connection import Connection
+        from llamasup.integrations.agents.settings import AGENTS
+        from llamasup.integrations.agents.start import become, find_program
+        from llamasup.integrations.agents.suitability import shortcomings
+        from llamasup.integrations.agents.target import find_target
+
+        if url.endswith(".sock") and "://" not in url:
+            raise InputError("No agent can use a socket. Give --url as http://HOST:PORT.")
+        agent = AGENTS[name]
+        program = find_program(agent)
+        address = Connection(url, None, None, True, None).url
+        key = (os.environ.get("LLAMA_API_KEY", "") if api_key is None else api_key).strip()
+        with connected(url, api_key) as session:
+            # An agent that has no key asks for one, or falls back on the user's own.
+            find = functools.partial(find_target, address, key or "none", model, console)
+            target = session.ask(find)
+            warnings = session.ask(functools.partial(shortcomings, agent, target))
+        console(
+            Notice(f"Starting {name} on {target.model}, with {target.context} tokens of context")
+        )
+        for warning in warnings:
+            console(Notice(warning, Level.WARNING))
+        settings = agent.settings(target)
+    with reporting():  # The first console has written its lines by now, which exec would lose.
+        become(program, context.args, settings, target)
