@@ -66,7 +66,8 @@ def _module(flags: Flags) -> str:
         fields += [f"{field}: {stored} | None = None", f'"""{", ".join(flag.spellings)}{note}"""']
         inputs += [f"{field}: {accepted} | None"]
         twin = f", negations={flag.negations}" if flag.negations else ""
-        facts += [f'"{field}": Flag({flag.names}, {flag.arity}{twin}),']
+        variable = f", variable={flag.variable!r}" if flag.variable else ""
+        facts += [f'"{field}": Flag({flag.names}, {flag.arity}{twin}{variable}),']
     if untyped:
         raise InputError(*untyped)
 

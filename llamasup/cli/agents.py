@@ -26,6 +26,10 @@ class AgentCommand(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         end = args.index("--") if "--" in args else len(args)
+        own = {name for one in self.get_params(ctx) for name in one.opts}
+        for flag in (word.partition("=")[0] for word in args[:end] if word.startswith("-")):
+            if flag not in own:
+                ctx.fail(f"No such option: {flag}. Write AGENT [MODEL] -- [THE AGENT'S OPTIONS].")
         super().parse_args(ctx, args[:end])
         ctx.args = args[end + 1 :]
         return args[end + 1 :]

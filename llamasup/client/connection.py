@@ -124,7 +124,8 @@ class Connection:
     def _explain(self, error: httpx.RequestError) -> str:
         where, cause = self._socket or self.url, str(error) or type(error).__name__
         if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
-            return f"Nothing answers at {where} ({cause}). Start the server, or check the address."
+            advice = "Start the server, or check the address (--url or LLAMASUP_URL in a command)."
+            return f"Nothing answers at {where} ({cause}). {advice}"
         if isinstance(error, httpx.TimeoutException):
             return f"{where} did not answer in time ({cause}). Raise the timeout."
         return f"The connection to {where} broke before the answer was whole ({cause}). Ask again."

@@ -46,7 +46,10 @@ def repository_models(folder: Path) -> list[FoundModel]:
             if place not in files or (not _is_whole(files[place]) and _is_whole(path)):
                 files[place] = path
     models = {
-        str(place): one for place, one in _read(files).items() if not is_side_file(str(place))
+        str(place): one
+        for place, one in _read(files).items()
+        # Only its name says what a file is if its header cannot be read.
+        if not (one.fault and is_side_file(str(place)))
     }
     named = []
     for file, model in models.items():

@@ -18,7 +18,8 @@ _AS_OLLAMA_WRITES_IT = re.compile(
 
 def looks_like_a_name(path: Path) -> bool:
     """Tell if this has the form of a listed name, such as NAME:TAG, rather than of a path."""
-    return not path.is_absolute() and bool(":" in str(path) or hub_spelling(str(path)))
+    is_a_path = path.is_absolute() or "\\" in str(path)
+    return not is_a_path and bool(":" in str(path) or hub_spelling(str(path)))
 
 
 def hub_spelling(name: str) -> str | None:

@@ -11,10 +11,12 @@ import huggingface_hub
 from llamasup.errors import InputError
 from llamasup.models import hub_cache, store
 from llamasup.models.convert import cached_conversions
+from llamasup.models.folder import repository_files, repository_models
 from llamasup.models.found import FoundModel
 from llamasup.models.names import served_name
-from llamasup.models.selection import converter_inputs, is_side_file
+from llamasup.models.selection import converter_inputs
 from llamasup.models.shards import shard_names
+from llamasup.options.readers import HUB_PREFIX
 from llamasup.system.claims import files_in_use
 
 
@@ -48,10 +50,8 @@ class Removal:
         return freed
 
     def _delete_shared(self) -> int:
-        # The library takes a repository with a dangling link for damaged, and would not touch it.
-        for snapshot in (one for name in self.repositories for one in hub_cache.snapshots(name)):
-            for path in [path for path in snapshot.rglob("*") if not path.exists()]:
-                path.unlink()
+        for link in [path for path in self.shared if not path.exists()]:
+            link.unlink(missing_ok=True)
         cache = huggingface_hub.scan_cache_dir()
         revisions = (revision for repository in cache.repos for revision in repository.revisions)
         known = {file.file_path: file for revision in revisions for file in revision.files}
@@ -75,13 +75,14 @@ class Removal:
 
 def plan_removal(names: Sequence[str]) -> Removal:
     """Collect every revision of these models, and the files that no other model needs."""
-    found = list(map(store.require, names))
+    bare = {name: one for name in names if (one := _repository_without_a_model(name))}
+    found = [store.require(name) for name in names if name not in bare]
     if foreign := [(source, model) for source, model in found if not source.is_ours]:
         raise InputError(
             *(
                 f"{model.name} belongs to {source.label}, whose files llamasup only reads. "
                 + (
-                    f"Use `ollama rm {model.name}`."
+                    f"Use `ollama rm {model.name}` while Ollama's own server runs."
                     if source is store.OLLAMA
                     else f"It is {model.path}."
                 )
@@ -105,21 +106,45 @@ def plan_removal(names: Sequence[str]) -> Removal:
             going = [one for one in conversions if one.quant in quants]
             own += (path for one in going for path in one.files)
             shared += _safetensors_files(repository) if going == conversions else ()
-    return Removal([*dict.fromkeys(own)], [*dict.fromkeys(shared)], set(by_repository))
+    for repository in bare.values():
+        if not (files := _gguf_files(repository, []) + _safetensors_files(repository)):
+            raise InputError(f"{repository} has no weights that llamasup downloads, so it stays.")
+        shared += files
+    repositories = {*by_repository, *bare.values()}
+    shared += [link for one in repositories for link in _dangling_links(one)] if shared else ()
+    return Removal([*dict.fromkeys(own)], [*dict.fromkeys(shared)], repositories)
 
 
 def _repository(model: FoundModel) -> str:
     return served_name(model).partition(":")[0]
 
 
+def _repository_without_a_model(name: str) -> str | None:
+    """A failed conversion leaves its safetensors, and a draft repository may have only a head."""
+    repository = name.removeprefix(HUB_PREFIX)
+    if name == repository or not hub_cache.snapshots(repository):
+        return None
+    listed = (model for source in (store.HUB, store.CONVERTED) for model in source.models())
+    return None if repository in map(_repository, listed) else repository
+
+
 def _gguf_files(repository: str, models: Sequence[FoundModel]) -> list[Path]:
     """The side files go with the repository's last model."""
+    folder = hub_cache.repository_folder(repository)
+    places = {path: path.relative_to(folder).parts[2:] for path in repository_files(folder)}
+    going = {places[path] for model in models for path in _shards(model) if path in places}
+    is_last = all(model.path in (one.path for one in models) for model in repository_models(folder))
+    return sorted(path for path, place in places.items() if is_last or place in going)
+
+
+def _shards(model: FoundModel) -> list[Path]:
+    return list(map(model.path.with_name, shard_names(model.path.name)))
+
+
+def _dangling_links(repository: str) -> list[Path]:
+    """The library takes a repository that has one for damaged, and would not touch it."""
     snapshots = hub_cache.snapshots(repository)
-    files = {path: path.relative_to(one) for one in snapshots for path in one.rglob("*.gguf")}
-    shards = (one.path.with_name(name) for one in models for name in shard_names(one.path.name))
-    going = {files[path] for path in shards if path in files}
-    is_last = all(place in going or is_side_file(place.name) for place in files.values())
-    return sorted(path for path, place in files.items() if is_last or place in going)
+    return [path for one in snapshots for path in one.rglob("*") if not path.exists()]
 
 
 def _safetensors_files(repository: str) -> list[Path]:

@@ -1,9 +1,7 @@
 """Telling models from the other kinds of GGUF file."""
 
-import re
-
 from llamasup.models.gguf import Header
-from llamasup.models.selection import is_side_file
+from llamasup.models.selection import is_side_file, starts_as_a_side_file
 
 # This maps a header's architecture or type to the option that takes the file.
 ROLES: dict[str | None, str] = {
@@ -25,5 +23,4 @@ def is_a_model(name: str, header: Header) -> bool:
     if gguf_role(header) or is_imatrix or header.architecture in _DRAFT_HEADS:
         return False
     # Whole models are called NAME-mtp-Q8_0 or NAME-imatrix too, so only the first word decides.
-    first_word = re.split(r"[-._]", name)[0]
-    return not (is_side_file(f"{first_word}-") or (is_side_file(name) and not header.has_layer_0))
+    return not (starts_as_a_side_file(name) or (is_side_file(name) and not header.has_layer_0))

@@ -35,6 +35,10 @@ def is_side_file(name: str) -> bool:
     return bool(re.search("mmproj|imatrix", file, re.IGNORECASE) or spec_type_of(file))
 
 
+def starts_as_a_side_file(name: str) -> bool:
+    return is_side_file(re.split(r"[-._]", PurePosixPath(name).name)[0] + "-")
+
+
 def spec_type_of(name: str) -> SpecType | None:
     """Return the --spec-type that runs this file, or None if it is no draft head."""
     file = PurePosixPath(name).name
@@ -49,7 +53,11 @@ def quant_of(name: str) -> str | None:
 
 def choose_gguf(files: Sequence[str], repository: str, quant: str | None) -> str | None:
     """Return the model's first file, or None if the repository holds no GGUF model."""
-    models = [name for name in _ggufs(files) if not (is_side_file(name) or _is_projector(name))]
+    ggufs = [name for name in _ggufs(files) if not _is_projector(name)]
+    models = [name for name in ggufs if not is_side_file(name)]
+    if not models or is_side_file(f"{quant}-"):
+        # A whole model may be called NAME-mtp-Q8_0 or NAME-imatrix-Q8_0.
+        models = [name for name in ggufs if quant_of(name) and not starts_as_a_side_file(name)]
     if not models:
         return None
     if quant is None:

@@ -6,7 +6,6 @@ every call looks at the files.
 
 import dataclasses
 import difflib
-import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -61,10 +60,15 @@ def require(name: str) -> tuple[Source, FoundModel]:
     )
 
 
-def unfinished_downloads() -> list[Path]:
-    """List the parts that our own interrupted downloads have left."""
-    in_the_hub = (one.glob("blobs/*.llamasup.incomplete") for one in _repositories())
-    return sorted(itertools.chain(*in_the_hub, cache_folder().glob("downloads/*/*.partial")))
+def unfinished_downloads() -> dict[Path, Path]:
+    """Map the parts of our own downloads to their locks, which are open while one goes on."""
+    parts = {}
+    for folder in _repositories():
+        for part in sorted(folder.glob("blobs/*.llamasup.incomplete")):
+            etag = part.name.removesuffix(".llamasup.incomplete")
+            parts[part] = folder.parent / ".locks" / folder.name / f"{etag}.lock"
+    from_urls = sorted(cache_folder().glob("downloads/*/*.partial"))
+    return parts | {part: part.parent.with_suffix(".lock") for part in from_urls}
 
 
 def version() -> object:

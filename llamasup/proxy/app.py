@@ -124,12 +124,14 @@ class ProxyApp:
 
     async def _models(self, request: Request, writer: ResponseWriter) -> None:
         catalog = self._backend.catalog.seen_by(request.key)
-        await writer.json(listing.model_list(catalog.models, await self._backend.listing()))
+        await writer.json(
+            listing.model_list(catalog.models, await self._backend.listing(request.key))
+        )
 
     async def _model(self, request: Request, writer: ResponseWriter) -> None:
         catalog = self._backend.catalog.seen_by(request.key)
         model = catalog.named(unquote(request.path.partition("/models/")[2]))
-        await writer.json(listing.model_entry(model, await self._backend.listing()))
+        await writer.json(listing.model_entry(model, await self._backend.listing(request.key)))
 
     async def _forward(self, trace: Trace) -> None:
         request, traffic = trace.request, self._traffic

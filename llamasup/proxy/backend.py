@@ -9,6 +9,7 @@ from llamasup.proxy.request import Request
 from llamasup.proxy.response import Headers, ResponseWriter
 from llamasup.proxy.routing import Catalog, ModelInfo
 from llamasup.spec.access import Access
+from llamasup.spec.keys import Key
 
 Handler = Callable[[Request, ResponseWriter], Awaitable[None]]
 
@@ -51,7 +52,7 @@ class Backend(Protocol):
     @property
     def is_healthy(self) -> bool: ...
 
-    async def listing(self) -> dict[str, dict[str, Any]]:
+    async def listing(self, key: Key) -> dict[str, dict[str, Any]]:
         """Return what is known of each model beyond the catalog, in the shape of /v1/models."""
 
     def own_handler(self, request: Request) -> Handler | None:

@@ -74,14 +74,14 @@ class FleetBackend:
     def is_healthy(self) -> bool:
         return self._fleet.is_healthy
 
-    async def listing(self) -> dict[str, Json]:
+    async def listing(self, key: Key) -> dict[str, Json]:
         fleet, details = self._fleet, {}
         if fleet.spec.catch_all and not (only := next(iter(fleet.models.values()))).listing:
             # Only its worker knows its name, and clients poll for that to see it ready.
             await fleet.until(lambda: fleet.state_of(only) not in (State.WAITING, State.LOADING))
         for name, model in fleet.models.items():
             entry: Json = next(iter(model.listing.get("data") or ()), {})
-            entry = entry if fleet.spec.catch_all else router_entry(fleet, model, entry)
+            entry = entry if fleet.spec.catch_all else router_entry(fleet, model, entry, key)
             ours = {"kind": model.spec.kind, "state": fleet.state_of(model)}
             details[name] = model.listing | {"data": [entry | ours]}
         return details
@@ -195,12 +195,16 @@ class FleetBackend:
 
     async def _look_up_streams(self, request: Request, writer: ResponseWriter) -> None:
         """Ask the workers that run. One request lists the streams of any models, and loads none."""
-        names, found = {one.served_by for one in self._catalog_for(request.key).models}, []
+        names = {one.served_by for one in self._catalog_for(request.key).models}
+        models = [model for name, model in self._models.items() if name in names]
+
+        async def answer() -> None:
+            found = [await self._streams.look_up(model, request) for model in models]
+            await writer.json([stream for some in found for stream in some])
+
         async with self._traffic.with_body(request):
             self._traffic.permissions.check_ownership(request)
-            for model in [one for name, one in self._models.items() if name in names]:
-                found += await self._streams.look_up(model, request)
-        await writer.json(found)
+            await unless(request.departure(), answer())
 
     async def _feed(self, request: Request, writer: ResponseWriter) -> None:
         """Pass on a worker's status events. They never end, so this holds no lease."""

@@ -100,8 +100,11 @@ class OllamaRoutes:
 
     async def _pull(self, request: Request, writer: ResponseWriter) -> None:
         """Some clients pull each model before they use it."""
-        if not self._catalog_for(request.key).has(await self._name_in(request)):
-            raise not_over_http(PULL)
+        catalog = self._catalog_for(request.key)
+        if not catalog.has(await self._name_in(request)):
+            # `ollama run` also comes here with a mistyped name.
+            served = ", ".join(one.name for one in catalog.models)
+            raise not_over_http(f"{PULL} These are served: {served}.")
         await writer.whole(200, b'{"status":"success"}\n')
 
     async def _name_in(self, request: Request) -> str:

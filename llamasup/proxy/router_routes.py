@@ -15,11 +15,12 @@ from llamasup.proxy.request import Request
 from llamasup.proxy.response import HTTPError, ResponseWriter
 from llamasup.proxy.routing import ModelInfo
 from llamasup.proxy.traffic import Traffic
+from llamasup.spec.keys import Key
 from llamasup.supervisor.fleet import Fleet
 from llamasup.supervisor.state import Model
 from llamasup.system.tasks import unless
 
-UNLOADED, LOADING, LOADED = "unloaded", "loading", "loaded"
+UNLOADED, LOADING, LOADED, SLEEPING = "unloaded", "loading", "loaded", "sleeping"
 _STATUS = {
     **dict.fromkeys((State.UNLOADED, State.FAILED), UNLOADED),
     **dict.fromkeys((State.WAITING, State.LOADING, State.RESTARTING), LOADING),
@@ -27,7 +28,15 @@ _STATUS = {
 }
 
 
-def router_entry(fleet: Fleet, model: Model, reported: Json) -> Json:
+def _status_for(key: Key, state: State) -> str:
+    """Clients such as the chat page load a model before they use it, which only an admin may.
+
+    They leave a sleeping one to wake at their request, and that is what ours do for every key.
+    """
+    return SLEEPING if state is State.UNLOADED and not key.admin else _STATUS[state]
+
+
+def router_entry(fleet: Fleet, model: Model, reported: Json, key: Key) -> Json:
     """Add what the router has in /models to what a model's latest worker reported, if one did."""
     spec, state = model.spec.replicas[0], fleet.state_of(model)
     context = fleet.state.placement_of(model).context
@@ -46,7 +55,7 @@ def router_entry(fleet: Fleet, model: Model, reported: Json) -> Json:
     failure = {"failed": True, "exit_code": 1} if state is State.FAILED else {}
     ours = {
         # The arguments may hold secrets, so only an admin's /llamasup/status has them.
-        "status": {"value": _STATUS[state], "args": []} | failure,
+        "status": {"value": _status_for(key, state), "args": []} | failure,
         "source": "preset",
         "can_remove": False,
         "context_length": context,  # Clients trust it, so it is not the trained one.
@@ -147,7 +156,7 @@ class RouterRoutes:
             state = self._fleet.state_of(model)
             progress = model.progress if state is State.LOADING else 0
             failed_at = model.last_error_at if state is State.FAILED else 0
-            statuses[info.name] = _STATUS[state], progress, failed_at or 0
+            statuses[info.name] = _status_for(request.key, state), progress, failed_at or 0
         return statuses
 
     def _named(self, request: Request) -> ModelInfo:

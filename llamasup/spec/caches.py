@@ -43,8 +43,8 @@ def survey(pin: Pin, needed: Mapping[Path, str], *, everything: bool) -> list[It
     reasons[cached_page(pin)] = "the pin's chat page"
     reasons |= {path.resolve(): reason for path, reason in needed.items()}
     items = [
-        Item(path, "unfinished download", reasons.get(path.resolve()))
-        for path in unfinished_downloads()
+        Item(path, "unfinished download", reasons.get(lock.resolve()))
+        for path, lock in unfinished_downloads().items()
     ]
     reasons = {path: one for path, one in reasons.items() if path.is_relative_to(cache_folder())}
     for folder, kind, is_current in _folders(pin):
@@ -70,6 +70,9 @@ def remove(item: Item) -> None:
 def _folders(pin: Pin) -> Iterator[tuple[Path, str, bool]]:
     """Yield each folder with its kind, and whether this version of llamasup would use it."""
     for of_a_pin in _subfolders(cache_folder() / "llama.cpp"):
+        if of_a_pin.name.startswith("unpatched-"):
+            yield of_a_pin, "for maintainers", True
+            continue
         for folder in _subfolders(of_a_pin):
             kind = "source" if folder.stem == "source" else "build"
             if folder.suffix:

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import statistics
 import time
 
 from bench import wire
@@ -28,6 +29,7 @@ def fairness(bench: Bench) -> Table:
     ):
         for front in (router, ours):
             wire.until_answered(front.port, wire.with_key(one_token(), "other"))
+            front.worker()  # This fails if another server took its port, and answered for it.
         subjects = {
             "router": (router, "batch"),
             "llamasup": (ours, "batch"),
@@ -56,7 +58,10 @@ def _measure(subject: Subject) -> dict[str, float]:
                 waits.append(other.ask(short))
             seconds = time.perf_counter() - began
             batch.result()
-        rows[f"The slowest one behind {count} long ones, ms"] = max(waits) * 1000
+        # The first one comes while the front is still reading the batch's own requests.
+        rows[f"Just after {count} long ones were sent, ms"] = waits[0] * 1000
+        rows[f"The median behind those {count}, ms"] = statistics.median(waits) * 1000
+    rows["The slowest later one, ms"] = max(waits[1:] or waits) * 1000
     rows["A long one keeps its slot for, ms"] = seconds * (SLOTS - (key == "low")) / count * 1000
     return rows | {"The batch of 400, tokens a second": count * LONG_TOKENS / seconds}
 

@@ -172,6 +172,18 @@ def test_windows_paths_keep_their_backslashes(imported, tmp_path):
     assert_lists(notes, r"C:\llama\llama-server.exe", "To fix: m0: --lora", "To fix: m0: The model")
 
 
+def test_variables_become_options_before_any_build_and_stay_private(config, tmp_path):
+    config("")
+    (tmp_path / "config.yaml").write_text(
+        "models: {a: {cmd: llama-server -m tiny.gguf, env: [LLAMA_ARG_CTX_SIZE=512, TOKEN=abc]}}"
+    )
+    no_build = {"LLAMASUP_SERVER": "", "LLAMASUP_HOME": str(tmp_path / "home")}
+    assert llamasup("import", "config.yaml", "-o", "a.toml", cwd=tmp_path, **no_build).stdout
+    model = tomllib.loads((tmp_path / "a.toml").read_text())["models"]["a"]
+    assert (model["ctx-size"], model["env"]) == (512, {"TOKEN": "abc"})
+    assert (tmp_path / "a.toml").stat().st_mode & 0o077 == 0
+
+
 def test_options_are_read_against_the_binary_that_will_run(imported, tmp_path):
     old = older_server("b6999")
     options = "-m tiny.gguf --no-mmap --draft-max 8 --top-k 0.0 --fit off"

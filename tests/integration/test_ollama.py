@@ -221,9 +221,13 @@ def test_nothing_is_truncated_unless_that_is_asked_for(client):
 def test_what_is_not_honoured_is_reported(running):
     options = FEW | {"num_ctx": 512, "tfs_z": 1, "a\r\nb": 1}
     more = {"keep_alive": 0, "truncate": True, "shift": False, "think": True, "tools": [SAY]}
-    body = {"model": "plain", "messages": MESSAGES, "options": options, **more}
+    messages = [{"role": "user", "content": "Hello", "audio": ["a"], "empty": ""}]
+    body = {"model": "plain", "messages": messages, "options": options, **more}
     named = running.http.post("/api/chat", json=body).headers["x-llamasup-ignored"].split(", ")
-    assert named == ["keep_alive", "truncate", "num_ctx", "tfs_z", "a%0D%0Ab", "think", "tools"]
+    assert named == [
+        *("keep_alive", "truncate", "messages.audio", "num_ctx"),
+        *("tfs_z", "a%0D%0Ab", "think", "tools"),
+    ]
     assert until(lambda: "num_ctx had no effect" in running.stderr)
     model = running.models()["plain"]
     assert (model["state"], model["placement"]["context"]) == ("ready", 2048)
@@ -235,6 +239,7 @@ def test_what_is_not_honoured_is_reported(running):
         ({"template": "{{ .Prompt }}"}, 400, "Go template"),
         ({"context": [1]}, 400, "/api/chat"),
         ({"raw": True, "system": "B"}, 400, '"system" is not supported'),
+        ({"raw": True, "prompt": "", "suffix": "a"}, 400, 'no place for "suffix"'),
         ({"format": "yaml"}, 400, "JSON schema"),
         ({"images": "a"}, 400, '"images" is malformed'),
         ({"model": "absent"}, 404, "Choose from: plain"),

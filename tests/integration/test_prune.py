@@ -41,6 +41,7 @@ def test_prune_shows_first_and_frees_what_is_old(cache, tmp_path):
     pin = f"llama.cpp/{load_pin().folder.name}"
     old = ["llama.cpp/0-0/cpu-1", "llama.cpp/0-0/source", f"{pin}/cpu-3.work", "environments/a-1"]
     current = [f"{pin}/cuda-2", f"{pin}/source", "environments/a-2", "environments/b-1"]
+    current.append("llama.cpp/unpatched-0")
     always = [f"{pin}/cpu-1", "converted/owner/repo", "prompts"]
     folders = [*old, *current, *always]
     fill(cache, *folders)

@@ -98,7 +98,7 @@ def test_rm_takes_every_revision_and_no_other_programs_files(machine, tiny):
     latest = cache_repository(cache, "a/b", {"m-Q8_0.gguf": tiny}, "2" * 40)
     cache_repository(cache, "a/fork", {"m-Q8_0.gguf": tiny}, "2" * 40)
     (latest / "m-F16.gguf").symlink_to("../../blobs/gone")
-    machine.succeed("rm", "--yes", "a/b:Q8_0")
+    assert "m-F16.gguf" in machine.succeed("rm", "--yes", "a/b:Q8_0")
     assert list(machine.listed()) == ["hf:a/fork:Q8_0"]
     assert [path.name for path in cache.glob("models--a--b/snapshots/*/*")] == ["weights.bin"]
     assert len(list(cache.glob("models--a--b/blobs/*"))) == 1
@@ -115,6 +115,23 @@ def test_rm_takes_the_safetensors_with_their_last_conversion(machine, tiny):
     assert list(machine.listed()) == ["hf:a/b"] and snapshot.exists()
     machine.succeed("rm", "--yes", "hf:a/b")
     assert not machine.listed() and not snapshot.exists()
+
+
+def test_a_whole_model_with_a_side_files_word_in_its_name_is_a_model(machine, tiny):
+    names = ("b-Q8_0.GGUF", "b-imatrix-IQ4_XS.gguf", "b-mtp-Q4_K_M.gguf")
+    snapshot = cache_repository(machine.hub.cache, "a/b", dict.fromkeys(names, tiny))
+    listed = {Path(row["path"]).name: name for name, row in machine.listed().items()}
+    assert set(listed) == set(names)
+    machine.succeed("rm", "--yes", listed[names[0]])
+    assert {path.name for path in snapshot.iterdir()} == set(names[1:])
+    for name, row in machine.listed().items():
+        assert Path(machine.planned(name, "--offline")["--model"]).samefile(row["path"])
+
+
+def test_rm_takes_the_safetensors_of_a_failed_conversion(machine, tiny):
+    snapshot = cache_repository(machine.hub.cache, "a/b", {"model.safetensors": tiny})
+    machine.succeed("rm", "--yes", "hf:a/b")
+    assert not snapshot.exists()
 
 
 def test_rm_refuses_a_model_in_use(machine, serve):

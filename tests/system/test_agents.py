@@ -115,7 +115,7 @@ def test_an_agent_gets_its_answer_and_its_settings_stay(agent, isolated, tmp_pat
         text=True,
     )
     assert (result.returncode, ANSWER in result.stdout) == (0, True), result.stdout + result.stderr
-    seen = {(one["key"], one["model"], one["status"]) for one in requests(control)[before:]}
+    seen = {(one["key"], one["preset"], one["status"]) for one in requests(control)[before:]}
     assert seen == {("alice", MODEL, 200)}
     assert {file: (tmp_path / file).read_text() for file in OWN_SETTINGS[name]} == OWN_SETTINGS[
         name
@@ -167,6 +167,12 @@ def test_a_template_that_codex_cannot_use_is_named(launch, tiny, templates, told
     assert ("second system message" in told(running, "codex").stderr) == is_refused
 
 
+def test_each_model_has_its_own_context_by_any_of_its_names(serve, told):
+    running = serve('defaults.model = "tiny.gguf"\nmodels = { a = { c = 4096 }, b = { c = 1024 } }')
+    running.http.post("/tokenize", json={"model": "a", "content": ""})
+    assert "with 1024 tokens" in told(running, "aider", "b:latest").stderr
+
+
 def test_what_cannot_be_launched_says_why(serve, told, tmp_path):
     running = serve(
         """
@@ -177,6 +183,7 @@ def test_what_cannot_be_launched_says_why(serve, told, tmp_path):
     for words, variables, message in [
         (["codex"], {}, "one of a, b."),
         (["codex", "c"], {}, "There is no model 'c'"),
+        (["codex", "--model", "a"], {}, "AGENT [MODEL] --"),
         (["codex", "vectors"], {}, "needs to chat"),
         (["codex", "a", "--url", "control.sock"], {}, "No agent can use a socket"),
         (["codex", "a"], {"PATH": str(tmp_path / "none")}, "npm install -g @openai/codex"),

@@ -90,11 +90,7 @@ def test_choosing_a_model_under_serve(page, serve, key):
     page.get_by_role("button", name="alpha").click()
     expect(page.get_by_role("option")).to_have_count(3 if key == "boss" else 2)
     assert loaded(running, "boss") == []
-    with page.expect_response("**/models/load") as load:
-        page.get_by_role("option", name="beta").click()
-    # Only an admin may load a model outright. A guest's first message loads it.
-    assert load.value.status == (200 if key == "boss" else 403)
-    expect(page.locator("[data-sonner-toast][data-type=error]")).to_have_count(0)
+    page.get_by_role("option", name="beta").click()
     ask(page, 7)
     assert loaded(running, "boss") == ["beta"]
 

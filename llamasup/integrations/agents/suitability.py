@@ -21,7 +21,7 @@ async def shortcomings(agent: Agent, target: Target, client: Client) -> list[str
     if target.context < agent.least_context:
         found.append(
             f"{model} has {target.context} tokens of context for a request, and {name} needs "
-            f"about {agent.least_context}. Raise its ctx-size, or lower parallel."
+            f"about {agent.least_context}. Raise its ctx-size, which the slots may share."
         )
     return found
 

@@ -6,6 +6,7 @@ from llamasup.client.client import Client
 from llamasup.client.replies import ModelStatus, Status
 from llamasup.errors import InputError
 from llamasup.events import Listener, Notice, State
+from llamasup.proxy.routing import LATEST
 from llamasup.spec.kinds import Kind
 
 LONGEST_ANSWER = 32000  # tokens
@@ -39,9 +40,8 @@ async def find_target(
     if model and model.state is not State.READY:
         listener(Notice(f"Loading {model.name}"))
     props = await client.props(model=name)  # For a wrong name, the server lists the right ones.
-    status = await client.status()
-    # `run` has one model, which answers to any name.
-    placement = (_served_by(status, name) or status.models[0]).placement
+    model = _served_by(await client.status(), name)  # `run`'s model answers to any name.
+    placement = model.placement if model else None
     # Older binaries do not say what their template can do.
     takes_tools = getattr(props, "chat_template_caps", {}).get("supports_tools", True)
     context = placement.context if placement else props.context_size
@@ -49,8 +49,10 @@ async def find_target(
 
 
 def _served_by(status: Status, name: str) -> ModelStatus | None:
-    models = status.models
-    return next((one for one in models if name in (one.name, *one.aliases, *one.presets)), None)
+    names = {
+        known: one for one in status.models for known in (one.name, *one.aliases, *one.presets)
+    }
+    return names.get(name) or names.get(name.removesuffix(LATEST)) or names.get(name + LATEST)
 
 
 def _only_name(status: Status, usable: list[str]) -> str:

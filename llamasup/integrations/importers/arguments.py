@@ -45,7 +45,8 @@ def read_arguments(result: Imported, where: str, argv: Sequence[str], flags: Fla
             table[key_of(name)] = _plain(value, result.folder)
         elif name not in _PLUMBING:
             advice = "is for the whole server here. Set it at the top if you want it."
-            result.leave_out(where, f"{flag_name(name)} {advice}")
+            risk = " Until then, this model needs no key." * name.startswith("api_key")
+            result.leave_out(where, f"{flag_name(name)} {advice}{risk}")
     return table
 
 

@@ -15,6 +15,7 @@ from llamasup.spec.config.config import VERSION, read_config
 from llamasup.spec.config.document import Document
 from llamasup.spec.files import read_text
 
+_MAY_HOLD_A_SECRET = re.compile(r"^(api-key|hf-token|env|[\w-]+-url) =|\.env\]$", re.MULTILINE)
 _FIRST_KEYS = ("model", "hf-repo", "model-url", "server")
 
 
@@ -39,7 +40,7 @@ def convert(file: Path) -> tuple[str, list[str]]:
 
 
 def write_new(path: Path, text: str) -> None:
-    mode = 0o600 if re.search(r"^(api-key|hf-token) =", text, re.MULTILINE) else 0o666
+    mode = 0o600 if _MAY_HOLD_A_SECRET.search(text) else 0o666
     try:
         with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             file.write(text.encode())

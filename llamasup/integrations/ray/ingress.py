@@ -23,6 +23,7 @@ from llamasup.proxy.response import Headers, HTTPError, ResponseWriter
 from llamasup.proxy.routing import Catalog, ModelInfo
 from llamasup.proxy.traffic import Traffic
 from llamasup.spec.access import Access
+from llamasup.spec.keys import Key
 from llamasup.supervisor.connection import Cut
 
 Handles = Mapping[str, DeploymentHandle[Any]]
@@ -47,7 +48,7 @@ class RayBackend:
         self.emit = log
         self._handles = {name: handle.options(stream=True) for name, handle in handles.items()}
 
-    async def listing(self) -> dict[str, dict[str, Any]]:
+    async def listing(self, key: Key) -> dict[str, dict[str, Any]]:
         return {}
 
     def own_handler(self, request: Request) -> Handler | None:

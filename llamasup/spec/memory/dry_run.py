@@ -99,7 +99,9 @@ class DryRuns:
         if "couldn't bind" in output:
             self._too_old.add(binary)
             raise NoDryRun
-        lines = _ERROR.findall(output) or output.splitlines()[-1:] or ["it gave no answer"]
+        # The answer goes to another stream than the log, and may have cut one of its lines in two.
+        log = re.sub(rf"{_ANSWER.pattern}\n", "", output)
+        lines = _ERROR.findall(log) or output.splitlines()[-1:] or ["it gave no answer"]
         raise ServerError(lines[0][:300])
 
 

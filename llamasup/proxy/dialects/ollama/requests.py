@@ -82,6 +82,14 @@ class _Body:
         except msgspec.ValidationError as error:
             raise ValueError(f'"{name}" is malformed: {error}.') from None
 
+    def take_messages(self) -> list[_Message]:
+        given = self._fields.get("messages")
+        messages: list[_Message] = self.take("messages", list[_Message]) or []
+        for message in given or ():
+            unknown = (name for name in message if name not in _Message.__struct_fields__)
+            self._fields |= {f"messages.{name}": True for name in unknown if message[name]}
+        return messages
+
     def take_if_zero(self, name: str) -> bool:
         """A duration is a number of seconds, or a text such as "5m"."""
         if is_zero := bool(_NO_TIME.fullmatch(str(self._fields.get(name)))):
@@ -128,7 +136,7 @@ def _asks(name: str, value: object) -> bool:
 
 def chat(data: bytes) -> Translation:
     body = _Body(data)
-    if not (messages := body.take("messages", list[_Message])):
+    if not (messages := body.take_messages()):
         return _load_or_unload(body, answers.as_message)
     tools = [{"type": "function"} | tool for tool in body.take("tools", list[Json]) or ()]
     return _chat(body, messages, answers.as_message, tools or None)
@@ -140,11 +148,11 @@ def generate(data: bytes) -> Translation:
     body.refuse("context", "Send the whole conversation to /api/chat.")
     prompt, suffix = body.take("prompt", str) or "", body.take("suffix", str)
     is_raw = body.take("raw", bool)
-    if suffix and not is_raw:
+    if suffix and is_raw:
+        raise ValueError('"raw" leaves no place for "suffix". Leave one of them out.')
+    if suffix:
         return _complete(body, "/infill", {"input_prefix": prompt, "input_suffix": suffix})
     if is_raw and prompt:
-        if suffix:
-            raise ValueError('"raw" leaves no place for "suffix". Leave one of them out.')
         return _complete(body, "/completion", {"prompt": prompt})
     if not ((images := body.take("images", list[str])) or prompt):
         return _load_or_unload(body, answers.as_response)
