@@ -11,6 +11,7 @@ import math
 import multiprocessing
 import os
 import random
+import re
 import tempfile
 import time
 from collections import Counter
@@ -79,7 +80,8 @@ def main(
         )
         if real:
             source = prepare_source(load_pin(), print) / "models" / "templates" / TOOL_TEMPLATE
-            text = source.read_text().replace("<tool_call>", CALL_MARKS[0])
+            # The mark alone must open a call, or the bias would only repeat it as text.
+            text = re.sub(r"<tool_call>(\\n)?", CALL_MARKS[0], source.read_text())
             (template := folder / "tools.jinja").write_text(
                 text.replace("</tool_call>", CALL_MARKS[1])
             )
@@ -117,6 +119,8 @@ class Soak:
     ) -> None:
         self.tally = Tally()
         self._is_real = is_real
+        # A reload cuts no stream, and two real workers would starve each other of cores.
+        self._faults = [one for one in FAULTS if not (is_real and one == "reload")]
         self.seen: set[psutil.Process] = set()
         self._host, self._pipe, self._chance = host, pipe, chance
 
@@ -130,9 +134,8 @@ class Soak:
                 expected[question] = (await ask(http, question)).text
             plan = self._chance.choices(list(expected), k=requests)
             moments = sorted(self._chance.sample(range(requests), faults))
-            if (
-                self._is_real
-            ):  # Its answers take so long that faults in a cluster would hit one thrice.
+            if self._is_real:
+                # Its answers take so long that faults in a cluster would hit one thrice.
                 moments = list(range(clients, requests, requests // max(faults, 1)))[:faults]
             started, half = time.monotonic(), requests // 2
             usages = []
@@ -159,7 +162,7 @@ class Soak:
         async def client() -> None:
             for number, question in pending:
                 if number in moments:
-                    due.put_nowait(self._chance.choice(FAULTS))
+                    due.put_nowait(self._chance.choice(self._faults))
                 self._count(question, await ask(http, question), expected[question])
 
         async def strike() -> None:
