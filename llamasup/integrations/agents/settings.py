@@ -47,6 +47,8 @@ def _claude(target: Target) -> Settings:
         **dict.fromkeys((*tiers, *roles), target.model),
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(target.context),
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(target.answer_tokens),
+        # Otherwise it would rewrite "opus" as "opus[1m]" in the user's settings.json.
+        "CLAUDE_CODE_DISABLE_1M_CONTEXT": "1",
         "API_TIMEOUT_MS": str(TIMEOUT_SECONDS * 1000),
         # That header changes the prompt's first line, which defeats the prompt cache.
         "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",
