@@ -186,6 +186,7 @@ async def test_it_can_be_mounted_in_fastapi(options):
                 await asyncio.sleep(0.01)
             assert (await client.request("GET", "/props", headers={"host": "app.example"})).json()
             assert (await http.get(f"{url}/props")).status_code == 401
-            assert "<title>llamasup" in (await http.get(f"{url}/", follow_redirects=True)).text
+            page = await http.get(f"{url}/llamasup", follow_redirects=True)
+            assert "<title>llamasup" in page.text
         host.should_exit = True
         await hosting

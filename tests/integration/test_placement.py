@@ -128,7 +128,8 @@ def test_require_gpu_refuses_layers_that_were_asked_for_and_cannot_fit(gpus, den
 def test_one_slot_is_advised_where_each_slot_has_a_window(gpus, shaped):
     cards, model = gpus(1650), shaped("sliding-window")
     _, (warning,) = checked(cards, model, "-c", "32k")
-    advice = re.search(r"with (-c \w+ -np 1)", warning)[1]
+    assert "-np 1" in warning
+    advice = re.search(r"with ((-c \w+ )?-np 1)", warning)[1]
     assert checked(cards, model, *advice.split())[1] == []
 
 

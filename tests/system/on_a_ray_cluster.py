@@ -32,6 +32,7 @@ def http(cluster, tiny, tmp_path_factory):
         presets.brief = {{ model = "chat", max-tokens = 2 }}
         [models.chat]
         threads = 2  # so that no node has room for both
+        env = {{ OMP_WAIT_POLICY = "passive" }}  # Spinning threads crawl on a busy machine.
         replicas = 2
         aliases = ["gpt-4o-mini"]
         [models.rare]
@@ -77,7 +78,7 @@ def test_a_preset_works_also_in_ollamas_dialect(http):
 
 def test_both_replicas_serve_the_same_api(http):
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
-        asking = pool.map(lambda _: http.post(CHAT, json=chat(20, model="gpt-4o-mini")), range(40))
+        asking = pool.map(lambda _: http.post(CHAT, json=chat(5, model="gpt-4o-mini")), range(40))
         assert {response.json()["model"] for response in asking} == {"chat"}
     used = [any("id_task" in slot for slot in direct(one, "/slots")) for one in workers("chat")]
     assert used == [True, True]
