@@ -14,7 +14,7 @@ from llamasup.models.gguf import Header
 from llamasup.models.projectors import is_near, pair_projectors
 from llamasup.models.roles import gguf_role, is_a_model
 from llamasup.models.selection import choose_gguf, is_side_file, quant_of
-from llamasup.models.shards import read_parts, shard_names
+from llamasup.models.shards import read_parts, shard_paths
 
 DEPTH = 4  # as in OWNER/REPO/QUANT/FILE
 _REPOSITORY_PREFIX = "models--"
@@ -109,7 +109,7 @@ def _snapshots(repository: Path) -> list[Path]:
 
 def _by_place(folder: Path, paths: Iterable[Path]) -> dict[PurePath, Path]:
     """Key files by their relative paths, the upper ones first. A first shard stands for all."""
-    firsts = (path.with_name(shard_names(path.name)[0]) for path in paths)
+    firsts = (shard_paths(path)[0] for path in paths)
     files = sorted(firsts, key=lambda path: len(path.parts))
     return {path.relative_to(folder): path.absolute() for path in files}
 

@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from llamasup.models.shards import shard_names
+from llamasup.models.shards import shard_paths
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,7 @@ class FoundModel:
 
     @property
     def files(self) -> list[Path]:
-        shards = map(self.path.with_name, shard_names(self.path.name))
-        return [*shards, *filter(None, [self.projector]), *self.adapters]
+        return [*shard_paths(self.path), *filter(None, [self.projector]), *self.adapters]
 
     @property
     def size(self) -> int:

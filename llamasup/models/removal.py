@@ -15,7 +15,7 @@ from llamasup.models.folder import repository_files, repository_models
 from llamasup.models.found import FoundModel
 from llamasup.models.names import served_name
 from llamasup.models.selection import converter_inputs
-from llamasup.models.shards import shard_names
+from llamasup.models.shards import shard_paths
 from llamasup.options.readers import HUB_PREFIX
 from llamasup.system.claims import files_in_use
 
@@ -132,13 +132,9 @@ def _gguf_files(repository: str, models: Sequence[FoundModel]) -> list[Path]:
     """The side files go with the repository's last model."""
     folder = hub_cache.repository_folder(repository)
     places = {path: path.relative_to(folder).parts[2:] for path in repository_files(folder)}
-    going = {places[path] for model in models for path in _shards(model) if path in places}
+    going = {places[path] for model in models for path in shard_paths(model.path) if path in places}
     is_last = all(model.path in (one.path for one in models) for model in repository_models(folder))
     return sorted(path for path, place in places.items() if is_last or place in going)
-
-
-def _shards(model: FoundModel) -> list[Path]:
-    return list(map(model.path.with_name, shard_names(model.path.name)))
 
 
 def _dangling_links(repository: str) -> list[Path]:

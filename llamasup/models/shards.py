@@ -17,6 +17,10 @@ def shard_names(name: str) -> list[str]:
     return [f"{match[1]}-{index:05}-of-{match[3]}.gguf" for index in range(1, int(match[3]) + 1)]
 
 
+def shard_paths(path: Path) -> list[Path]:
+    return [path.with_name(name) for name in shard_names(path.name)]
+
+
 def first_shard(path: Path) -> Path:
     """Return the file that a model is loaded by, given any of its files."""
     first = path.parent / shard_names(path.name)[0]
@@ -30,7 +34,7 @@ def read_parts(path: Path, *, shards_are_listed: bool = False) -> dict[Path, Hea
     count = header.count("split.count") or 1
     if count == 1:
         return {path: header}
-    shards = [path.with_name(name) for name in shard_names(path.name)]
+    shards = shard_paths(path)
     place = header.count("split.no") or 0
     if shards_are_listed:
         if place:

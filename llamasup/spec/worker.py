@@ -15,7 +15,7 @@ from llamasup.events import Level, Listener, Notice
 from llamasup.models.gguf import Header, file_version, read_header
 from llamasup.models.names import with_stored_models
 from llamasup.models.resolve import Revisions, fetch_models
-from llamasup.models.shards import shard_names
+from llamasup.models.shards import shard_paths
 from llamasup.options.flags import Flags
 from llamasup.options.generated import PINNED
 from llamasup.options.model import Options, given, marker, paths_in
@@ -212,7 +212,7 @@ def _gguf_files(options: Options) -> Iterator[Path]:
     for name, value in given(options).items():
         if name != "extra" and marker(name, Needs) is Needs.GGUF:
             for path in paths_in(value):
-                parts = (path.absolute().with_name(part) for part in shard_names(path.name))
+                parts = shard_paths(path.absolute())
                 yield from filter(Path.exists, parts)  # --shard may list others instead
 
 
@@ -220,7 +220,7 @@ def files_in_use(binary: Binary, model: Path, options: Mapping[str, object]) -> 
     """List the binary, its libraries, the model's shards and the paths in these options."""
     program = binary.path.resolve()
     libraries = [*program.parent.glob("lib*"), *program.parent.parent.glob("lib/libllama*")]
-    shards = [model.with_name(name) for name in shard_names(model.name)]
+    shards = shard_paths(model)
     return [program, *sorted(libraries), *shards, *paths_in(tuple(options.values()))]
 
 
