@@ -46,7 +46,7 @@ def two_nodes(cpus: int) -> Iterator[Any]:
             os.environ["RAY_ADDRESS"] = cluster.address
             # Both nodes have one address, so a client could not choose the proxy that survives.
             start = [SERVE, "start", "--proxy-location", "HeadOnly"]
-            subprocess.run(start, check=True, capture_output=True)
+            subprocess.run(start, check=True, stdout=subprocess.DEVNULL)
             yield cluster
         finally:
             cluster.shutdown()

@@ -1,5 +1,6 @@
 import concurrent.futures
 import contextlib
+import fcntl
 import functools
 import os
 import shutil
@@ -55,6 +56,19 @@ def clean_environment(server):
             patch.delenv(name)
         patch.setenv("LLAMASUP_SERVER", str(server))
         yield
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_protocol(item):
+    """A test marked `alone` waits for those in other processes, and holds back new ones."""
+    if not hasattr(item.config, "workerinput"):
+        return (yield)
+    shared = Path(item.config.option.basetemp).parent
+    with (shared / "gate.lock").open("w") as gate, (shared / "machine.lock").open("w") as machine:
+        fcntl.flock(gate, fcntl.LOCK_EX)
+        fcntl.flock(machine, fcntl.LOCK_EX if item.get_closest_marker("alone") else fcntl.LOCK_SH)
+        fcntl.flock(gate, fcntl.LOCK_UN)
+        return (yield)
 
 
 @pytest.fixture(scope="session")

@@ -14,6 +14,7 @@ from prerequisites import require
 from ray_cluster import without_a_network
 
 
+@pytest.mark.alone  # Ray gives up on its own processes when they start slowly.
 @pytest.mark.timeout(900)
 def test_on_a_cluster_of_two_nodes(server):
     is_possible = shutil.which("unshare") and not subprocess.call(without_a_network("true"))
