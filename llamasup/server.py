@@ -79,7 +79,7 @@ async def serve(
     allowed_hosts: Sequence[str] = (),
     drain_timeout: float | None = None,
     hang_timeout: float | None = None,
-    keep_cache: int | str = 0,
+    keep_cache: int | str | None = None,
     replay: bool = True,
     memory: int | str | None = None,
 ) -> AsyncIterator[Server]:
@@ -96,7 +96,7 @@ async def serve(
         "allowed_hosts": allowed_hosts if isinstance(allowed_hosts, str) else list(allowed_hosts),
         "drain_timeout": drain_timeout,
         "hang_timeout": hang_timeout,
-        "keep_cache": keep_cache or None,
+        "keep_cache": keep_cache,
         "replay": None if replay else False,
         "memory": memory,
     }

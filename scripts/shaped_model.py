@@ -1,4 +1,4 @@
-"""Models of the main kinds, whose memory is real. Their weights are zeros, and take no disk."""
+"""Models of the main kinds, whose memory is real. Large ones have zeros, which take no disk."""
 
 import math
 import os
@@ -30,6 +30,9 @@ class Shape:
     experts: int = 0
     window: int = 0
 
+    def recurs(self, layer: int) -> bool:
+        return self.architecture == "mamba" or (self.architecture == "jamba" and layer % 2 == 0)
+
 
 SMALL = {
     "dense": Shape("llama"),
@@ -43,6 +46,32 @@ LARGE = {
     "experts-30b": Shape("qwen3moe", 48, 2048, 768, 32, 4, 128, 262144, 151936, experts=128),
     "sliding-window-12b": Shape("gemma3", 48, 3840, 15360, 16, 8, 256, 131072, 262144, window=1024),
 }
+TINY = {
+    name: Shape(architecture, 6, 64, 128, 2, 2, 32, vocabulary=300, window=window)
+    for name, architecture, window in (
+        ("dense", "llama", 0),
+        ("sliding-window", "gemma3", 64),
+        ("recurrent", "mamba", 0),
+        ("hybrid", "jamba", 0),
+    )
+}
+
+
+def write_random_model(path: Path, shape: Shape) -> Path:
+    """Give it random weights, so that what it says depends on its prompt."""
+    writer, random = gguf.GGUFWriter(path, shape.architecture), np.random.default_rng(0)
+    _describe(writer, shape)
+    _add_vocabulary(writer, shape.vocabulary)
+    for name, dimensions, _ in _tensors(shape):
+        weights = random.standard_normal(dimensions) / math.sqrt(dimensions[-1])
+        if name.endswith("ssm_a"):
+            weights = -abs(weights) / 10  # so that a state fades, but slowly
+        writer.add_tensor(name, (weights + ("norm" in name)).astype(np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
 
 
 def write_shaped_model(path: Path, shape: Shape) -> Path:
@@ -69,15 +98,17 @@ def _describe(writer: gguf.GGUFWriter, shape: Shape) -> None:
     writer.add_embedding_length(shape.width)
     writer.add_block_count(shape.layers)
     writer.add_layer_norm_rms_eps(1e-5)
-    if shape.architecture == "mamba":
+    if shape.recurs(0):
         writer.add_ssm_conv_kernel(CONVOLUTION)
         writer.add_ssm_inner_size(2 * shape.width)
         writer.add_ssm_state_size(STATE)
         writer.add_ssm_time_step_rank(RANK)
+    if shape.architecture == "mamba":
         return
     writer.add_feed_forward_length(shape.feed_forward)
     writer.add_head_count(shape.heads)
-    writer.add_head_count_kv(shape.kv_heads)
+    by_layer = [0 if shape.recurs(layer) else shape.kv_heads for layer in range(shape.layers)]
+    writer.add_head_count_kv(by_layer if shape.recurs(0) else shape.kv_heads)
     writer.add_key_length(shape.head)
     writer.add_value_length(shape.head)
     if shape.window:
@@ -106,8 +137,8 @@ def _tensors(shape: Shape) -> Iterator[tuple[str, tuple[int, ...], bool]]:
     yield "token_embd.weight", (shape.vocabulary, shape.width), True
     yield "output.weight", (shape.vocabulary, shape.width), True
     yield "output_norm.weight", (shape.width,), False
-    quantized, exact = (_recurrent if shape.architecture == "mamba" else _attending)(shape)
     for layer in range(shape.layers):
+        quantized, exact = (_recurrent if shape.recurs(layer) else _attending)(shape)
         for name, dimensions in (quantized | exact).items():
             suffix = "" if name.endswith((".bias", "ssm_a", "ssm_d")) else ".weight"
             yield f"blk.{layer}.{name}{suffix}", dimensions, name in quantized
@@ -130,7 +161,7 @@ def _attending(shape: Shape) -> tuple[Tensors, Tensors]:
         f"ffn_down{suffix}": (*each, width, inner),
     }
     exact: Tensors = {"attn_norm": (width,), "ffn_norm": (width,)}
-    if shape.architecture != "llama":
+    if shape.architecture not in ("llama", "jamba"):
         exact |= {"attn_q_norm": (shape.head,), "attn_k_norm": (shape.head,)}
     if shape.window:
         exact |= {"post_attention_norm": (width,), "post_ffw_norm": (width,)}
@@ -155,4 +186,8 @@ def _recurrent(shape: Shape) -> tuple[Tensors, Tensors]:
         "ssm_a": (inner, STATE),
         "ssm_d": (inner,),
     }
+    if shape.architecture == "jamba":
+        quantized |= {name: size for name, size in _attending(shape)[0].items() if "ffn" in name}
+        exact |= {"ssm_dt_norm": (RANK,), "ssm_b_norm": (STATE,), "ssm_c_norm": (STATE,)}
+        exact["ffn_norm"] = (width,)
     return quantized, exact

@@ -54,6 +54,11 @@ def workers(pid=None):
     return list(filter(is_worker, psutil.Process(pid).children()))
 
 
+def socket_of(worker):
+    argv = worker.cmdline()
+    return argv[argv.index("--host") + 1]
+
+
 @contextlib.contextmanager
 def bare_server(binary, *words):
     """The URL of a llama-server with nothing in front."""
@@ -145,12 +150,11 @@ class Running:
 
     @property
     def worker_socket(self):
-        argv = self.worker.cmdline()
-        return argv[argv.index("--host") + 1]
+        return socket_of(self.worker)
 
-    def direct(self):
+    def direct(self, worker=None):
         """A client of the worker itself, around the proxy."""
-        transport = httpx.HTTPTransport(uds=self.worker_socket)
+        transport = httpx.HTTPTransport(uds=socket_of(worker or self.worker))
         return httpx.Client(transport=transport, base_url="http://localhost", timeout=PATIENCE)
 
     def busy_slots(self):

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     import asyncio
 
     from llamasup.client.client import Client
-    from llamasup.client.replies import LogEntry, ModelStatus, Status
+    from llamasup.client.replies import Conversations, LogEntry, ModelStatus, Status
 
 FOLLOW_SECONDS = 0.25
 Result = TypeVar("Result")
@@ -171,11 +171,21 @@ def _status_text(found: "Status") -> str:
         lines += (
             f"  {'Runs' if model.workers else 'Would run'} with {one}" for one in placements if one
         )
+        if model.conversations and model.kind == "chat":
+            lines.append(f"  {_keeping_text(model.conversations)}")
         lines += (f"  Warning: {text}" for text in model.warnings)
         if model.last_error:
             when = f" ({shown_time(model.last_error_at)})" if model.last_error_at else ""
             lines.append(f"  Last error{when}: " + model.last_error.replace("\n", "\n    "))
     return "\n".join(lines)
+
+
+def _keeping_text(kept: "Conversations") -> str:
+    if kept.reason:
+        return f"Conversations are not kept: {kept.reason}"
+    place = "in memory" if kept.place == "memory" else "on disk"
+    sizes = f"{shown_size(kept.used)} of {shown_size(kept.limit)}"
+    return f"Conversations are kept {place}, where all models use {sizes}"
 
 
 def _row(model: "ModelStatus") -> tuple[str, ...]:

@@ -229,6 +229,17 @@ class WorkerStatus(Reply):
     """Until it has loaded, this is what is expected. Only an older server gives none."""
 
 
+class Conversations(Reply):
+    """How a model's conversations outlive its workers. Models in one place share its bytes."""
+
+    place: str
+    """One of "memory", "disk" and "off"."""
+    used: int
+    limit: int
+    reason: str | None
+    """Why it is off."""
+
+
 class ModelStatus(Reply):
     name: str
     aliases: list[str]
@@ -253,6 +264,8 @@ class ModelStatus(Reply):
     """What did not fit at its last load."""
     presets: list[str] = Field(default_factory=list)
     last_error_at: float | None = None
+    conversations: Conversations | None = None
+    """Only `status` gives it."""
 
 
 class MemoryStatus(Reply):

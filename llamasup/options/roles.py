@@ -46,6 +46,8 @@ def refusal(spelling: str) -> str | None:
         )
     if spelling.startswith("--connect"):
         return "opens a tunnel around the proxy's guards. Use --host with --api-key instead."
+    if spelling == "--prompt-store":
+        return "is set by llamasup. Use --keep-cache SIZE to keep conversations on disk."
     if spelling == "--docker-repo":
         return "is not supported. Name a GGUF file or hf:OWNER/REPO[:QUANT] instead."
     if spelling in ("--hf-repo-v", "--hf-file-v"):

@@ -20,7 +20,9 @@ class Settings:
     allowed_hosts: tuple[str, ...] = ()
     drain_timeout: float = 30
     hang_timeout: float | None = None  # None: it depends on the binary and the device
-    keep_cache: int = 0  # bytes
+    keep_cache: int | None = (
+        None  # the bytes on disk; 0 keeps nothing, and None keeps them in memory
+    )
     replay: bool = True
     json: bool = False
     memory: Mapping[str, int] = field(default_factory=dict)  # bytes, by HOST or a GPU's name
@@ -91,7 +93,7 @@ _SETTINGS = {
         "--keep-cache",
         "SIZE",
         readers.size,
-        "Keep this much of prompt caches on disk, such as 2GiB. They hold conversations.",
+        "Keep conversations on disk, up to a size such as 20GiB, not in memory; 0 keeps none.",
     ),
     "replay": _Setting(
         "--no-replay", "", readers.switch, "End a stream that a crash cuts with an error at once."

@@ -25,11 +25,13 @@ HOP_BY_HOP = {
     *(b"te", b"trailer", b"transfer-encoding", b"upgrade"),
 }
 RESUME_HEADER = b"x-resume-tokens"  # Only with it does a worker take tokens back.
+OWNER_HEADER = b"x-prompt-owner"  # A worker restores a conversation only for the same owner.
+OWNER_IN_SCOPE = "llamasup.owner"  # Ray's ingress, which has seen the key, tells it to a replica.
 _STREAM_ID = b"x-conversation-id"
 # We have acted on these. Keys in particular must not reach a process that may log them.
 _NOT_FORWARDED = HOP_BY_HOP | {
     *(b"host", b"content-length", b"expect", b"authorization", b"x-api-key", b"origin"),
-    *(RESUME_HEADER, _STREAM_ID),
+    *(RESUME_HEADER, OWNER_HEADER, _STREAM_ID),
 }
 
 
@@ -77,6 +79,12 @@ class Request:
         kept = [one for one in headers if one[0] not in _NOT_FORWARDED and one[0][:4] != b"sec-"]
         # Only the one that was checked, since it ends any other stream of that id.
         return [*kept, (_STREAM_ID, self.headers[_STREAM_ID])] if self.is_resumable else kept
+
+    @property
+    def owner(self) -> bytes:
+        """Whose saved conversations it may use. Keys without a name are one owner."""
+        owner: bytes | None = self.scope.get(OWNER_IN_SCOPE)
+        return owner or b"key-" + (self.key.name or "").encode().hex().encode()
 
     @property
     def conversation(self) -> bytes | None:

@@ -9,7 +9,7 @@ from urllib.parse import urlencode
 from llamasup.events import Level, Listener, Notice
 from llamasup.proxy.dialects.base import Json, Role
 from llamasup.proxy.fields import with_fields
-from llamasup.proxy.request import RESUME_HEADER, Request
+from llamasup.proxy.request import OWNER_HEADER, RESUME_HEADER, Request
 from llamasup.proxy.response import Headers, HTTPError
 from llamasup.proxy.routing import hint_for
 from llamasup.proxy.unsupported import IGNORED_HEADER, RESUME_FIELD, ignored
@@ -201,7 +201,7 @@ class FleetUpstream:
         self._worker.runner.check_weights(own_leases=1)
         if self._worker.runner.is_stale:
             raise NotSent("the worker is being replaced")
-        headers = [LOCALHOST, *request.forwarded_headers]
+        headers = [LOCALHOST, *request.forwarded_headers, (OWNER_HEADER, request.owner)]
         if tokens is not None:
             headers.append((RESUME_HEADER, b"%d" % len(tokens)))
         pieces = [request_head(request.method, request.target, size, headers), *body]

@@ -88,6 +88,11 @@ class Draft:
     warnings: Sequence[str]
 
 
+def has_prompt_store(binary: Binary) -> bool:
+    """Whether it saves and restores conversations itself, if it is given a folder."""
+    return "--prompt-store" in binary.flags
+
+
 def plan_command(
     argv: Sequence[str], listener: Listener, revisions: Revisions | None = None
 ) -> WorkerSpec:
@@ -133,17 +138,14 @@ def make_draft(
     variables = environment.server_environment(binary.variables) | _secret_variables(options)
     variables |= driver_stand_in(binary.path) | dict(env or {})
     access, access_faults = check_access(options, settings.allowed_hosts, named_keys)
-    if (
-        settings.keep_cache
-        and options.cache_idle_slots is None
-        and "--no-cache-idle-slots" in binary.flags
-    ):
+    saves_slots = settings.keep_cache and not has_prompt_store(binary)
+    if saves_slots and options.cache_idle_slots is None and "--no-cache-idle-slots" in binary.flags:
         # Otherwise each request moves idle slots to the RAM cache, which cannot be saved.
         options = options.replace(cache_idle_slots=False)
     sound, local_faults = _local_faults(options, binary.flags)
-    if settings.keep_cache and (options.lora or options.lora_scaled):
-        text = "--keep-cache cannot tell with which adapter scales a cache was made."
-        advice = "Leave it out, or merge the adapter into the model."
+    if saves_slots and (options.lora or options.lora_scaled):
+        text = "With this llama-server, --keep-cache cannot tell the adapter scales of a cache."
+        advice = "Use the pinned build, leave it out, or merge the adapter into the model."
         local_faults.append(Fault(f"{text} {advice}", "keep_cache"))
     arguments, help_faults = render(sound, binary.flags)
     faults = [*earlier_faults, *help_faults, *local_faults, *access_faults]

@@ -17,7 +17,8 @@ from llamasup.spec.memory.dry_run import DryRuns
 from llamasup.supervisor import eviction
 from llamasup.supervisor.loop import Loop, MakeRunner
 from llamasup.supervisor.measurer import Measurer
-from llamasup.supervisor.prompt_store import CacheOwner
+from llamasup.supervisor.prompts.slot_files import CacheOwner
+from llamasup.supervisor.prompts.store import PromptStore
 from llamasup.supervisor.queue import SHUTTING_DOWN, Ticket, Unavailable
 from llamasup.supervisor.reconcile import STALLED_LOAD_SECONDS
 from llamasup.supervisor.reload import Changes, compare
@@ -32,17 +33,18 @@ class Fleet:
         spec: FleetSpec,
         listener: Listener,
         make_runner: MakeRunner | None = None,
-        make_measurer: Callable[[FleetState, DryRuns], Measurer] = Measurer,
+        make_measurer: Callable[[FleetState, DryRuns, PromptStore], Measurer] = Measurer,
     ) -> None:
         self.state = FleetState(spec, [Model(one) for one in spec.models])
+        self.prompts = PromptStore(self.state)
         self._listener = listener
         self._reloading = asyncio.Lock()
         self._cache_owner = CacheOwner(spec.access)
         dry_runs = DryRuns()
         make_runner = make_runner or functools.partial(
-            WorkerRunner, owner=self._cache_owner, dry_runs=dry_runs
+            WorkerRunner, store=self.prompts, owner=self._cache_owner, dry_runs=dry_runs
         )
-        self._measurer = make_measurer(self.state, dry_runs)
+        self._measurer = make_measurer(self.state, dry_runs, self.prompts)
         self._loop = Loop(self.state, listener, make_runner, self._measurer)
         self.now, self.until = self._loop.now, self._loop.until
         self._add_memories(spec)
@@ -222,8 +224,9 @@ class Fleet:
                 await self.until(lambda: self.state.is_stopped or not any(map(is_starting, models)))
 
     async def save_prompts(self) -> None:
-        loads = (model.deployment for model in self.state.models if model.deployment)
-        await all_of(*(worker.runner.save_prompts() for one in loads for worker in one.workers))
+        """Before a stop, save the conversations that are kept on disk. The rest end with us."""
+        workers = (one for one in self.state.workers() if one.replica.spec.settings.keep_cache)
+        await all_of(*(worker.runner.save_prompts() for worker in workers))
 
     async def stop(self) -> None:
         """Stop every worker for good. Requests that are still open get an error."""
@@ -231,6 +234,7 @@ class Fleet:
             await self._loop.stop()
         finally:
             self._cache_owner.close()
+            await self.prompts.close()
 
     def kill(self) -> None:
         """Kill every worker, so that `stop` has nothing to wait for."""

@@ -42,8 +42,7 @@ class Lifecycle:
                 error = error or await runner.diagnose()
             else:
                 error = None  # We asked for its end.
-                is_outdated = worker.replica.deployment.is_superseded or worker.is_stale
-                if not (self._fleet.is_stopped or is_outdated):
+                if not (self._fleet.is_stopped or worker.is_stale):
                     await runner.save_prompts()
         except Exception as fault:
             error = unexpected(fault)

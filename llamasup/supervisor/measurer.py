@@ -21,6 +21,7 @@ from llamasup.spec.memory.sizing import (
 from llamasup.spec.memory.usage import device
 from llamasup.spec.worker import WorkerSpec
 from llamasup.supervisor import rpc_peers
+from llamasup.supervisor.prompts.store import PromptStore
 from llamasup.supervisor.state import FleetState, Measurement
 from llamasup.system import machine, nvml
 from llamasup.system.tasks import ask_in_thread
@@ -30,7 +31,8 @@ READ_SECONDS = 30  # After that, the last reading stands.
 
 
 class Measurer:
-    def __init__(self, state: FleetState, dry_runs: DryRuns) -> None:
+    def __init__(self, state: FleetState, dry_runs: DryRuns, prompts: PromptStore) -> None:
+        self._prompts = prompts
         self._state = state
         self._dry_runs = dry_runs
         self._now = asyncio.get_running_loop().time
@@ -101,6 +103,7 @@ class Measurer:
         state, began = self._state, self._now()
         workers = (one for one in state.workers() if one.runner.spawned_at)
         ours = sum(worker.runner.resident_bytes() for worker in workers)
+        ours += self._prompts.bytes_in_memory()  # They give way to any model.
         state.capacity.sizes[HOST] = machine.available_memory() + ours
         # Replicas with the same variables see the same GPUs.
         for spec in {frozenset(spec.env.items()): spec for spec in model.replicas}.values():

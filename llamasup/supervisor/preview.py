@@ -15,6 +15,7 @@ from llamasup.spec.memory.needs import Memory
 from llamasup.spec.memory.sizing import companions
 from llamasup.spec.memory.usage import Usage
 from llamasup.supervisor.measurer import Measurer
+from llamasup.supervisor.prompts.store import PromptStore
 from llamasup.supervisor.state import FleetState, Model
 
 
@@ -24,7 +25,7 @@ async def preview(fleet: FleetSpec, listener: Listener) -> dict[str, list[Placem
     state.capacity.sizes = fleet.capacity()
     for warning in limit_warnings(fleet, state.capacity.sizes):
         listener(warning)
-    await _measure_all(state, Measurer(state, dry_runs))
+    await _measure_all(state, Measurer(state, dry_runs, PromptStore(state)))
     layouts: dict[str, list[Layout]] = {}
     placements: dict[str, list[Placement]] = {model.name: [] for model in fleet.models}
     for model in sorted(state.models, key=lambda model: model.spec.start_order):

@@ -42,12 +42,14 @@ class WorkerProcess:
         layout: Layout,
         model: str,
         cache_ram: int,
+        prompt_folder: Path | None,
         cache_root: Path | None,
         listener: Listener,
     ) -> None:
         """`cache_ram` is in bytes, and counts unless the spec has its own.
 
-        With a `cache_root`, it can save its slots to a folder on that disk.
+        It saves conversations to `prompt_folder`. With a `cache_root`, it can be asked to save its
+        slots to a folder on that disk.
         """
         self.spec = spec = layout.spec
         self._model_argv = (*spec.argv, *layout.arguments)
@@ -66,7 +68,7 @@ class WorkerProcess:
             if cache_root and not self.slot_folder:
                 with contextlib.suppress(OSError):  # A full disk must not stop the start.
                     self.slot_folder = self._private_folder(cache_root)
-            self.argv = self._argv(socket_file, cache_ram)
+            self.argv = self._argv(socket_file, cache_ram, prompt_folder)
             self._process = GuardedProcess(self.argv, spec.environment, self._folders)
         except OSError as error:
             self._remove_folders()
@@ -167,7 +169,7 @@ class WorkerProcess:
         """Remember the kernel's count. While this process lives, those kills were of others."""
         self._out_of_memory_kills = machine.out_of_memory_kills()
 
-    def _argv(self, socket_file: Path, cache_ram: int) -> list[str]:
+    def _argv(self, socket_file: Path, cache_ram: int, prompt_folder: Path | None) -> list[str]:
         # CORS is the proxy's job, and older binaries show a log line's level only when asked.
         own = [["--cors-origins", "localhost"], ["--log-prefix"], ["--log-timestamps"]]
         if not self.spec.options.metrics:
@@ -178,6 +180,8 @@ class WorkerProcess:
                 own += [["--no-cache-idle-slots"]]  # It would warn that it has no cache for them.
         if self.slot_folder != self.spec.options.slot_save_path:
             own += [["--slot-save-path", str(self.slot_folder)]]
+        if prompt_folder:
+            own += [["--prompt-store", str(prompt_folder)]]
         added = [word for use in own if use[0] in self.spec.binary.flags for word in use]
         return [*self._model_argv, "--host", str(socket_file), *added]
 

@@ -139,7 +139,7 @@ class Deployment:
     weights: Weights = field(default_factory=dict)  # those of its newest worker
     listing: dict[str, Any] = field(default_factory=dict)  # that worker's /v1/models
     closed_at: float | None = None  # It is to be unloaded, so requests that came later wait.
-    is_superseded: bool = False  # It was replaced or has failed, so its caches are not saved.
+    is_superseded: bool = False  # It was replaced or has failed.
 
     @property
     def workers(self) -> list[Worker]:

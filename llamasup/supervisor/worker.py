@@ -6,6 +6,7 @@ reconciler reads, and it kills its own process once that can no longer be truste
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,10 +15,12 @@ import psutil
 
 from llamasup.events import Event, Level, Listener, Notice, Progress
 from llamasup.options.settings import HOST
+from llamasup.spec.kinds import Kind, kind_of
 from llamasup.spec.memory.advice import Fit, judge, spilled
 from llamasup.spec.memory.dry_run import DryRuns
 from llamasup.spec.memory.sizing import weight_versions
 from llamasup.spec.memory.usage import Usage
+from llamasup.spec.worker import has_prompt_store
 from llamasup.supervisor import health, rpc_peers, weights
 from llamasup.supervisor.comparison import (
     device_in_use,
@@ -34,8 +37,8 @@ from llamasup.supervisor.diagnosis import (
 )
 from llamasup.supervisor.pool import Refused
 from llamasup.supervisor.process import WorkerProcess
-from llamasup.supervisor.prompt_cache import PromptCache
-from llamasup.supervisor.prompt_store import CacheOwner, PromptStore
+from llamasup.supervisor.prompts.slot_cache import SlotCache
+from llamasup.supervisor.prompts.slot_files import CacheOwner, SlotFiles
 from llamasup.supervisor.readiness import wait_until_loaded
 from llamasup.supervisor.weights import BeingWritten, Change, Weights
 from llamasup.system import descriptors
@@ -43,10 +46,12 @@ from llamasup.system.folders import cache_folder
 from llamasup.system.tasks import first_of
 
 if TYPE_CHECKING:
+    from llamasup.supervisor.prompts.store import PromptStore
     from llamasup.supervisor.state import Worker
 
 POLL_SECONDS = 0.5  # for an obstacle to go, and for signs of a load's progress
 DESCRIPTORS_TO_START = 12
+SAVE_SECONDS = 20  # A stop or a successor waits so long for conversations to be saved.
 _CHECK_THE_DISK = "Check the disk and the GPU driver."
 
 
@@ -58,6 +63,7 @@ class WorkerRunner:
         worker: "Worker",
         listener: Listener,
         wake: Callable[[], None],
+        store: "PromptStore",
         owner: CacheOwner,
         dry_runs: DryRuns,
     ) -> None:
@@ -76,12 +82,14 @@ class WorkerRunner:
         self._spec = worker.replica.spec
         self._listener = listener
         self._wake = wake
+        self._store = store
         self._owner = owner
         self._dry_runs = dry_runs
         self._layout = worker.replica.layout
         self._now = asyncio.get_running_loop().time
         self._verdict: Diagnosis | None = None  # why it is not to be started at all
-        self._prompts: PromptCache | None = None
+        self._prompt_folder: Path | None = None  # where the worker itself saves conversations
+        self._slot_cache: SlotCache | None = None  # for a binary that cannot
         self._heard_at = worker.since  # when it last logged or reported progress
         self._has_heartbeat = False
         self._reported: set[Path] = set()
@@ -103,8 +111,10 @@ class WorkerRunner:
             refusal = Diagnosis(fit.refusal, fit.advice, is_lasting=True)
             raise WorkerError("was not started", refusal, self._spec.argv, ())
         self.warning, self.active_at = fit.warning(self._layout.usage), self._now()
+        self._prompt_folder = await self._store.folder_for(self._layout)
         for predecessor in self._predecessors():
-            await predecessor.save_prompts()
+            if predecessor._prompt_folder == self._prompt_folder:
+                await predecessor.save_prompts()
         self.process = process = self._spawn()
         self.spawned_at = self._now()
         await first_of(self._load(process, fit), self._watch_the_load(process), process.wait())
@@ -114,7 +124,7 @@ class WorkerRunner:
     async def watch(self) -> None:
         """Return once the worker has ended, by itself or because it was found faulty."""
         process, worker = self.process, self._worker
-        chores = [self._prompts.save_when_idle()] if self._prompts else []
+        chores = [self._slot_cache.save_when_idle()] if self._slot_cache else []
         hangs = health.watch(process, self._has_heartbeat, worker.leases, self.check_weights)
         await first_of(process.wait(), hangs, *chores)
 
@@ -141,8 +151,18 @@ class WorkerRunner:
         return self.process.private_bytes() if psutil.LINUX else self._worker.replica.needs[HOST]
 
     async def save_prompts(self) -> None:
-        if self._prompts:
-            await self._prompts.save()
+        """Have its conversations saved now. Any trouble costs only those."""
+        if self._worker.used_at == -math.inf or self.has_ended:
+            return
+        try:
+            async with asyncio.timeout(SAVE_SECONDS):
+                if self._slot_cache:
+                    await self._slot_cache.save()
+                elif self._prompt_folder:
+                    await self.process.pool.request("/prompt-store", None, b"{}")
+        except OSError as error:
+            cause = str(error) or f"it took more than {SAVE_SECONDS} s"
+            self._listener(Notice(f"Not all conversations were saved: {cause}", Level.WARNING))
 
     async def set_adapter_scales(self, scales: bytes) -> None:
         while not self.process.has_ended:
@@ -226,16 +246,17 @@ class WorkerRunner:
     def _spawn(self) -> WorkerProcess:
         if self._verdict:
             raise WorkerError("was not started", self._verdict, self._spec.argv, ())
-        replica, store = self._worker.replica, None
+        replica, files, folder = self._worker.replica, None, self._prompt_folder
         name = replica.deployment.model.name
-        if self._spec.settings.keep_cache:
+        wants_the_disk = self._spec.settings.keep_cache and kind_of(self._spec.options) is Kind.CHAT
+        if wants_the_disk and not has_prompt_store(self._spec.binary):
             with contextlib.suppress(OSError):
-                store = PromptStore(self._spec, self._owner.name_for(name, replica.index))
-        root = store.root if store else None
-        process = WorkerProcess(self._layout, name, replica.cache_ram, root, self._hear)
-        if store and process.slot_folder:
-            self._prompts = PromptCache(self._worker, process, store, self._listener)
-        elif self._spec.settings.keep_cache:
+                files = SlotFiles(self._spec, self._owner.name_for(name, replica.index))
+        root = files.root if files else None
+        process = WorkerProcess(self._layout, name, replica.cache_ram, folder, root, self._hear)
+        if files and process.slot_folder:
+            self._slot_cache = SlotCache(self._worker, process, files, self._listener)
+        elif wants_the_disk and not folder:
             text = f"Prompt caches cannot be kept: no folder can be made in {cache_folder()}"
             self._listener(Notice(text, Level.WARNING))
         return process
@@ -264,8 +285,8 @@ class WorkerRunner:
             self._listener(Notice(difference, Level.WARNING))
         if self._worker.replica.restarts.is_in_doubt:
             await self.check_computation()
-        if self._prompts:
-            await self._prompts.restore(self.slots)
+        if self._slot_cache:
+            await self._slot_cache.restore(self.slots)
 
     def _fault_in(self, usage: Usage, fit: Fit, process: WorkerProcess) -> Diagnosis | None:
         """Find what a worker that reports itself healthy has got wrong."""

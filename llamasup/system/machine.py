@@ -12,7 +12,10 @@ import psutil
 
 CGROUPS = Path("/sys/fs/cgroup")
 # For cgroup v2 and v1: the controller, its limit's file, and the memory that cannot be reclaimed.
-_MEMORY_FILES = (("", "memory.max", "anon"), ("memory", "memory.limit_in_bytes", "total_rss"))
+_MEMORY_FILES = (
+    ("", "memory.max", ("anon", "shmem")),
+    ("memory", "memory.limit_in_bytes", ("total_rss", "total_shmem")),
+)
 
 
 def cores() -> int:
@@ -50,7 +53,7 @@ def _cgroup_memory() -> Iterator[tuple[int, int]]:
     for controller, limit_file, used in _MEMORY_FILES:
         for group in _cgroups(controller):
             if (limit := _read(group / limit_file).strip()).isdigit():
-                yield int(limit), _counter(group / "memory.stat", used)
+                yield int(limit), sum(_counter(group / "memory.stat", name) for name in used)
 
 
 def _cgroups(controller: str) -> Iterator[Path]:

@@ -14,10 +14,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 # SIGHUP is ignored because the kernel sends it to an orphaned group with a stopped member.
+# A folder is removed twice, since a worker may have added a file during the first time.
 _GUARD = """
 trap '' HUP INT TERM
 read -r _
-[ $# = 0 ] || command -p rm -rf -- "$@"
+for attempt in 1 2; do command -p rm -rf -- {folders}; done
 kill -s KILL 0
 """
 
@@ -33,6 +34,47 @@ def _drop_lifelines() -> None:
 os.register_at_fork(after_in_child=_drop_lifelines)
 
 
+class Guard:
+    """The leader of a process group. If we die, it removes the `scratch` folders and kills it."""
+
+    def __init__(self, scratch: Sequence[Path]) -> None:
+        # They stay out of its arguments, or `pkill -f llamasup` would kill it along with us.
+        folders = {f"FOLDER{number}": str(path) for number, path in enumerate(scratch)}
+        script = _GUARD.format(folders=" ".join(f'"${name}"' for name in folders))
+        watched, self._lifeline = os.pipe()
+        _lifelines.add(self._lifeline)
+        try:
+            self._shell = subprocess.Popen(
+                ["/bin/sh", "-c", script],
+                stdin=watched,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                env=folders,
+                process_group=0,
+            )
+        except BaseException:
+            self._drop_lifeline()
+            raise
+        finally:
+            os.close(watched)
+        self.group = self._shell.pid
+
+    def end_group(self) -> None:
+        """Kill the group, and leave the folders. Safe to call again."""
+        if self._shell.returncode is not None:
+            return
+        # The guard is not reaped yet, so its id cannot have gone to another group.
+        # macOS reports a group of zombies as a permission error.
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.group, signal.SIGKILL)
+        self._shell.wait()
+        self._drop_lifeline()
+
+    def _drop_lifeline(self) -> None:
+        _lifelines.discard(self._lifeline)
+        os.close(self._lifeline)
+
+
 class GuardedProcess:
     """A child and its descendants. Its stdout and stderr arrive together on `output`."""
 
@@ -43,19 +85,7 @@ class GuardedProcess:
         scratch: Sequence[Path] = (),
     ) -> None:
         """Start `argv`. The guard removes the `scratch` folders if we die without closing."""
-        watched, self._lifeline = os.pipe()
-        _lifelines.add(self._lifeline)
-        try:
-            self._guard = subprocess.Popen(
-                ["/bin/sh", "-c", _GUARD, "llamasup-guard", *scratch],
-                stdin=watched,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                env={},
-                process_group=0,
-            )
-        finally:
-            os.close(watched)
+        self._guard = Guard(scratch)
         try:
             self.child = subprocess.Popen(
                 argv,
@@ -63,10 +93,10 @@ class GuardedProcess:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 env=environment,
-                process_group=self._guard.pid,
+                process_group=self._guard.group,
             )
         except BaseException:
-            self._end_group()
+            self._guard.end_group()
             raise
         assert self.child.stdout is not None
         self.output = self.child.stdout
@@ -74,14 +104,4 @@ class GuardedProcess:
     def kill(self) -> None:
         """Kill whatever is left of the group. Safe to call again."""
         self.child.kill()
-        if self._guard.returncode is None:
-            self._end_group()
-
-    def _end_group(self) -> None:
-        # The guard is not reaped yet, so its id cannot have gone to another group.
-        # macOS reports a group of zombies as a permission error.
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._guard.pid, signal.SIGKILL)
-        self._guard.wait()
-        _lifelines.discard(self._lifeline)
-        os.close(self._lifeline)
+        self._guard.end_group()

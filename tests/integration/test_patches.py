@@ -400,3 +400,16 @@ def test_each_patch_names_tests_that_exist(patch):
     )
     assert named
     assert all(f"def {name}(" in Path(__file__).read_text() for name in named)
+
+
+def test_a_prompt_outlives_its_server(server, tiny, tmp_path):
+    (folder := tmp_path / "prompts").mkdir()
+    (folder / "limit").write_text("100000000")
+    request, replies = {"prompt": "a" * 1000, "n_predict": 8, "temperature": 0}, []
+    for _ in range(2):
+        with bare_server(server, tiny, "--prompt-store", folder) as (_, http):
+            until(lambda: http.get("/health").is_success)
+            replies.append(http.post("/completion", json=request).json())
+            http.post("/prompt-store", json={}).raise_for_status()
+    assert [reply["timings"]["cache_n"] for reply in replies] == [0, 1000]
+    assert replies[0]["content"] == replies[1]["content"]

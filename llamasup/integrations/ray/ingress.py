@@ -18,7 +18,7 @@ from llamasup.proxy.backend import Handler
 from llamasup.proxy.dialects import ollama
 from llamasup.proxy.dialects.base import Json
 from llamasup.proxy.fields import with_fields
-from llamasup.proxy.request import Request
+from llamasup.proxy.request import OWNER_IN_SCOPE, Request
 from llamasup.proxy.response import Headers, HTTPError, ResponseWriter
 from llamasup.proxy.routing import Catalog, ModelInfo
 from llamasup.proxy.traffic import Traffic
@@ -80,6 +80,7 @@ class RayUpstream:
             "raw_path": request.path.encode("latin-1"),
             "query_string": request.query,
             "headers": request.forwarded_headers,  # so that no key goes further
+            OWNER_IN_SCOPE: request.owner,
         }
         self._batches: Any = None
         self._messages: list[dict[str, Any]] = []

@@ -79,6 +79,8 @@ def service_unit(
         f"ExecStart={program} serve {arguments} --control-socket {_CONTROL_SOCKET}",
         *(_key_lines(keys, is_sandboxed=bool(sandbox)) if keys else []),
         f"ExecReload={program} reload --url {_CONTROL_SOCKET}",
+        "# If llamasup was killed, this removes the conversations that it held in memory.",
+        f"ExecStopPost=-{_command(python, '-P', '-m', 'llamasup.system.memory_folder')}",
         *(f"Environment={_quoted(f'{name}={value}')}" for name, value in variables.items()),
         f"SyslogIdentifier={NAME}",
         f"RuntimeDirectory={NAME}",

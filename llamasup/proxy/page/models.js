@@ -112,6 +112,11 @@ function showMemory(memories) {
     if (memory.cache_allowance) line.append(element("small", `and up to ${size(memory.cache_allowance)} of prompt caches`));
     return [line, bar];
   }));
+  const kept = models.filter((model) => model.kind === "chat").map(({ name, conversations: one }) => (
+    one.reason ? `Conversations with ${name} are not kept: ${one.reason}.`
+      : `Conversations kept ${one.place === "disk" ? "on disk" : "in memory"}: ${size(one.used)} of ${size(one.limit)}.`
+  ));
+  setText(byId("conversations"), [...new Set(kept)].join(" "));
 }
 
 async function act(action, name) {

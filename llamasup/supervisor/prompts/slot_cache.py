@@ -1,4 +1,7 @@
-"""Carrying a worker's prompt cache over to the next one. Any trouble means a cold start."""
+"""--keep-cache for a llama-server without --prompt-store: one conversation for each slot.
+
+Any trouble means a cold start.
+"""
 
 import asyncio
 import contextlib
@@ -11,21 +14,20 @@ from llamasup.events import Level, Listener, Notice
 from llamasup.supervisor.connection import NotSent
 from llamasup.supervisor.pool import Refused
 from llamasup.supervisor.process import WorkerProcess
-from llamasup.supervisor.prompt_store import PromptStore
+from llamasup.supervisor.prompts.slot_files import SlotFiles
 
 if TYPE_CHECKING:
     from llamasup.supervisor.state import Worker
 
 IDLE_SECONDS = 1.0
-SAVE_SECONDS = 20
 SLOT_SECONDS = 120  # to write or read one slot
 
 
-class PromptCache:
+class SlotCache:
     """One worker's slots, and their files."""
 
     def __init__(
-        self, worker: "Worker", process: WorkerProcess, store: PromptStore, listener: Listener
+        self, worker: "Worker", process: WorkerProcess, store: SlotFiles, listener: Listener
     ) -> None:
         self._worker = worker
         self._process = process
@@ -63,21 +65,13 @@ class PromptCache:
         while True:
             await asyncio.sleep(quiet / 2)
             is_quiet = asyncio.get_running_loop().time() - self._worker.used_at >= quiet
-            # A worker that a reload has replaced would overwrite its successor's files.
-            if is_quiet and self._is_idle() and not self._worker.replica.deployment.is_superseded:
-                await self._save_changes()
+            if is_quiet and self._is_idle():
+                await self.save()
 
     async def save(self) -> None:
-        """Save now, for a stop or a successor, which wait only so long."""
-        try:
-            async with asyncio.timeout(SAVE_SECONDS):
-                await self._save_changes()
-        except TimeoutError:
-            text = f"The prompt cache was not saved within {SAVE_SECONDS} s"
-            self._listener(Notice(text, Level.WARNING))
-
-    async def _save_changes(self) -> None:
         """Save the idle slots that changed. With no request since the last save, ask nothing."""
+        if self._worker.replica.deployment.is_superseded:
+            return  # It would overwrite its successor's files.
         async with self._saving:
             idle = self._is_idle()
             if (idle and self._saved_use == self._worker.used_at) or self._process.has_ended:

@@ -1,4 +1,4 @@
-"""--keep-cache, judged by what the next reply reuses and says."""
+"""--keep-cache with a llama-server that has no --prompt-store, as earlier builds have not."""
 
 import os
 import shutil
@@ -20,6 +20,13 @@ TOKENS = 1000
 def store(tmp_path, monkeypatch):
     monkeypatch.setenv("LLAMASUP_HOME", str(tmp_path / "home"))
     return tmp_path / "home" / "cache" / "prompts"
+
+
+@pytest.fixture(autouse=True)
+def earlier_build(server, wrapped, monkeypatch):
+    hidden = f'''[ "$1" != --help ] || {{ "{server}" --help | grep -v prompt-store; exit; }}'''
+    monkeypatch.setenv("LLAMASUP_SERVER", str(wrapped(hidden)))
+    return hidden
 
 
 def request(letter):
@@ -44,6 +51,7 @@ def saved(store):
 def test_nothing_is_stored_unless_asked_for(launch, tiny, store):
     running = launch(tiny)
     ask(running)
+    assert "not the pinned build" in running.model()["conversations"]["reason"]
     stop(running)
     assert not store.exists()
 
@@ -112,8 +120,8 @@ def test_a_bad_file_means_a_cold_start_and_a_log_line(launch, tiny, store, damag
     assert "was not restored: its checksum is wrong" in second.stderr
 
 
-def test_a_full_disk_means_a_cold_start_and_a_log_line(launch, tiny, store, wrapped):
-    full = wrapped("trap '' XFSZ; ulimit -f 100")
+def test_a_full_disk_means_a_cold_start_and_a_log_line(launch, tiny, store, wrapped, earlier_build):
+    full = wrapped(f"{earlier_build}\ntrap '' XFSZ; ulimit -f 100")
     running = launch(tiny, *KEEP, "--server", full)
     cold = ask(running)
     until(lambda: "was not saved" in running.stderr)

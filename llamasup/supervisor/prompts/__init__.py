@@ -1,0 +1,1 @@
+"""Saved conversations, which outlive the worker that evaluated them."""
