@@ -52,7 +52,10 @@ spec:
               exec: { command: [sleep, "10"] }
           volumeMounts:
             - { name: models, mountPath: /models, readOnly: true }
+            - { name: conversations, mountPath: /dev/shm }
       volumes:
+        - name: conversations
+          emptyDir: { medium: Memory }  # The default /dev/shm has only 64 MiB.
         - name: models
           persistentVolumeClaim: { claimName: models }  # ReadOnlyMany, for several pods
 ---

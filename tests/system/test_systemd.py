@@ -101,6 +101,18 @@ def test_from_install_to_stop(unit, systemd, tmp_path):
     assert unit.show("ExecMainStatus") == "0"
 
 
+def test_no_conversation_outlives_a_killed_service(unit, systemd):
+    unit.service("install", unit.config, "--now")
+    unit.override("Restart=no")
+    unit.http.post("/completion", json={"prompt": "a" * 1000, "n_predict": 1}).raise_for_status()
+    argv = systemd.find("--host")[0].cmdline()
+    folder = argv[argv.index("--prompt-store") + 1]
+    until(lambda: ".bin" in systemd.run("ls", folder).stdout)
+    unit.control("kill", "--signal=KILL", "llamasup")
+    until(lambda: unit.show("ActiveState") == "failed")
+    assert "No such file" in systemd.run("ls", folder, check=False).stderr
+
+
 @only_system
 def test_the_system_unit_is_unprivileged_sound_and_logs_with_priorities(unit, systemd):
     assert unit.service("install", unit.config, "--now").stderr.count("warning") == 0
