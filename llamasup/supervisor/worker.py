@@ -111,7 +111,8 @@ class WorkerRunner:
             refusal = Diagnosis(fit.refusal, fit.advice, is_lasting=True)
             raise WorkerError("was not started", refusal, self._spec.argv, ())
         self.warning, self.active_at = fit.warning(self._layout.usage), self._now()
-        self._prompt_folder = await self._store.folder_for(self._layout)
+        model = self._worker.replica.deployment.model.name
+        self._prompt_folder = await self._store.folder_for(model, self._layout)
         for predecessor in self._predecessors():
             if predecessor._prompt_folder == self._prompt_folder:
                 await predecessor.save_prompts()

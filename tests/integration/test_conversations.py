@@ -64,10 +64,10 @@ def saved(root):
     return sorted(root.glob("v2-*/*.bin"))
 
 
-@pytest.mark.parametrize("shared", [0, 2000])
-def test_five_conversations_on_two_slots_survive_swaps(serve, shared):
+@pytest.mark.parametrize(("shared", "systems"), [(0, 1), (2000, 1), (2000, 3)])
+def test_five_conversations_on_two_slots_survive_swaps(serve, shared, systems):
     running = serve(TWO)
-    prompts = [text("system", shared) + text(number) for number in range(5)]
+    prompts = [text(f"system {number % systems}", shared) + text(number) for number in range(5)]
     for turn in range(3):
         for model in "ab":
             for prompt in prompts:
@@ -78,11 +78,13 @@ def test_five_conversations_on_two_slots_survive_swaps(serve, shared):
     assert "not saved" not in running.stderr
 
 
-@pytest.mark.parametrize("shape", TINY)
-def test_each_kind_of_memory_goes_on_as_if_it_had_not_been_away(serve, tmp_path, shape):
+@pytest.mark.parametrize(
+    ("shape", "more"), [*((one, "") for one in TINY), ("sliding-window", ", swa-full = true")]
+)
+def test_each_kind_of_memory_goes_on_as_if_it_had_not_been_away(serve, tmp_path, shape, more):
     """The second turn leaves out the answer, so a window or a recurrence needs a checkpoint."""
     model = write_random_model(tmp_path / "model.gguf", TINY[shape])
-    running = serve(f"models.a = {{ model = '{model}', ctx-size = 4096, parallel = 2 }}")
+    running = serve(f"models.a = {{ model = '{model}', ctx-size = 4096, parallel = 2{more} }}")
     word = [[0, 100]]  # Its other tokens may be parts of characters.
 
     def second_turn(prompt, **fields):
@@ -92,8 +94,8 @@ def test_each_kind_of_memory_goes_on_as_if_it_had_not_been_away(serve, tmp_path,
         return reply["timings"]["cache_n"], [one["logprob"] for one in likeliest]
 
     prompts = [text(number) for number in range(3)]
-    for prompt in prompts:
-        ask(running, prompt, n_predict=600, logit_bias=word)
+    for prompt, tokens in zip(prompts, (1, 40, 600), strict=True):
+        ask(running, prompt, n_predict=tokens, logit_bias=word)
     unload(running)
     warm = [second_turn(prompt) for prompt in prompts]
     cold = [second_turn(prompt, cache_prompt=False) for prompt in prompts]
@@ -262,7 +264,7 @@ def test_they_give_way_to_a_model(serve):
     ask(running, text(1), model="a")
     root = root_of(running)
     until(lambda: saved(root))
-    assert running.models()["a"]["conversations"]["limit"] == pytest.approx(needs / 2, abs=MIB)
+    assert running.models()["a"]["conversations"]["limit"] == pytest.approx(needs * 3 / 4, abs=MIB)
     ask(running, text(2), model="b")
     models = running.models()
     assert [one["state"] for one in models.values()] == ["ready", "ready"]
@@ -286,6 +288,25 @@ def test_zero_keeps_nothing(serve):
     unload(running)
     assert ask(running, text(1))[0] == 0
     assert "not kept: keep-cache is 0" in command("status", "--url", running.url).stdout
+
+
+def test_turning_it_off_in_a_reload_frees_the_memory(serve, config):
+    running = serve("models.a = { model = 'tiny.gguf' }")
+    ask(running, text(1))
+    root = root_of(running)
+    until(lambda: saved(root))
+    config("models.a = { model = 'tiny.gguf', keep-cache = 0 }")
+    running.http.post("/llamasup/reload").raise_for_status()
+    until(lambda: not saved(root))
+
+
+def test_requests_with_one_long_start_and_short_ends_are_saved_once(serve):
+    running = serve("models.a = { model = 'tiny.gguf' }")
+    for number in range(10):
+        ask(running, text("system", 2000) + text(number, 30))
+    root = root_of(running)
+    unload(running)
+    assert len(saved(root)) == 1
 
 
 def test_on_disk_they_survive_a_stop_and_the_oldest_go_first(launch, tiny, disk):

@@ -23,6 +23,7 @@ from faults import freeze_inference
 from llamasup.binary.devices import parse_devices
 from llamasup.binary.pin import load_pin
 from running import MESSAGES, is_gone, until
+from shaped_model import TINY, write_random_model
 from tiny_model import TOOL_CALL_ID, write_tiny_projector
 
 STOP_SECONDS = 10
@@ -413,3 +414,22 @@ def test_a_prompt_outlives_its_server(server, tiny, tmp_path):
             http.post("/prompt-store", json={}).raise_for_status()
     assert [reply["timings"]["cache_n"] for reply in replies] == [0, 1000]
     assert replies[0]["content"] == replies[1]["content"]
+
+
+def test_a_full_window_cache_is_right_after_the_prompt_cache(server, tmp_path):
+    model = write_random_model(tmp_path / "model.gguf", TINY["sliding-window"])
+    prompt = "".join(map(str, range(250)))
+    with bare_server(server, model, "--swa-full", "-np", "1", "-c", "4096") as (_, http):
+        until(lambda: http.get("/health").is_success)
+
+        def chances(prompt, tokens=1, **more):
+            body = {"prompt": prompt, "n_predict": tokens, "n_probs": 5, "logit_bias": [[0, 100]]}
+            (first, *_) = http.post("/completion", json=body | more).json()[
+                "completion_probabilities"
+            ]
+            return [one["logprob"] for one in first["top_logprobs"]]
+
+        chances(prompt, 50)
+        chances("another conversation takes the slot")
+        warm = chances(f"{prompt}abc")
+        assert warm == pytest.approx(chances(f"{prompt}abc", cache_prompt=False), abs=0.01)

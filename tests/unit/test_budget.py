@@ -64,6 +64,6 @@ def test_what_is_not_refused_fits_once_its_victims_are_gone(seed):
 
 def test_caches_leave_room_for_the_models_that_could_join():
     budget, others = Budget({"host": 100}, {}), [(Memory(host=30), 1), (Memory(host=200), 1)]
-    assert budget.cache_size(Memory(host=30), 1, others) == 10
+    assert budget.cache_size(Memory(host=30), 1, others) == 40 // 3 // 2
     assert budget.cache_size(Memory(host=130), 1, others) == 0
     assert Budget({}, {"host": 1 << 40}).cache_size(Memory(host=1), 1, []) == DEFAULT_CACHE_RAM

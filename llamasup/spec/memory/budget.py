@@ -101,14 +101,14 @@ class Budget:
         """Size --cache-ram, in bytes, for each of a model's workers. `held` includes that model.
 
         `others` are the unloaded models, each with its number of workers that keep prompts. Those
-        that would fit too are counted as loaded. Half of the host memory that is then left is
-        divided among the workers; the other half is for checkpoints and other programs.
+        that would fit too are counted as loaded. A third of the host memory that is then left is
+        divided among the workers; the rest is for saved conversations and checkpoints.
         """
         for needs, more in sorted(others, key=lambda other: -other[0][HOST]):
             if not self.shortages(held + needs):
                 held, workers = held + needs, workers + more
         left = self.room.get(HOST, math.inf) - held[HOST]
-        return int(min(DEFAULT_CACHE_RAM, max(left, 0) / 2 / max(workers, 1)))
+        return int(min(DEFAULT_CACHE_RAM, max(left, 0) / 3 / max(workers, 1)))
 
 
 def eviction_order(one: Resident) -> tuple[bool, bool, bool, float]:

@@ -5,6 +5,7 @@ tokens. It gets a folder from here, in memory or on disk, with a limit.
 """
 
 import asyncio
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -39,14 +40,14 @@ class PromptStore:
     def __init__(self, state: FleetState) -> None:
         self._state = state
         self._memory = MemoryFolder()
-        self._names: set[str] = set()  # of the folders in memory
+        self._folders: set[tuple[str, str]] = set()  # in memory: each with a model that uses it
         self._limit: int | None = None  # the one that workers were last told
         self._faults: dict[str, str] = {}  # by place: why no folder can be made there
         self._out_of_memory_kills = machine.out_of_memory_kills()
         self._fitting = asyncio.Lock()
         self._upkeep: asyncio.Task[None] | None = None
 
-    async def folder_for(self, layout: Layout) -> Path | None:
+    async def folder_for(self, model: str, layout: Layout) -> Path | None:
         """Return a worker's folder, if it gets one, and give up the memory that the worker needs.
 
         Call it before the worker starts, since a model's file may be replaced while it runs.
@@ -57,10 +58,11 @@ class PromptStore:
             if size := spec.settings.keep_cache:
                 folder = await asyncio.to_thread(self._open_on_disk, name, size)
             elif not self._memory.obstacle():
-                self._names.add(name)
+                self._folders.add((name, model))
                 folder = self._memory.path / name
                 self._upkeep = self._upkeep or asyncio.create_task(self._keep_fitting())
-        await self._fit()
+        # To free memory the kernel can only kill processes, and it may just have killed a worker.
+        await self._fit(empty=machine.out_of_memory_kills() > self._out_of_memory_kills)
         return folder
 
     def bytes_in_memory(self) -> int:
@@ -91,7 +93,7 @@ class PromptStore:
         async with self._fitting:
             if self._upkeep:
                 self._upkeep.cancel()
-            self._names.clear()
+            self._upkeep = None
             await asyncio.to_thread(self._memory.close)
 
     def _open_on_disk(self, name: str, limit: int) -> Path | None:
@@ -111,27 +113,33 @@ class PromptStore:
             await asyncio.sleep(FIT_SECONDS)
             await self._fit()
 
-    async def _fit(self) -> None:
+    async def _fit(self, *, empty: bool = False) -> None:
         async with self._fitting:
-            if self._names:
-                await asyncio.to_thread(self._fit_in_memory, self._room(), list(self._names))
+            self._out_of_memory_kills = machine.out_of_memory_kills()
+            state = self._state
+            specs = (*state.spec.models, *(load.spec for load in state.deployments))
+            users = {one.name for one in specs if one.replicas[0].settings.keep_cache is None}
+            self._folders = {(name, model) for name, model in self._folders if model in users}
+            if self._upkeep:
+                names = {name for name, _ in self._folders}
+                await asyncio.to_thread(self._fit_in_memory, self._room(), names, empty)
 
     def _room(self) -> int:
-        """Return half of the budget that the loaded models and their own caches leave."""
+        """Return three quarters of the budget that the loaded models and their own caches leave."""
         state, loads = self._state, self._state.deployments
         if HOST not in state.budget.limits:
             # A reload's two workers are brief, and `_fit_in_memory` sees what is really free.
             loads = list({load.model: load for load in loads}.values())
         left = state.budget.room.get(HOST, 0) - total(load.holds for load in loads)[HOST]
-        return _usable(min(left // 2, MOST_BYTES))
+        return _usable(min(left * 3 // 4, MOST_BYTES))
 
-    def _fit_in_memory(self, room: int, names: list[str]) -> None:
-        root, kills = self._memory.path, machine.out_of_memory_kills()
+    def _fit_in_memory(self, room: int, names: set[str], empty: bool) -> None:
+        root = self._memory.path
         try:
             self._memory.open()
-            if kills > self._out_of_memory_kills:
-                files.evict(root, 0)  # The kernel can only kill processes, which frees no file.
-            self._out_of_memory_kills = kills
+            for folder in root.glob("v*"):
+                if empty or folder.name not in names:
+                    shutil.rmtree(folder, ignore_errors=True)
             free = min(machine.available_memory(), self._memory.free_bytes())
             self._limit = _usable(min(room, (free + files.size_of(root)) // 2))
             files.evict(root, self._limit)
