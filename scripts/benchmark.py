@@ -1,6 +1,7 @@
 """Measure llamasup beside the bare server, nginx, llama-server's router and Ollama. Linux only."""
 
 import contextlib
+import dataclasses
 import os
 import resource
 import tempfile
@@ -9,9 +10,21 @@ from typing import Annotated
 
 import typer
 
-from bench import beyond, cold_build, fairness, features, hop, lifecycle, scale
+from bench import (
+    beyond,
+    cold_build,
+    conversations,
+    fairness,
+    features,
+    hop,
+    lifecycle,
+    scale,
+    speed,
+)
 from bench.fronts import Bench
-from bench.tables import markdown
+from bench.plot import draw
+from bench.tables import Table, markdown
+from bench.workload import Workload, progress
 from llamasup.binary.backend import Backend
 from llamasup.binary.build import BuildRequest, build
 from llamasup.binary.pin import load_pin
@@ -20,6 +33,14 @@ from llamasup.spec.worker import plan_command
 from tiny_model import write_tiny_model
 
 REAL_MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"
+WORKLOADS = {
+    "agents": conversations.agents,
+    "restarts": conversations.restarts,
+    "alone": speed.alone,
+    "rewrite": speed.rewrite,
+    "crowd": speed.crowd,
+}
+PLOTTED = ("agents", "restarts")
 USUAL = {
     "tiny": hop.tiny_model,
     "real": hop.real_model,
@@ -40,22 +61,62 @@ PARTS = USUAL | {"ray": beyond.ray, "build": cold_build.cold_build}
 def main(
     parts: Annotated[
         list[str] | None,
-        typer.Argument(help=f"Of {', '.join(PARTS)}; by default all but the last two."),
+        typer.Argument(
+            help=f"Of {', '.join([*WORKLOADS, *PARTS])}; by default all but the last two. "
+            f"`workloads` stands for the first {len(WORKLOADS)}."
+        ),
     ] = None,
-    rounds: Annotated[int, typer.Option(min=1)] = 9,
+    rounds: Annotated[int, typer.Option(min=1, help="The slow workloads take fewer.")] = 9,
+    model: Annotated[
+        str | None, typer.Option(help="Run only workloads, on this model of one GGUF file.")
+    ] = None,
+    server: Annotated[
+        Path | None,
+        typer.Option(
+            exists=True, help="A llama-server, such as a GPU's, in place of the CPU build."
+        ),
+    ] = None,
+    tokens: Annotated[int, typer.Option(min=100, help="The length of a conversation.")] = 2000,
+    tune_minutes: Annotated[float, typer.Option(help="For each run of `llamasup tune`.")] = 2,
+    plot: Annotated[
+        Path | None, typer.Option(help="Draw the times to the first token in this SVG file.")
+    ] = None,
 ) -> None:
     """Print a table for each part: medians, with the range of the middle half of the rounds."""
-    if unknown := set(parts or ()) - PARTS.keys():
-        raise typer.BadParameter(f"{', '.join(unknown)} is not one of {', '.join(PARTS)}.")
+    names = _chosen(parts or ["workloads", *([] if model else USUAL)], model, plot)
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 8192), hard))
-    with tempfile.TemporaryDirectory() as name, contextlib.closing(Console()) as console:
-        binary = build(load_pin(), BuildRequest(Backend.CPU), console)
+    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Console()) as console:
+        binary = (server or build(load_pin(), BuildRequest(Backend.CPU), console)).absolute()
         os.environ["LLAMASUP_SERVER"] = str(binary)
-        tiny, real = write_tiny_model(Path(name, "tiny.gguf")), plan_command([REAL_MODEL], console)
-        bench = Bench(binary, Path(name), tiny, real.model, rounds)
-        for part in (PARTS[one] for one in parts or USUAL):
-            typer.echo(markdown(part.__doc__ or "", part(bench)))
+        tiny = write_tiny_model(Path(folder, "tiny.gguf"))
+        real = plan_command([model or REAL_MODEL], console).model.absolute()
+        bench = Bench(binary, Path(folder), tiny, real, rounds)
+        workload = Workload(dataclasses.replace(bench, options={}), tokens, tune_minutes)
+        rows: Table = {}
+        for name in names:
+            progress(f"Measuring {name}")
+            if name in WORKLOADS:
+                title, table = WORKLOADS[name].__doc__, WORKLOADS[name](workload)
+            else:
+                title, table = PARTS[name].__doc__, PARTS[name](bench)
+            typer.echo(markdown(title or "", table))
+            rows |= table
+            if plot and name in PLOTTED:
+                label = Path(model or REAL_MODEL).name
+                draw(rows, f"{label}, conversations of {tokens:,} tokens", plot)
+
+
+def _chosen(parts: list[str], model: str | None, plot: Path | None) -> list[str]:
+    names = [name for part in parts for name in (WORKLOADS if part == "workloads" else [part])]
+    known = [*WORKLOADS, *([] if model else PARTS)]
+    if unknown := [name for name in names if name not in known]:
+        raise typer.BadParameter(f"{', '.join(unknown)} is not one of {', '.join(known)}.")
+    if plot and not set(PLOTTED) & set(names):
+        raise typer.BadParameter(f"--plot needs the part {' or '.join(PLOTTED)}.")
+    if plot and not plot.parent.is_dir():
+        raise typer.BadParameter(f"--plot needs the folder {plot.parent}. Make it first.")
+    return names
 
 
 if __name__ == "__main__":

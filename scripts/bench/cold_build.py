@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from bench import wire
-from bench.fronts import WORDS, Bench, free_port, one_token
+from bench.fronts import Bench, free_port, one_token
 from bench.tables import Table, against
 from llamasup.binary.backend import Backend
 from llamasup.binary.build import RPC_SERVER_NAME
@@ -99,7 +99,7 @@ def _instructions(
     port, counts = free_port(), {}
     dumps = bench.folder / f"{port}.callgrind"
     valgrind = ["valgrind", "--tool=callgrind", f"--callgrind-out-file={dumps}"]
-    argv = [*valgrind, binary, "-m", model, "--port", port, "--no-warmup", *WORDS]
+    argv = [*valgrind, binary, "-m", model, "--port", port, "--no-warmup", *bench.words]
     with bench.started(argv, port) as server:
         wire.until_answered(port, one_token())
         for number, (row, request) in enumerate(work.items(), 1):

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,11 @@ from llamasup.system.process import GuardedProcess
 SLOTS, CONTEXT = 4, 8192
 # One thread, so that the front and the client have the other core.
 OPTIONS = {"threads": 1, "parallel": SLOTS, "ctx-size": CONTEXT}
-WORDS = [str(word) for name, value in OPTIONS.items() for word in (f"--{name}", value)]
+_OLLAMA_LIKE_OPTIONS = {
+    "OLLAMA_NUM_PARALLEL": str(SLOTS),
+    "OLLAMA_CONTEXT_LENGTH": str(CONTEXT // SLOTS),
+    "OLLAMA_KEEP_ALIVE": "1h",
+}
 LLAMASUP = str(Path(sys.executable).with_name("llamasup"))
 _NGINX = """
 daemon off; master_process off; pid nginx.pid; error_log stderr;
@@ -52,7 +56,8 @@ class Front:
 
     def worker(self) -> psutil.Process:
         children = psutil.Process(self.pid).children()
-        return next(child for child in children if "--host" in child.cmdline())
+        # The second word is Ollama's.
+        return next(child for child in children if {"--host", "runner"} & set(child.cmdline()))
 
     def behind(self) -> "Front":
         """Its worker, to be asked directly."""
@@ -69,6 +74,11 @@ class Bench:
     tiny: Path
     real: Path
     rounds: int
+    options: Mapping[str, Any] = field(default_factory=OPTIONS.copy)  # of each llama-server
+
+    @property
+    def words(self) -> list[str]:
+        return [str(word) for name, value in self.options.items() for word in (f"--{name}", value)]
 
     @contextlib.contextmanager
     def started(
@@ -96,18 +106,23 @@ class Bench:
 
     def direct(self, model: Path, *more: object) -> contextlib.AbstractContextManager[Front]:
         port = free_port()
-        return self.started([self.binary, "-m", model, "--port", port, *WORDS, *more], port)
+        return self.started([self.binary, "-m", model, "--port", port, *self.words, *more], port)
 
     def run(self, model: Path) -> contextlib.AbstractContextManager[Front]:
         port = free_port()
-        return self.started([LLAMASUP, "run", model, "--port", port, *WORDS], port)
+        return self.started([LLAMASUP, "run", model, "--port", port, *self.words], port)
 
     def serve(
         self, models: Mapping[str, Path], top: Mapping[str, Any] | None = None, **options: Any
     ) -> contextlib.AbstractContextManager[Front]:
         port = free_port()
         tables = {name: {"model": str(path)} for name, path in models.items()}
-        config = {"port": port, **(top or {}), "defaults": OPTIONS | options, "models": tables}
+        config = {
+            "port": port,
+            **(top or {}),
+            "defaults": {**self.options, **options},
+            "models": tables,
+        }
         (path := self.folder / f"{port}.toml").write_text(tomlkit.dumps(config))
         return self.started([LLAMASUP, "serve", path], port)
 
@@ -115,7 +130,7 @@ class Bench:
         self, models: Mapping[str, Path], *more: object
     ) -> contextlib.AbstractContextManager[Front]:
         port = free_port()
-        shared = "".join(f"{name} = {value}\n" for name, value in OPTIONS.items())
+        shared = "".join(f"{name} = {value}\n" for name, value in self.options.items())
         sections = "".join(f"[{name}]\nmodel = {path}\n" for name, path in models.items())
         (path := self.folder / f"{port}.ini").write_text(f"[*]\n{shared}{sections}")
         argv = [self.binary, "--port", port, "--models-preset", path, *more]
@@ -129,23 +144,23 @@ class Bench:
         return self.started([program, "-p", self.folder, "-c", path], port)
 
     @contextlib.contextmanager
-    def ollama(self, program: str, models: Mapping[str, Path]) -> Iterator[Front]:
+    def ollama(
+        self, program: str, models: Mapping[str, Path], settings: Mapping[str, str]
+    ) -> Iterator[Front]:
         """It runs its own engine, so its figures are not those of a hop alone."""
         port = free_port()
         variables = {
             "HOME": str(self.folder),
             "OLLAMA_HOST": f"127.0.0.1:{port}",
             "OLLAMA_NO_CLOUD": "1",
-            "OLLAMA_NUM_PARALLEL": str(SLOTS),
-            "OLLAMA_CONTEXT_LENGTH": str(CONTEXT // SLOTS),
-            "OLLAMA_KEEP_ALIVE": "1h",
+            **settings,
         }
+        threads = self.options.get("threads")
+        parameters = f"PARAMETER num_thread {threads}" if threads else ""
         with self.started([program, "serve"], port, variables) as front:
             wire.until_answered(port, wire.request("/"))
             for name, path in models.items():
-                (recipe := self.folder / "Modelfile").write_text(
-                    f"FROM {path}\nPARAMETER num_thread 1"
-                )
+                (recipe := self.folder / "Modelfile").write_text(f"FROM {path}\n{parameters}")
                 create = [program, "create", name, "-f", str(recipe)]
                 subprocess.run(create, env=os.environ | variables, check=True, capture_output=True)
             yield front
@@ -161,7 +176,9 @@ class Bench:
             fronts["router"] = stack.enter_context(self.router(models))
             fronts["llamasup"] = stack.enter_context(self.serve(models))
             if ollama := shutil.which("ollama"):
-                fronts["Ollama"] = stack.enter_context(self.ollama(ollama, models))
+                fronts["Ollama"] = stack.enter_context(
+                    self.ollama(ollama, models, _OLLAMA_LIKE_OPTIONS)
+                )
             for front in fronts.values():
                 wire.until_answered(front.port, one_token())
             yield fronts

@@ -10,12 +10,15 @@ Table = dict[str, dict[str, list[float]]]  # by row and column: one value for ea
 
 
 def interleaved(
-    subjects: Mapping[str, Subject], rounds: int, measure: Callable[[Subject], Mapping[str, float]]
+    subjects: Mapping[str, Subject],
+    rounds: int,
+    measure: Callable[[Subject], Mapping[str, float]],
+    warm_up: bool = True,
 ) -> Table:
     """Each goes first in turn, so that the machine's moods reach all alike. One round warms up."""
     table: Table = defaultdict(lambda: {name: [] for name in subjects})
     names = list(subjects)
-    for turn in range(rounds + 1):
+    for turn in range(0 if warm_up else 1, rounds + 1):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             for row, value in measure(subjects[name]).items():
                 table[row][name] += [value] if turn else []
@@ -32,6 +35,12 @@ def against(
     }
 
 
+def by_row(columns: Mapping[str, Mapping[str, list[float]]]) -> Table:
+    """Of subjects that were measured one after another. A row that one lacks is empty for it."""
+    rows = dict.fromkeys(row for column in columns.values() for row in column)
+    return {row: {name: column.get(row, []) for name, column in columns.items()} for row in rows}
+
+
 def markdown(title: str, table: Table) -> str:
     columns = list(next(iter(table.values())))
     lines = [[title, *columns], ["---"] * (len(columns) + 1)]
@@ -42,10 +51,10 @@ def markdown(title: str, table: Table) -> str:
 def _cell(values: Sequence[float]) -> str:
     """The median, and the range of the middle half."""
     if len(values) < 2:
-        return "".join(map(_number, values))
+        return "".join(map(number, values))
     low, median, high = statistics.quantiles(values, n=4, method="inclusive")
-    return f"{_number(median)} ({_number(low)} to {_number(high)})"
+    return f"{number(median)} ({number(low)} to {number(high)})"
 
 
-def _number(value: float) -> str:
+def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.{1 if abs(value) >= 10 else 2}f}"

@@ -5,13 +5,15 @@ import json
 import selectors
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import httptools
 
 PATIENCE_SECONDS = 300
 Port = int | Path  # on loopback, or a Unix socket
+Result = TypeVar("Result")
 
 
 def request(path: str, body: object = None) -> bytes:
@@ -108,13 +110,15 @@ def ask_together(port: Port, requests: Sequence[bytes]) -> list[bytes]:
 
 
 def until_answered(port: Port, data: bytes) -> None:
+    retried(lambda: ask_each(port, [data]))
+
+
+def retried(ask: Callable[[], Result]) -> Result:
     deadline = time.monotonic() + PATIENCE_SECONDS
     while True:
         try:
-            ask_each(port, [data])
+            return ask()
         except ConnectionError:
             if time.monotonic() > deadline:
                 raise
             time.sleep(0.002)
-        else:
-            return

@@ -1,0 +1,96 @@
+"""What each front does when another model is asked for, a worker dies or an option changes."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import tomlkit
+
+from bench import wire
+from bench.fronts import Bench, Front
+
+BARE, ROUTER, OLLAMA, OURS = "bare server", "router", "Ollama", "llamasup"
+_HEALTH = wire.request("/health")
+
+
+@dataclass(frozen=True)
+class Contender:
+    port: Callable[[str], wire.Port]  # at which to ask for this model
+    crash: Callable[[], None]
+    reload: Callable[[float], None] | None  # which restarts the worker with this temperature
+
+
+class _BareServer:
+    """It has one model and no supervisor, so we restart it as a script would, without delay."""
+
+    def __init__(self, bench: Bench, models: Mapping[str, Path]) -> None:
+        self._bench, self._models = bench, models
+        self._running = contextlib.ExitStack()
+        self._start(next(iter(models)))
+
+    def port(self, model: str) -> wire.Port:
+        if model != self._model:
+            self._start(model)
+        wire.until_answered(self._front.port, _HEALTH)
+        return self._front.port
+
+    def crash(self) -> None:
+        psutil.Process(self._front.pid).kill()
+        self._start(self._model)
+
+    def reload(self, temperature: float) -> None:
+        self._start(self._model, "--temp", temperature)
+
+    def close(self) -> None:
+        self._running.close()
+
+    def _start(self, model: str, *more: object) -> None:
+        self.close()
+        self._model = model
+        self._front = self._running.enter_context(self._bench.direct(self._models[model], *more))
+
+
+@contextlib.contextmanager
+def bare(bench: Bench, models: Mapping[str, Path]) -> Iterator[Contender]:
+    with contextlib.closing(_BareServer(bench, models)) as server:
+        yield Contender(server.port, server.crash, server.reload)
+
+
+@contextlib.contextmanager
+def router(bench: Bench, models: Mapping[str, Path]) -> Iterator[Contender]:
+    def reload(temperature: float) -> None:
+        path.write_text(presets.replace("[*]\n", f"[*]\ntemp = {temperature}\n"))
+        wire.ask_each(front.port, [wire.request("/models?reload=1")])
+
+    with bench.router(models, "--models-max", 1) as front:
+        presets = (path := bench.folder / f"{front.port}.ini").read_text()
+        wire.until_answered(front.port, _HEALTH)
+        yield _supervising(front, reload)
+
+
+@contextlib.contextmanager
+def ollama(
+    bench: Bench, models: Mapping[str, Path], program: str, context: int
+) -> Iterator[Contender]:
+    """It has no reload to measure, as it changes a temperature without restarting a worker."""
+    settings = {"OLLAMA_MAX_LOADED_MODELS": "1", "OLLAMA_CONTEXT_LENGTH": str(context)}
+    with bench.ollama(program, models, settings) as front:
+        yield _supervising(front, None)
+
+
+@contextlib.contextmanager
+def llamasup(bench: Bench, models: Mapping[str, Path]) -> Iterator[Contender]:
+    def reload(temperature: float) -> None:
+        path.write_text(tomlkit.dumps({**config, "defaults": {"temp": temperature}}))
+        wire.ask_each(front.port, [wire.request("/llamasup/reload", {})])
+
+    with bench.serve(models, {"max-loaded": 1}) as front:
+        config = tomlkit.loads((path := bench.folder / f"{front.port}.toml").read_text()).unwrap()
+        wire.until_answered(front.port, _HEALTH)
+        yield _supervising(front, reload)
+
+
+def _supervising(front: Front, reload: Callable[[float], None] | None) -> Contender:
+    return Contender(lambda _: front.port, lambda: front.worker().kill(), reload)
