@@ -15,7 +15,7 @@ from bench.workload import Workload, progress
 CONVERSATIONS, TURNS, ANSWER_TOKENS = 4, 3, 16
 PAUSE_SECONDS = 2  # an agent's tool runs between two turns
 # A front that evaluates the whole conversation again is slow, and gets fewer rounds.
-RESTART_ROUNDS, RESTART_SECONDS = 3, 25
+RESTART_ROUNDS, RESTART_SECONDS = 3, 20
 AFTER_SWAP = "To the first token after a swap, s"
 AFTER_CRASH = "From a crash to the first token, s"
 AFTER_RELOAD = "From a reload to the first token, s"
