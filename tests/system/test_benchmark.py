@@ -48,3 +48,9 @@ def test_every_front_is_measured_and_plotted(tables, tmp_path):
     assert rows["The whole request, s"] >= FRONTS
     labels = set(ElementTree.parse(tmp_path / "plot.svg").getroot().itertext())
     assert labels >= FRONTS | {"After a swap of models", "After a crash", "After a reload"}
+
+
+def test_the_tuned_config_is_measured_beside_the_defaults(tables):
+    rows = tables("rewrite", "crowd", "--tune-minutes", 0.01)
+    assert rows["Output tokens a second"] >= FRONTS | {"llamasup, tuned"}
+    assert rows["The same, of the defaults'"] == {"llamasup, tuned"}
