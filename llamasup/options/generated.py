@@ -583,6 +583,8 @@ class Fields(BaseModel, frozen=True, defer_build=True):
     """--slots, --no-slots"""
     slot_save_path: values.Folder | None = None
     """--slot-save-path"""
+    prompt_store: values.Folder | None = None
+    """--prompt-store (refused)"""
     media_path: values.Folder | None = None
     """--media-path"""
     media_allow_private_urls: values.Switch | None = None
@@ -895,6 +897,7 @@ class Inputs(TypedDict, total=False):
     props: bool | None
     slots: bool | None
     slot_save_path: Path | str | None
+    prompt_store: Path | str | None
     media_path: Path | str | None
     media_allow_private_urls: bool | None
     models_dir: Path | str | None
@@ -1296,6 +1299,7 @@ PINNED: dict[str, Flag] = {
     "props": Flag(("--props",), 0, variable="LLAMA_ARG_ENDPOINT_PROPS"),
     "slots": Flag(("--slots",), 0, negations=("--no-slots",), variable="LLAMA_ARG_ENDPOINT_SLOTS"),
     "slot_save_path": Flag(("--slot-save-path",), 1, variable="LLAMA_ARG_SLOT_SAVE_PATH"),
+    "prompt_store": Flag(("--prompt-store",), 1),
     "media_path": Flag(("--media-path",), 1),
     "media_allow_private_urls": Flag(
         ("--media-allow-private-urls",), 0, variable="LLAMA_ARG_MEDIA_ALLOW_PRIVATE_URLS"
