@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from llamasup.binary.backend import Backend
-from llamasup.cli import agents, chat, remote, reports, rpc, service, store, team
+from llamasup.cli import agents, chat, remote, reports, rpc, service, store, team, tune
 from llamasup.cli.common import AsJson, reporting, shell_line
 from llamasup.cli.launch_command import CheckCommand, LaunchCommand, ServeCommand
 from llamasup.errors import InputError
@@ -215,6 +215,7 @@ app.command("ps", hidden=True)(remote.status)
 app.command("stop", hidden=True)(remote.unload)
 app.command("show", hidden=True)(reports.inspect)
 app.command(cls=agents.AgentCommand)(agents.launch)
+app.command(cls=tune.TuneCommand)(tune.tune)
 app.command("rpc-worker")(rpc.rpc_worker)
 app.add_typer(service.app, name="service")
 

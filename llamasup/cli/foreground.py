@@ -60,7 +60,7 @@ def serve_until_stopped(planner: Planner, console: Console) -> None:
         spec = planner(listener, None)
         console.configure(spec.options)
         logging.getLogger().addHandler(_ToConsole(console))
-        _allow_open_files()
+        allow_open_files()
         with contextlib.suppress(asyncio.CancelledError):  # a stop during the load, or a second one
             uvloop.run(_serve(spec, planner, listener, inherited, console, notifier))
     except LlamasupError as error:
@@ -70,7 +70,7 @@ def serve_until_stopped(planner: Planner, console: Console) -> None:
         raise
 
 
-def _allow_open_files() -> None:
+def allow_open_files() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < OPEN_FILES:
         allowed = OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, OPEN_FILES)

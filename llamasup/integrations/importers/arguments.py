@@ -42,7 +42,7 @@ def read_arguments(result: Imported, where: str, argv: Sequence[str], flags: Fla
         if name == "extra":
             table[name] = {flag: _extra(words) for flag, words in value}
         elif name not in roles.PROXY | roles.LOG:
-            table[key_of(name)] = _plain(value, result.folder)
+            table[key_of(name)] = plain_value(value, result.folder)
         elif name not in _PLUMBING:
             advice = "is for the whole server here. Set it at the top if you want it."
             risk = " Until then, this model needs no key." * name.startswith("api_key")
@@ -114,7 +114,8 @@ def _extra(words: bool | tuple[str, ...]) -> object:
     return words if isinstance(words, bool) else words[0] if len(words) == 1 else list(words)
 
 
-def _plain(value: object, folder: Path) -> object:
+def plain_value(value: object, folder: Path) -> object:
+    """Return an option's value as a config holds it, with relative paths taken from `folder`."""
     match value:
         case Path():
             return _anchored(value, folder)
@@ -127,7 +128,7 @@ def _plain(value: object, folder: Path) -> object:
         case LogitBias(token, bias):
             return f"{token}{bias:+}"
         case tuple():
-            return [_plain(item, folder) for item in value]
+            return [plain_value(item, folder) for item in value]
     return value
 
 

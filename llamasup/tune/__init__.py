@@ -1,0 +1,1 @@
+"""`llamasup tune`: measuring the few options that matter, on this machine."""
