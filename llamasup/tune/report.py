@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from llamasup.options.model import flag_name
-from llamasup.tune.result import Result, Trial
+from llamasup.tune.result import Outcome, Result, Trial
 from llamasup.tune.target import Changes, as_table
 from llamasup.tune.verdict import Pairs
 from llamasup.tune.workloads import Workload
@@ -48,6 +48,8 @@ def advice(result: Result) -> list[str]:
     if result.changes:
         lines = [f"Use: {as_words(result.changes)}", f"Before: {result.before}"]
         lines.append(f"After:  {result.after}")
+    if untried := sum(one.outcome is Outcome.NO_TIME for one in result.trials):
+        lines.append(f"There was no time for {untried} of the trials. Give more --minutes.")
     lines += result.notes
     lines += (
         f"Your choice, as it changes the model's answers: {as_words(one.changes)}. "

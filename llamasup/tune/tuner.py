@@ -20,7 +20,7 @@ from llamasup.tune.verdict import (
     MAX_PAIRS,
     MIN_PAIRS,
     Pairs,
-    confirms,
+    Verdict,
     gains,
     is_harmless,
 )
@@ -52,6 +52,7 @@ class _Tuner:
     def __init__(self, bench: Bench, first: Setup, seconds: float, listener: Listener) -> None:
         self._bench = bench
         self._first = self._best = first
+        self._winners: list[tuple[Changes, Sequence[Workload]]] = []  # each with its aims
         self._seconds = seconds
         self._end = bench.now() + seconds
         self._listener = listener
@@ -66,7 +67,7 @@ class _Tuner:
             if candidate := step(self._bench.situation(self._first, self._best)):
                 self._result.trials.append(trial := await self._try(candidate))
                 self._listener(Notice(shown_trial(trial)))
-        if self._best is not self._first:
+        if self._winners:
             await self._confirm()
         if not self._result.changes:
             with contextlib.suppress(TimeoutError):
@@ -126,7 +127,7 @@ class _Tuner:
             minutes = math.ceil(self._trial_seconds(candidate, setup) / 60)
             return Trial(changes, Outcome.NO_TIME, f"add about {minutes} to --minutes to try it")
         except LlamasupError as error:
-            return Trial(changes, Outcome.FAILED, str(error).splitlines()[0].rstrip("."))
+            return Trial(changes, Outcome.FAILED, _cause(error))
 
     async def _first_that_fits(self, variants: Sequence[Changes]) -> Changes:
         """Bisect the variants. If none fits, return the last, which comes closest."""
@@ -166,6 +167,7 @@ class _Tuner:
         }:
             return Trial(changes, Outcome.NO_GAIN, f"{_ratios(aims)}, but {_ratios(slower)}")
         self._best = setup
+        self._winners.append((changes, candidate.aims))
         return Trial(changes, Outcome.FASTER, _ratios(aims))
 
     async def _confirm(self) -> None:
@@ -173,28 +175,54 @@ class _Tuner:
         best, result, workloads = self._best, self._result, _shown_for(self._best)
 
         def still_open(results: Results) -> Sequence[Workload]:
-            return workloads if confirms(results.values()) is None else ()
+            return (
+                () if _is_slower(results) or self._confirmed(results) == best.changes else workloads
+            )
 
         try:
             task = "Measuring before and after"
             speeds = await self._compare(task, self._first, best, workloads, still_open, self._end)
-            is_confirmed, found = confirms(speeds.values()), _ratios(speeds)
+            kept, found = await self._setup_for(self._confirmed(speeds)), _ratios(speeds)
         except TimeoutError:
-            is_confirmed, found = False, "no time was left"
+            kept, found = self._first, "no time was left"
         except LlamasupError as error:
-            is_confirmed, found = False, str(error).splitlines()[0].rstrip(".")
-        if not is_confirmed:
+            kept, found = self._first, _cause(error)
+        if dropped := {
+            one: value for one, value in best.changes.items() if one not in kept.changes
+        }:
+            found = "they were made with it" if kept.changes else found
             result.notes.append(
-                f"{as_words(best.changes)} looked faster, but the last runs did not confirm it "
-                f"({found}). Try again on a quiet machine, or with more --minutes."
+                f"{as_words(dropped)} is left out, as the last runs did not confirm it ({found}). "
+                "Try again on a quiet machine, or with more --minutes."
             )
-            return
-        result.changes, result.speeds, result.after = best.changes, speeds, best.layout.placement
-        if best.changes.get("kv_unified") and result.after.slots > DEFAULT_SLOTS:
+        if kept.changes:
+            result.changes, result.speeds, result.after = (
+                kept.changes,
+                speeds,
+                kept.layout.placement,
+            )
+        if kept.changes.get("kv_unified") and result.after.slots > DEFAULT_SLOTS:
             result.notes.append(
                 f"One request can still use {result.after.context} tokens, but up to "
                 f"{result.after.slots} running requests now share them, instead of {DEFAULT_SLOTS}."
             )
+
+    def _confirmed(self, results: Results) -> Changes:
+        """Return the changes whose own aims are faster, unless anything is slower."""
+        winners = () if _is_slower(results) else self._winners
+        return {
+            field: value
+            for changes, aims in winners
+            if gains(results[one] for one in aims)
+            for field, value in changes.items()
+        }
+
+    async def _setup_for(self, changes: Changes) -> Setup:
+        """A part of the changes may not fit without the rest, and then none is made."""
+        if not changes or changes == self._best.changes:
+            return self._best if changes else self._first
+        setup = await self._bench.setup(changes)
+        return self._first if objection(self._first.needs, setup.needs, self._bench.name) else setup
 
     async def _compare(
         self,
@@ -257,3 +285,11 @@ def _shown_for(setup: Setup) -> Sequence[Workload]:
 
 def _ratios(results: Mapping[Workload, Pairs]) -> str:
     return ", ".join(f"{one} {shown_ratio(pairs)}" for one, pairs in results.items())
+
+
+def _is_slower(results: Results) -> bool:
+    return any(one.verdict is Verdict.SLOWER for one in results.values())
+
+
+def _cause(error: LlamasupError) -> str:
+    return str(error).splitlines()[0].rstrip(".")

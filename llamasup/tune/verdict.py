@@ -70,11 +70,3 @@ def is_harmless(guard: Pairs) -> bool | None:
     if guard.verdict is Verdict.SLOWER:
         return False
     return True if len(guard) >= GUARD_PAIRS and guard.ratio > 1 / MARGIN else None
-
-
-def confirms(results: Iterable[Pairs]) -> bool | None:
-    """Judge all the changes together: something is faster, and nothing is slower."""
-    verdicts = {one.verdict for one in results}
-    if Verdict.SLOWER in verdicts:
-        return False
-    return True if Verdict.FASTER in verdicts else None

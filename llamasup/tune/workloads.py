@@ -16,6 +16,7 @@ from llamasup.system.tasks import all_of
 from llamasup.tune import texts
 
 PROBE_TOKENS = 8
+SHORTEST_QUESTION = 20
 SHORTEST_PROMPT, LONGEST_PROMPT = 32, 4096
 SHORTEST_OUTPUT, LONGEST_OUTPUT = 8, 256
 SHORTEST_REWRITE, LONGEST_REWRITE = 128, 384  # An n-gram draft needs some text to copy from.
@@ -49,15 +50,16 @@ class Workloads:
         cls, client: Client, clients: int, context: int, share: int, seconds: float
     ) -> Self:
         """Make each take about `seconds`. With all clients at once, each has `share` tokens."""
-        questions = [
-            (await _tokens(client, await _chat(client, one)))[-max(share // 2, 1) :]
-            for one in texts.QUESTIONS
-        ]
         file = await _tokens(client, texts.FILE)
         probe = await _complete(client, file[: min(64, context // 2)], PROBE_TOKENS)
         reads, writes = _prompt_speed(probe), _output_speed(probe)
         prompt = _within(reads * seconds, SHORTEST_PROMPT, LONGEST_PROMPT, context // 2)
         output = _within(writes * seconds, SHORTEST_OUTPUT, LONGEST_OUTPUT, context // 2)
+        # Only the end of a question is kept if reading all of them would take too long.
+        asked = _within(reads * seconds / clients, SHORTEST_QUESTION, LONGEST_PROMPT, share // 2)
+        questions = [
+            (await _tokens(client, await _chat(client, one)))[-asked:] for one in texts.QUESTIONS
+        ]
         together = writes * min(clients, BATCHING_GAIN)
         each = _within(together * seconds / clients, SHORTEST_OUTPUT, output, share // 2 - 1)
         rewrite = _within(writes * seconds, SHORTEST_REWRITE, LONGEST_REWRITE, context // 3)
