@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from llamasup.errors import LlamasupError, ServerError
 from llamasup.events import Listener, Notice, Progress
 from llamasup.spec.memory.advice import may_quantize
-from llamasup.spec.memory.usage import DEFAULT_SLOTS
 from llamasup.tune.bench import Bench
 from llamasup.tune.candidates import STEPS, Candidate
 from llamasup.tune.fitting import Setup, objection
@@ -172,12 +171,11 @@ class _Tuner:
 
     async def _confirm(self) -> None:
         """Measure afresh, since the runs by which the winners were picked flatter them."""
-        best, result, workloads = self._best, self._result, _shown_for(self._best)
+        best, workloads = self._best, _shown_for(self._best)
 
         def still_open(results: Results) -> Sequence[Workload]:
-            return (
-                () if _is_slower(results) or self._confirmed(results) == best.changes else workloads
-            )
+            is_settled = _is_slower(results) or self._confirmed(results) == best.changes
+            return () if is_settled else workloads
 
         try:
             task = "Measuring before and after"
@@ -187,24 +185,23 @@ class _Tuner:
             kept, found = self._first, "no time was left"
         except LlamasupError as error:
             kept, found = self._first, _cause(error)
-        if dropped := {
-            one: value for one, value in best.changes.items() if one not in kept.changes
-        }:
-            found = "they were made with it" if kept.changes else found
-            result.notes.append(
+        if kept.changes:
+            self._recommend(kept, speeds)
+            found = "the figures above still include it"
+        if dropped := dict(one for one in best.changes.items() if one[0] not in kept.changes):
+            self._result.notes.append(
                 f"{as_words(dropped)} is left out, as the last runs did not confirm it ({found}). "
                 "Try again on a quiet machine, or with more --minutes."
             )
-        if kept.changes:
-            result.changes, result.speeds, result.after = (
-                kept.changes,
-                speeds,
-                kept.layout.placement,
-            )
-        if kept.changes.get("kv_unified") and result.after.slots > DEFAULT_SLOTS:
+
+    def _recommend(self, setup: Setup, speeds: Results) -> None:
+        result, after = self._result, setup.layout.placement
+        result.changes, result.speeds, result.after = setup.changes, speeds, after
+        is_shared = setup.changes.get("kv_unified") or setup.layout.spec.options.kv_unified
+        if is_shared and after.slots > result.before.slots:
             result.notes.append(
-                f"One request can still use {result.after.context} tokens, but up to "
-                f"{result.after.slots} running requests now share them, instead of {DEFAULT_SLOTS}."
+                f"One request can still use {after.context} tokens, but up to {after.slots} "
+                f"running requests now share them, instead of {result.before.slots}."
             )
 
     def _confirmed(self, results: Results) -> Changes:
