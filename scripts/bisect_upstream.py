@@ -19,6 +19,7 @@ from llamasup.binary.git import git
 from llamasup.binary.pin import load_pin
 from llamasup.binary.recipe import cmake_variables
 from llamasup.binary.toolchain import BYTES_PER_JOB, find_toolchain, job_count
+from llamasup.binary.vulkan import find_sdk
 from llamasup.cli.common import reporting
 from llamasup.errors import BuildError, InputError
 from llamasup.events import Level, Listener, Notice
@@ -99,6 +100,8 @@ def _test(clone: Path, backend: Backend, command: list[str], listener: Listener)
     variables["LLAMA_CURL"] = "OFF"  # older commits want libcurl otherwise
     if backend is Backend.CUDA:
         variables |= find_toolkit(()).variables()
+    elif backend is Backend.VULKAN:
+        variables |= find_sdk().variables()
     work = WorkFolder(clone.with_name(backend.value), clone, find_toolchain(listener), listener)
     try:
         work.configure(variables, users=())

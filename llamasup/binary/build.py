@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from llamasup.binary import manifest, probe
-from llamasup.binary.backend import Backend, choose_backend
+from llamasup.binary.backend import Backend, choose_backend, gpu_maker
 from llamasup.binary.cmake import WorkFolder
 from llamasup.binary.cuda import Toolkit, find_toolkit, present_architectures
 from llamasup.binary.pin import Pin
@@ -17,6 +17,7 @@ from llamasup.binary.recipe import cmake_variables
 from llamasup.binary.source import prepare_source
 from llamasup.binary.toolchain import BYTES_PER_JOB, find_toolchain, job_count
 from llamasup.binary.verify import differences, gather_evidence
+from llamasup.binary.vulkan import Sdk, find_sdk
 from llamasup.errors import BuildError, InputError
 from llamasup.events import Level, Listener, Notice
 from llamasup.system.folders import exclusive
@@ -37,13 +38,31 @@ class BuildRequest:
 
 
 def build(pin: Pin, request: BuildRequest, listener: Listener) -> Path:
-    """Return the verified binary for this request, compiling it unless it is cached."""
+    """Return the verified binary for this request, compiling it unless it is cached.
+
+    If `auto` wants Vulkan and cannot have it, the result is a CPU build, with a warning. Most
+    machines have some integrated GPU, which must not keep their owners from a first answer.
+    """
     if request.source and not request.source.exists():
         raise InputError(f"--source {request.source} does not exist. Pass a folder or an archive.")
     backend = choose_backend(request.backend)
+    if backend is Backend.VULKAN and request.backend is Backend.AUTO:
+        try:
+            return _build_for(backend, pin, request, listener)
+        except BuildError as error:
+            text = (
+                f"The build will be for the CPU, so this machine's {gpu_maker()} GPU goes unused. "
+                f"{error}\nThen run `llamasup build --backend vulkan`."
+            )
+            listener(Notice(text, Level.WARNING))
+            backend = Backend.CPU
+    return _build_for(backend, pin, request, listener)
+
+
+def _build_for(backend: Backend, pin: Pin, request: BuildRequest, listener: Listener) -> Path:
     variables = cmake_variables(pin, backend, request.cmake)
     toolkit = _toolkit(request, backend)
-    if toolkit and _ARCHITECTURES not in variables:
+    if backend is Backend.CUDA and _ARCHITECTURES not in variables:
         variables[_ARCHITECTURES] = present_architectures()
     identity = variables | (toolkit.variables() if toolkit else {})
     recipe = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:8]
@@ -92,7 +111,7 @@ def _compile(
     request: BuildRequest,
     backend: Backend,
     variables: dict[str, str],
-    toolkit: Toolkit | None,
+    toolkit: Toolkit | Sdk | None,
     binary: Path,
     listener: Listener,
 ) -> None:
@@ -106,7 +125,7 @@ def _compile(
     with_toolkit = (toolkit.variables() if toolkit else {}) | variables
     work.configure(with_toolkit, users=request.cmake, tuned=True)
     built = work.compile(jobs, [RPC_SERVER_NAME])
-    if toolkit and toolkit.driver_stub:
+    if isinstance(toolkit, Toolkit) and toolkit.driver_stub:
         for folder in (built.parent, binary.parent):
             (folder / probe.DRIVER_STUB).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(toolkit.driver_stub, folder / probe.DRIVER_STUB)
@@ -144,10 +163,12 @@ def _compile(
     shutil.rmtree(work.folder)
 
 
-def _toolkit(request: BuildRequest, backend: Backend) -> Toolkit | None:
+def _toolkit(request: BuildRequest, backend: Backend) -> Toolkit | Sdk | None:
+    if request.cuda_toolkit and backend is not Backend.CUDA:
+        raise InputError("--cuda-toolkit is for a CUDA build. Add --backend cuda.")
+    if backend is Backend.VULKAN:
+        return find_sdk(request.cmake, needs_a_gpu=request.backend is Backend.AUTO)
     if backend is not Backend.CUDA:
-        if request.cuda_toolkit:
-            raise InputError("--cuda-toolkit is for a CUDA build. Add --backend cuda.")
         return None
     folders = [Path(os.path.expanduser(folder)).resolve() for folder in request.cuda_toolkit]
     if absent := [folder for folder in folders if not folder.is_dir()]:

@@ -14,8 +14,13 @@ from llamasup.events import Listener
 from llamasup.system import machine
 from llamasup.system.tools import ToolError, helper_environment, run_tool
 
-OLDEST_CMAKE = (3, 18)  # what upstream's CUDA backend asks for
-BYTES_PER_JOB = {Backend.CPU: 2 << 30, Backend.METAL: 2 << 30, Backend.CUDA: 4 << 30}
+OLDEST_CMAKE = (3, 19)  # what upstream's Vulkan backend asks for
+BYTES_PER_JOB = {
+    Backend.CPU: 2 << 30,
+    Backend.METAL: 2 << 30,
+    Backend.CUDA: 4 << 30,
+    Backend.VULKAN: 2 << 30,
+}
 
 
 class ToolchainError(BuildError):

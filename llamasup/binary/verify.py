@@ -8,7 +8,9 @@ from llamasup.binary.probe import Devices, read_commit, read_devices
 from llamasup.binary.recipe import ACCELERATORS, is_on
 
 SHADER_SECTION = b"__ggml_metallib"  # without it, they are looked for in files beside the binary
-_DEVICE_PREFIXES = {Backend.CUDA: "CUDA", Backend.METAL: "MTL"}
+# Without a driver, the Vulkan backend prints nothing. This is the start of its log lines.
+VULKAN_MARK = b"ggml_vulkan: "
+_DEVICE_PREFIXES = {Backend.CUDA: "CUDA", Backend.METAL: "MTL", Backend.VULKAN: "Vulkan"}
 
 
 @dataclass(frozen=True)
@@ -17,11 +19,13 @@ class Evidence:
     commit: str | None
     devices: Devices
     has_shaders: bool
+    has_vulkan: bool = False
 
 
 def gather_evidence(binary: Path, cmake_cache: dict[str, str]) -> Evidence:
-    has_shaders = SHADER_SECTION in binary.read_bytes()
-    return Evidence(cmake_cache, read_commit(binary), read_devices(binary), has_shaders)
+    content = binary.read_bytes()
+    marks = SHADER_SECTION in content, VULKAN_MARK in content
+    return Evidence(cmake_cache, read_commit(binary), read_devices(binary), *marks)
 
 
 def differences(backend: Backend, variables: dict[str, str], evidence: Evidence) -> list[str]:
@@ -47,7 +51,9 @@ def differences(backend: Backend, variables: dict[str, str], evidence: Evidence)
     for gpu in evidence.devices.gpus:
         if prefix is None or not gpu.name.startswith(prefix):
             found.append(f"the binary lists the device {gpu.name}")
-    if prefix and not evidence.devices.gpu_backend:
+    if evidence.has_vulkan != (backend is Backend.VULKAN):
+        found.append(f"Vulkan's code is {'' if evidence.has_vulkan else 'not '}in the binary")
+    if prefix and not (evidence.devices.gpu_backend or evidence.has_vulkan):
         found.append(f"the binary shows no sign of {backend.name}")
     elif evidence.devices.gpu_backend and not prefix:
         found.append("the binary looks for a GPU")
