@@ -8,7 +8,7 @@ BIN := .venv/bin
 # Handed over in the environment, so that the shell never reads a file's name as code.
 export MODEL
 
-.PHONY: run build wheel test test-quick test-gpu lint bench
+.PHONY: run build wheel test test-quick test-gpu test-backends lint bench
 
 run: .venv/installed
 	@exec $(BIN)/llamasup run "$$MODEL" $(ARGS)
@@ -27,6 +27,9 @@ test-quick: .venv/installed-dev
 
 test-gpu: .venv/installed-dev
 	$(BIN)/pytest -v tests/gpu $(ARGS)
+
+test-backends: .venv/installed-dev
+	$(BIN)/pytest -v tests/backends $(ARGS)
 
 bench: .venv/installed-dev
 	@$(BIN)/python scripts/benchmark.py $(ARGS)

@@ -2,18 +2,23 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from llamasup.system import nvml
+from llamasup.binary.backend import dedicated_memory
+from llamasup.system import machine, nvml
+from llamasup.system.vulkan import DeviceType, VulkanDevice
 
 CUDA_CHOICE = "CUDA_VISIBLE_DEVICES"
+VULKAN_CHOICE = "GGML_VK_VISIBLE_DEVICES"
 # Each of a backend's variables chooses from the GPUs that the next one leaves.
 CHOICES = {
     "CUDA": (CUDA_CHOICE,),
     "ROCm": ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
-    "Vulkan": ("GGML_VK_VISIBLE_DEVICES",),
+    "Vulkan": (VULKAN_CHOICE,),
 }
+# Mesa's drivers hide or reorder GPUs by these, before llama.cpp sees them.
+MESA_CHOICES = ("MESA_VK_DEVICE_SELECT", "DRI_PRIME")
 ASSUMED_DRIVER_BYTES = 400 << 20  # for CUDA and ROCm, where it cannot be measured
 _PLAUSIBLE_DRIVER_BYTES = range(16 << 20, 1 << 30)
 # The second line is added by our patch.
@@ -29,6 +34,8 @@ class Device:
     free: int = 0  # when it was listed
     bus_id: str = ""
     driver: int = 0  # what the driver takes for each process, beyond its buffers
+    type: DeviceType = DeviceType.OTHER  # Only Vulkan tells.
+    uses_host_memory: bool = False  # Its buffers count against the host's memory too.
 
     @property
     def backend(self) -> str:
@@ -59,6 +66,25 @@ def with_its_driver(gpu: Device) -> Device:
     if free is not None and free - gpu.free in _PLAUSIBLE_DRIVER_BYTES:
         share = free - gpu.free
     return dataclasses.replace(gpu, driver=share, free=min(gpu.free + share, gpu.total))
+
+
+def with_its_type(gpu: Device, known: Sequence[VulkanDevice]) -> Device:
+    """Tell an integrated or a software device from a card, by what the Vulkan loader lists."""
+    types = (one.type for one in known if gpu.backend == "Vulkan" and one.name == gpu.description)
+    kind = next(types, DeviceType.OTHER)
+    if kind not in (DeviceType.INTEGRATED, DeviceType.SOFTWARE):
+        return dataclasses.replace(gpu, type=kind)
+    # Firmware may give an integrated GPU most of the RAM, which the host then never sees.
+    is_shared = dedicated_memory(gpu.bus_id) < gpu.total / 2
+    gpu = dataclasses.replace(gpu, type=kind, uses_host_memory=is_shared)
+    return dataclasses.replace(gpu, free=within_host_memory(gpu, gpu.free))
+
+
+def within_host_memory(gpu: Device, free: int) -> int:
+    """Bound a driver's figure, which may overlook other programs and our cgroup's limit."""
+    if not gpu.uses_host_memory:
+        return free
+    return min(free, machine.available_memory() + dedicated_memory(gpu.bus_id))
 
 
 def chosen_as(gpu: Device, environment: Mapping[str, str]) -> str:

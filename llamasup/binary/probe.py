@@ -7,10 +7,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from llamasup.binary.devices import CHOICES, Device, chosen_as, parse_devices, with_its_driver
+from llamasup.binary.devices import (
+    CHOICES,
+    MESA_CHOICES,
+    Device,
+    chosen_as,
+    parse_devices,
+    with_its_driver,
+    with_its_type,
+)
 from llamasup.binary.environment import server_environment
+from llamasup.binary.manifest import read_manifest
 from llamasup.errors import Fault, InputError, ServerError, quoted
 from llamasup.options.flags import Flags, parse_help
+from llamasup.system import vulkan
 
 PROBE_SECONDS = 60  # a GPU driver's first start, or Metal compiling its shaders, is slow
 DRIVER_STUB = Path("no-driver", "libcuda.so.1")  # beside a CUDA build of ours
@@ -43,11 +53,20 @@ def read_devices(binary: Path, variables: Mapping[str, str] | None = None) -> De
     result = _succeed(binary, "--list-devices", variables)
     environment = {**server_environment(), **(variables or {})}
     measured = [with_its_driver(gpu) for gpu in parse_devices(result.stdout)]
+    if any(gpu.backend == "Vulkan" for gpu in measured):
+        known = vulkan_devices(binary, environment)
+        measured = [with_its_type(gpu, known) for gpu in measured]
     gpus = tuple(replace(gpu, label=_label(binary, gpu, environment)) for gpu in measured)
     # A backend that finds no device says so. One that cannot load leaves only its library.
     libraries = " ".join(path.name for path in binary.resolve().parent.glob("libggml-*"))
     signs = re.search(f"ggml[_-]({_GPU_BACKENDS})", f"{result.stderr} {libraries}")
     return Devices(gpus, bool(gpus or signs), result.stderr)
+
+
+def vulkan_devices(binary: Path, environment: Mapping[str, str]) -> list[vulkan.VulkanDevice]:
+    """List all that this binary's Vulkan loader has, including what llama.cpp passes over."""
+    manifest = read_manifest(binary)
+    return vulkan.list_devices(environment, manifest.library_folders if manifest else ())
 
 
 def driver_stand_in(binary: Path) -> dict[str, str]:
@@ -74,9 +93,10 @@ def _label(binary: Path, gpu: Device, environment: Mapping[str, str]) -> str:
     """Return the name that this GPU has where no variable hides any."""
     if gpu.backend not in CHOICES:
         return gpu.name
-    entry = chosen_as(gpu, environment)
-    if gpu.bus_id and not entry.isdigit():
-        unset = CHOICES[gpu.backend]
+    entry, unset = chosen_as(gpu, environment), (*CHOICES[gpu.backend], *MESA_CHOICES)
+    # Vulkan's variable also counts the devices that llama.cpp would leave out, unlike its names.
+    is_renumbered = gpu.backend == "Vulkan" and any(name in environment for name in unset)
+    if gpu.bus_id and (is_renumbered or not entry.isdigit()):
         plain = {name: value for name, value in environment.items() if name not in unset}
         for other in parse_devices(_run(binary, ["--list-devices"], plain).stdout):
             if (other.backend, other.bus_id) == (gpu.backend, gpu.bus_id):
@@ -95,6 +115,11 @@ def _succeed(
             advice = (
                 "It is a CUDA build, and NVIDIA's driver is not installed. Install that, or use "
                 "a CPU build: `llamasup build --backend cpu`."
+            )
+        elif vulkan.LOADER in result.stderr:
+            advice = (
+                "It is a Vulkan build, and the Vulkan loader is not installed. Install your GPU's "
+                "Vulkan driver, or use a CPU build: `llamasup build --backend cpu`."
             )
         raise ServerError(
             f"`{binary} {argument}` failed with status {result.returncode}:\n"

@@ -120,7 +120,7 @@ class _Gauges(Collector):
                 states.add_metric([name, state], self._fleet.state_of(model) is state)
             for gauge, count in zip((running, waiting), model.queue.counts(), strict=True):
                 gauge.add_metric([name], count)
-            for memory, size in set_aside(self._fleet.state.holds(model)).items():
+            for memory, size in set_aside(model.spec, self._fleet.state.holds(model)).items():
                 held.add_metric([name, memory], size)
         for memory, size in in_bytes(self._fleet.state.budget.room).items():
             room.add_metric([memory], size)

@@ -1,12 +1,12 @@
 """What /llamasup/status and /llamasup/logs say. Looking touches no worker."""
 
-from llamasup.binary.devices import is_metal
 from llamasup.events import Notice
 from llamasup.options.settings import HOST
 from llamasup.proxy.dialects.base import Json
 from llamasup.proxy.routing import Catalog
+from llamasup.spec.fleet import ModelSpec
 from llamasup.spec.memory.budget import MODELS, in_bytes, total
-from llamasup.spec.memory.needs import Memory
+from llamasup.spec.memory.needs import Memory, is_in_host_memory
 from llamasup.supervisor.fleet import Fleet
 from llamasup.supervisor.log_buffer import Entry
 from llamasup.supervisor.state import Deployment, Model, Worker
@@ -45,9 +45,13 @@ def status(fleet: Fleet, catalog: Catalog, *, is_admin: bool) -> Json:
     }
 
 
-def set_aside(needs: Memory) -> dict[str, int]:
-    """Leave out Metal's share, which the host's figure includes."""
-    return {name: size for name, size in in_bytes(needs).items() if not is_metal(name)}
+def set_aside(spec: ModelSpec, needs: Memory) -> dict[str, int]:
+    """Leave out the GPUs whose shares the host's figure includes."""
+    return {
+        name: size
+        for name, size in in_bytes(needs).items()
+        if not any(is_in_host_memory(replica, name) for replica in spec.replicas)
+    }
 
 
 def cache_allowance(deployment: Deployment) -> int:
@@ -65,7 +69,9 @@ def model_status(fleet: Fleet, model: Model) -> Json:
         "pinned": model.spec.policy.pinned,
         "state": fleet.state_of(model),
         "progress": model.progress,
-        "memory": set_aside(fleet.state.holds(model) or fleet.state.needs_of(model.spec)),
+        "memory": set_aside(
+            model.spec, fleet.state.holds(model) or fleet.state.needs_of(model.spec)
+        ),
         "placement": vars(fleet.state.placement_of(model)),
         "cache_allowance": sum(map(cache_allowance, fleet.state.deployments_of(model))),
         "warnings": model.warnings,

@@ -125,7 +125,7 @@ class FleetUpstream:
         is_last = connection.is_complete
         if not self._ticket.is_read_only:
             runner.check_weights()
-            if b"Compute error" in data and COMPUTE_ERROR.search(data):
+            if COMPUTE_ERROR.search(data):
                 await runner.check_computation()
                 if runner.has_ended:
                     raise Cut("the worker fails every request")

@@ -7,17 +7,19 @@ from enum import StrEnum
 from pathlib import Path
 
 from llamasup.binary import environment
-from llamasup.binary.backend import Backend, choose_backend
+from llamasup.binary.backend import Backend, choose_backend, gpu_maker
 from llamasup.binary.chat_page import find_chat_page
 from llamasup.binary.cuda import find_toolkit
 from llamasup.binary.locate import Binary, describe, find_server
 from llamasup.binary.manifest import read_manifest
 from llamasup.binary.pin import load_pin
 from llamasup.binary.toolchain import ToolchainError, compilers, program_version
+from llamasup.binary.vulkan import find_sdk
 from llamasup.errors import LlamasupError
 from llamasup.options.model import Options
 from llamasup.spec.access import check_access
-from llamasup.spec.devices import idle_gpu
+from llamasup.spec.devices import idle_gpu, missing_vulkan_gpu, software_device
+from llamasup.system.vulkan import DeviceType
 
 _USE_THE_PIN = "Run `llamasup build`, and leave --server and LLAMASUP_SERVER unset."
 # --help does not show which of these limits a binary has, so they are worded as conditions.
@@ -122,7 +124,16 @@ def _gpu(backend: Backend, lacking: Severity) -> Finding:
             )
         except ToolchainError as error:
             return Finding("gpu", lacking, error.cause, error.fix)
-    found = "Apple silicon" if backend is Backend.METAL else "No NVIDIA GPU or Apple silicon"
+    if backend is Backend.VULKAN:
+        try:
+            find_sdk(needs_a_gpu=True)
+        except ToolchainError as error:
+            # This is never a problem, since `auto` then builds for the CPU.
+            text = f"An {gpu_maker()} GPU, but `auto` builds for the CPU. {error.cause}"
+            return Finding("gpu", Severity.WARNING, text, error.fix)
+        text = f"An {gpu_maker()} GPU, with its Vulkan driver and all that a Vulkan build needs."
+        return Finding("gpu", Severity.OK, text)
+    found = "Apple silicon" if backend is Backend.METAL else "No NVIDIA, AMD or Intel GPU"
     return Finding("gpu", Severity.OK, f"{found}, so builds are for {backend.name}.")
 
 
@@ -134,8 +145,15 @@ def _chat_page() -> Finding:
 
 def _devices(binary: Binary) -> Finding:
     if gpus := binary.devices.gpus:
-        listed = ", ".join(f"{gpu.name} ({gpu.description})" for gpu in gpus)
-        return Finding("devices", Severity.OK, f"The server sees {listed}.")
+        notes = {DeviceType.INTEGRATED: ", integrated"}
+        listed = (f"{gpu.name} ({gpu.description}{notes.get(gpu.type, '')})" for gpu in gpus)
+        seen = f"The server sees {', '.join(listed)}."
+        if warning := software_device(gpus):
+            return Finding("devices", Severity.WARNING, f"{seen} {warning}")
+        return Finding("devices", Severity.OK, seen)
+    if fault := missing_vulkan_gpu(binary):
+        text = f"It is a Vulkan build, but sees no device. {fault[0]}"
+        return Finding("devices", Severity.PROBLEM, text, f"{fault[1]} Or run with --allow-cpu.")
     if binary.is_gpu_build:
         fix = "Check the driver and CUDA_VISIBLE_DEVICES, or run with --allow-cpu."
         return Finding("devices", Severity.PROBLEM, "It is a GPU build, but sees no device.", fix)

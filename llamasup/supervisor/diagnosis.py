@@ -17,7 +17,12 @@ RECENT_LINES = 20
 NOT_STARTED = "could not start"
 
 _READ_THE_LOG = "Read the log lines below; --verbose gives more of them."
-_NO_MEMORY = "insufficient memory|out of memory|OutOf(?:Device)?Memory|failed to allocate|bad_alloc"
+# Without pinned memory, a backend only warns and goes on. "Not enough" is from Mesa's AMD driver.
+_NO_MEMORY = (
+    "(?:insufficient|out of|amdgpu: not enough) memory|OutOf(?:Device|Host)?Memory|bad_alloc"
+    "|failed to allocate(?!.*pinned memory)"
+)
+_DEVICE_LOST = "ErrorDeviceLost|ggml_vulkan: device lost"
 # This is logged before the abort, whose own message is just "CUDA error".
 _GPU_ERROR = re.compile(r"^(?:CUDA|ROCm|MUSA) error: ")
 _LESS_MEMORY = "Lower --ctx-size, quantize the cache (-ctk q8_0), or use a smaller model."
@@ -49,6 +54,10 @@ class WorkerError(ServerError):
 _FAILS_TO_COMPUTE = Diagnosis(
     'it answers every request with "Compute error."', "Check the GPU's driver and its free memory."
 )
+_LOST_ITS_GPU = Diagnosis(
+    "Vulkan lost its GPU, as when the driver resets one that has been busy for too long",
+    "Lower --ubatch-size, which shortens each step. `sudo dmesg` has the driver's reason.",
+)
 # By a pattern in the log, whose groups fill in the cause.
 _SIGNATURES = {
     r"unknown model architecture: ('.*')": Diagnosis(
@@ -71,6 +80,7 @@ _SIGNATURES = {
     rf"(?i){_NO_MEMORY}": Diagnosis(
         "there is not enough memory", _LESS_MEMORY, kind=Cause.OUT_OF_MEMORY
     ),
+    _DEVICE_LOST: _LOST_ITS_GPU,
     r"Resource temporarily unavailable": Diagnosis(
         "it could not start its threads", "Raise the memory or process limit, or lower --threads."
     ),
@@ -127,11 +137,14 @@ def diagnose(
 
 def diagnose_compute_errors(log: Sequence[WorkerLine]) -> Diagnosis:
     """Explain a worker that lives but fails everything, as after Metal has run out of memory."""
-    errors = (line.text for line in log if line.level is Level.ERROR)
-    if any(re.search(_NO_MEMORY, text, re.IGNORECASE) for text in errors):
-        cause = f"its GPU ran out of memory, and {_FAILS_TO_COMPUTE.cause}"
+    # A driver's own lines have no level.
+    errors = "\n".join(
+        line.text for line in log if line.level is Level.ERROR or line.text.startswith("radv/")
+    )
+    if re.search(_NO_MEMORY, errors, re.IGNORECASE):
+        cause = "its GPU ran out of memory, and it fails every request"
         return Diagnosis(cause, _LESS_MEMORY, kind=Cause.OUT_OF_MEMORY)
-    return _FAILS_TO_COMPUTE
+    return _LOST_ITS_GPU if re.search(_DEVICE_LOST, errors) else _FAILS_TO_COMPUTE
 
 
 def _from_log(status: int, log: Sequence[WorkerLine]) -> Diagnosis:

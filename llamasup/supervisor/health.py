@@ -29,8 +29,9 @@ LONGEST_INTERVAL = 2
 WORKING_SHARE = 0.05  # of a core; answering our probes takes far less
 TRIAL_SECONDS = 60  # for our own smallest request
 
-# Generated text cannot match this, since its quotes are escaped.
-COMPUTE_ERROR = re.compile(rb'"message": ?"Compute error\."')
+# Generated text cannot match this, since its quotes are escaped. Vulkan's errors are exceptions,
+# which llama-server catches and passes on, as in "decode() failed: vk::Queue::submit: Error...".
+COMPUTE_ERROR = re.compile(rb'"message": ?"(?:Compute error\."|[\w() ]+: (?:vk::|ggml_vulkan: ))')
 _SMALLEST_REQUESTS = {
     Kind.CHAT: ("/completion", b'{"prompt":"a","n_predict":1}'),
     Kind.EMBEDDING: ("/embedding", b'{"content":"a"}'),

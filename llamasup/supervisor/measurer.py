@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 
-from llamasup.binary.devices import Device, is_metal, parse_devices
+from llamasup.binary.devices import Device, is_metal, parse_devices, within_host_memory
 from llamasup.options.settings import HOST
 from llamasup.spec.fleet import FleetSpec, ModelSpec
 from llamasup.spec.memory.budget import Budget
@@ -22,10 +22,11 @@ from llamasup.spec.memory.usage import device
 from llamasup.spec.worker import WorkerSpec
 from llamasup.supervisor import rpc_peers
 from llamasup.supervisor.prompts.store import PromptStore
-from llamasup.supervisor.state import FleetState, Measurement
+from llamasup.supervisor.state import FleetState, Measurement, Worker
 from llamasup.system import machine, nvml
 from llamasup.system.tasks import ask_in_thread
 from llamasup.system.tools import ToolError, output_of
+from llamasup.system.vulkan import DeviceType
 
 READ_SECONDS = 30  # After that, the last reading stands.
 
@@ -95,7 +96,7 @@ class Measurer:
             for listed in parse_devices(await output_of(argv, spec.environment, READ_SECONDS)):
                 if listed.name in known or listed.backend == "RPC":
                     gpu = known.get(listed.name) or device(spec, listed.name)
-                    free.setdefault(gpu, listed.free + gpu.driver)
+                    free.setdefault(gpu, within_host_memory(gpu, listed.free + gpu.driver))
         return free
 
     async def _read_free_memory(self, model: ModelSpec) -> float:
@@ -103,6 +104,7 @@ class Measurer:
         state, began = self._state, self._now()
         workers = (one for one in state.workers() if one.runner.spawned_at)
         ours = sum(worker.runner.resident_bytes() for worker in workers)
+        ours += sum(_in_integrated_gpus(one) for one in state.workers() if one.is_serving)
         ours += self._prompts.bytes_in_memory()  # They give way to any model.
         state.capacity.sizes[HOST] = machine.available_memory() + ours
         # Replicas with the same variables see the same GPUs.
@@ -121,7 +123,18 @@ class Measurer:
                 held += worker.replica.needs[name]
             else:
                 changing += worker.replica.needs[name]
+        if gpu.backend == "Vulkan":  # Some drivers report all of the memory as free, always.
+            free = min(free, gpu.total - held)
         self._state.capacity.note_free(name, free, held, changing, began)
+
+
+def _in_integrated_gpus(worker: Worker) -> int:
+    """Return the host memory that a driver holds for this worker, outside its resident size."""
+    return sum(
+        worker.replica.needs[gpu.label]
+        for gpu in worker.replica.spec.offload.gpus
+        if gpu.uses_host_memory and gpu.type is DeviceType.INTEGRATED
+    )
 
 
 def _is_alike(old: FleetSpec, before: ModelSpec, new: FleetSpec, after: ModelSpec) -> bool:

@@ -22,7 +22,7 @@ def backend(pytestconfig):
 def test_verification_tells_it_from_every_other_backend(server, backend):
     manifest = intact_manifest(server)
     assert manifest.backend is backend
-    for claimed in (Backend.CPU, Backend.CUDA, Backend.METAL):
+    for claimed in (Backend.CPU, Backend.CUDA, Backend.METAL, Backend.VULKAN):
         # With a CMake cache that backs the claim, so that only the binary can give it away.
         cache = manifest.cmake | {"GGML_AVAILABLE_BACKENDS": f"ggml-{claimed}"}
         found = differences(claimed, manifest.cmake, gather_evidence(server, cache))

@@ -1,10 +1,12 @@
 """The folders that a sandboxed service has to see, and whether its user may."""
 
+import contextlib
+import json
 import os
 import pwd
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from llamasup.spec.worker import files_in_use
 
 # The sandbox shows these as empty, and the rest of the machine as read-only.
 HIDDEN = tuple(map(Path, ("/home", "/root", "/run/user", "/tmp", "/var/tmp")))
+_DRIVER_LISTS = ("VK_DRIVER_FILES", "VK_ADD_DRIVER_FILES", "VK_ICD_FILENAMES")
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ def reach_of(config: Path, spec: FleetSpec, remote: set[Path]) -> Reach:
         files += [replica.binary.path, *files_in_use(replica.binary, replica.model, inputs)]
         if manifest := replica.binary.manifest:
             files += map(Path, manifest.library_folders)
+        files += _vulkan_drivers(replica.environment)
     writable += [Path(host).parent for host in spec.access.hosts if host.endswith(".sock")]
     files = [
         one for path in files if path not in remote for one in (path.absolute(), path.resolve())
@@ -62,6 +66,18 @@ def reach_of(config: Path, spec: FleetSpec, remote: set[Path]) -> Reach:
     hidden = {folder for folder in folders if any(map(folder.is_relative_to, HIDDEN))}
     shown = sorted(folder for folder in hidden if hidden.isdisjoint(folder.parents))
     return Reach([*dict.fromkeys([*files, *program])], shown, sorted({*writable}))
+
+
+def _vulkan_drivers(environment: Mapping[str, str]) -> Iterator[Path]:
+    """Yield the drivers' manifests that a variable names, and the library that each points to."""
+    entries = (one for name in _DRIVER_LISTS for one in environment.get(name, "").split(os.pathsep))
+    for path in map(Path, filter(None, entries)):
+        for manifest in path.glob("*.json") if path.is_dir() else [path]:
+            yield manifest
+            with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+                library = json.loads(manifest.read_bytes())["ICD"]["library_path"]
+                if os.sep in library:  # The system looks for a bare name in its usual folders.
+                    yield (manifest.parent / library).resolve()
 
 
 def _may(user: pwd.struct_passwd | None, path: Path, others_right: int) -> bool:

@@ -146,6 +146,8 @@ def _sandbox_lines(sandbox: Sandbox) -> list[str]:
         *([f"ExecStartPre=-+{_command(modprobe, '-u', '-c0')}"] if modprobe else []),
         f"CacheDirectory={NAME}",
         f"Environment=HOME=%C/{NAME} LLAMASUP_HOME=%C/{NAME}",
+        # Mesa would look for its shader cache in the user's real home, which is hidden.
+        f"Environment=XDG_CACHE_HOME=%C/{NAME}/.cache",
         *(f"BindReadOnlyPaths={_quoted(folder)}" for folder in sandbox.shown),
         *(f"BindPaths={_quoted(folder)}" for folder in sandbox.writable),
         f"CapabilityBoundingSet={capabilities}",

@@ -7,11 +7,12 @@ from llamasup.events import Level, Listener, Notice
 
 _FOLDERS = (
     *("LLAMASUP_HOME", "XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE"),
-    *("OLLAMA_MODELS", "LMSTUDIO_HOME", "LLAMA_CACHE"),
+    *("OLLAMA_MODELS", "LMSTUDIO_HOME", "LLAMA_CACHE", "MESA_SHADER_CACHE_DIR"),
 )
 _CARRIED = re.compile(
     r"HF_(ENDPOINT|HUB_OFFLINE)|(?i:(https?|all|no)_proxy)|SSL_CERT_(FILE|DIR)|LD_LIBRARY_PATH"
     r"|(CUDA|HIP|ROCR)_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|HSA_OVERRIDE_GFX_VERSION|GGML_\w+"
+    r"|(VK|MESA_VK|RADV|ANV)_\w+|AMD_VULKAN_ICD|DRI_PRIME|MESA_SHADER_CACHE_(DISABLE|MAX_SIZE)"
 )
 _WITH_A_FILE = "an EnvironmentFile= that only you can read, added with `systemctl edit`"
 

@@ -38,7 +38,9 @@ _VARIABLES = {
 }
 _ANSWER = re.compile(r"cmd_child_to_router:state:(\{.*\})")
 _ERROR = re.compile(r"^[\d.]+ E (.*)", re.MULTILINE)
-_CHANGES_MEMORY = re.compile(r"LLAMA_|GGML_|MTMD_|LD_|\w+_VISIBLE_DEVICES|CUDA_|HIP_|HSA_")
+_CHANGES_MEMORY = re.compile(
+    r"LLAMA_|GGML_|MTMD_|LD_|\w+_VISIBLE_DEVICES|CUDA_|HIP_|HSA_|VK_|RADV_"
+)
 
 
 class NoDryRun(ServerError):

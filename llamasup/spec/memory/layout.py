@@ -13,7 +13,7 @@ from llamasup.options.settings import HOST
 from llamasup.placement import CPU, Placement
 from llamasup.spec.memory.budget import Budget, counts_only
 from llamasup.spec.memory.dry_run import NO_FITTING
-from llamasup.spec.memory.needs import Memory, memory_name, needs_of
+from llamasup.spec.memory.needs import Memory, is_in_host_memory, memory_name, needs_of
 from llamasup.spec.memory.usage import Usage, apportion, device
 from llamasup.spec.worker import WorkerSpec
 
@@ -189,8 +189,8 @@ def _layout(footprint: Footprint, room: Room, usage: Usage, devices: tuple[str, 
     if not missing(margins - taken).keys() & gpus:
         margins -= taken
     elif _can_spill(footprint.spec.options, usage):  # The host gets what the GPUs cannot hold.
-        moved = (min(lacking[name], needs[name]) for name in gpus if not is_metal(name))
-        needs[HOST] += sum(moved)
+        cards = (name for name in gpus if not is_in_host_memory(footprint.spec, name))
+        needs[HOST] += sum(min(lacking[name], needs[name]) for name in cards)
     return Layout(footprint, room, usage, devices, placement, needs, margins, missing(margins))
 
 

@@ -20,9 +20,15 @@ def needs_of(spec: WorkerSpec, placement: Placement) -> Memory:
     needs = Memory(rpc_places(spec)) + Memory({HOST: asked_cache(spec)})
     for label, size in placement.memory.items():
         needs[memory_name(spec, label)] += size
-        if is_metal(label):  # Apple's GPUs use the host's memory, up to a limit of their own.
+        if is_in_host_memory(spec, label):
             needs[HOST] += size
     return needs
+
+
+def is_in_host_memory(spec: WorkerSpec, label: str) -> bool:
+    """Apple's GPUs and integrated ones use the host's memory, up to a limit of their own."""
+    shared = (gpu.label for gpu in spec.offload.gpus if gpu.uses_host_memory)
+    return is_metal(label) or label in shared
 
 
 def memory_name(spec: WorkerSpec, label: str) -> str:
