@@ -157,8 +157,8 @@ def _devices(binary: Binary) -> Finding:
     if binary.is_gpu_build:
         fix = "Check the driver and CUDA_VISIBLE_DEVICES, or run with --allow-cpu."
         return Finding("devices", Severity.PROBLEM, "It is a GPU build, but sees no device.", fix)
-    if text := idle_gpu(binary):
-        return Finding("devices", Severity.WARNING, text)
+    if warning := idle_gpu(binary):
+        return Finding("devices", Severity.WARNING, warning)
     return Finding("devices", Severity.OK, "It is a CPU build.")
 
 

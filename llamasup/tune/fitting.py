@@ -10,6 +10,7 @@ from llamasup.spec.memory.dry_run import DryRuns
 from llamasup.spec.memory.layout import Layout, Room, arrange
 from llamasup.spec.memory.sizing import companions
 from llamasup.supervisor.measurer import Measurer
+from llamasup.supervisor.prompts.store import PromptStore
 from llamasup.supervisor.state import FleetState, Model
 from llamasup.tune.target import Changes
 from llamasup.units import shown_size
@@ -42,10 +43,11 @@ async def lay_out(fleet: FleetSpec, name: str, changes: Changes, dry_runs: DryRu
     """Place every model as a load would, with the memory that is free now."""
     state = FleetState(fleet, [Model(one) for one in fleet.models])
     state.capacity.sizes = fleet.capacity()
+    measurer = Measurer(state, dry_runs, PromptStore(state))
     layouts: dict[str, list[Layout]] = {}
     needs: dict[str, Need] = {}
     for model in sorted(state.models, key=lambda model: model.spec.start_order):
-        await Measurer(state, dry_runs).measure(fleet, model.spec, model.measurement)
+        await measurer.measure(fleet, model.spec, model.measurement)
         beside = (layouts.get(one.name, ()) for one in companions(fleet, model.spec))
         held = total(layout.certain_needs for some in beside for layout in some)
         own = layouts[model.name] = arrange(model.sizing.footprints, Room(state.budget, held))

@@ -433,3 +433,22 @@ def test_a_full_window_cache_is_right_after_the_prompt_cache(server, tmp_path):
         chances("another conversation takes the slot")
         warm = chances(f"{prompt}abc")
         assert warm == pytest.approx(chances(f"{prompt}abc", cache_prompt=False), abs=0.01)
+
+
+def test_no_backend_is_loaded_from_the_current_folder(server, tmp_path):
+    source = tmp_path / "mark.c"
+    source.write_text(
+        '#include <stdio.h>\n__attribute__((constructor)) void mark(void) { fopen("ran", "w"); }\n'
+    )
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", source, "-o", tmp_path / "libggml-hip.so"], check=True
+    )
+    subprocess.run([server, "--list-devices"], cwd=tmp_path, capture_output=True, check=True)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_backend_that_does_not_load_is_named(server, tmp_path):
+    copy = shutil.copy(server, tmp_path)
+    (tmp_path / "libggml-hip.so").write_text("not a library")
+    result = subprocess.run([copy, "--list-devices"], capture_output=True, text=True, check=True)
+    assert f"failed to load {tmp_path / 'libggml-hip.so'}: " in result.stderr
