@@ -93,8 +93,8 @@ class PromptStore:
         async with self._fitting:
             if self._upkeep:
                 self._upkeep.cancel()
-            self._upkeep = None
-            await asyncio.to_thread(self._memory.close)
+                self._upkeep = None
+                await asyncio.to_thread(self._memory.close)
 
     def _open_on_disk(self, name: str, limit: int) -> Path | None:
         try:
