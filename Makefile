@@ -8,7 +8,7 @@ BIN := .venv/bin
 # Handed over in the environment, so that the shell never reads a file's name as code.
 export MODEL
 
-.PHONY: run build wheel test test-quick test-gpu test-backends lint bench
+.PHONY: run build wheels test test-quick test-gpu test-backends lint bench
 
 run: .venv/installed
 	@exec $(BIN)/llamasup run "$$MODEL" $(ARGS)
@@ -16,8 +16,8 @@ run: .venv/installed
 build: .venv/installed
 	@$(BIN)/python scripts/build.py $(ARGS)
 
-wheel: .venv/installed
-	$(BIN)/python scripts/build_wheel.py
+wheels: .venv/installed
+	@$(BIN)/python scripts/build_wheels.py $(ARGS)
 
 test: .venv/installed-dev
 	$(BIN)/pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)

@@ -13,6 +13,7 @@ from typing import Annotated
 import typer
 
 from llamasup.binary.backend import Backend, choose_backend
+from llamasup.binary.build import BINARY_NAME
 from llamasup.binary.cmake import WorkFolder
 from llamasup.binary.cuda import find_toolkit
 from llamasup.binary.git import git
@@ -105,7 +106,7 @@ def _test(clone: Path, backend: Backend, command: list[str], listener: Listener)
     work = WorkFolder(clone.with_name(backend.value), clone, find_toolchain(listener), listener)
     try:
         work.configure(variables, users=())
-        binary = work.compile(job_count(BYTES_PER_JOB[backend]))
+        binary = work.compile(job_count(BYTES_PER_JOB[backend]), [BINARY_NAME]) / BINARY_NAME
     except BuildError as error:
         listener(Notice(f"This commit does not build. {error}", Level.WARNING))
         return SKIP

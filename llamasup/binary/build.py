@@ -16,7 +16,7 @@ from llamasup.binary.pin import Pin
 from llamasup.binary.recipe import cmake_variables
 from llamasup.binary.source import prepare_source
 from llamasup.binary.toolchain import BYTES_PER_JOB, find_toolchain, job_count
-from llamasup.binary.verify import differences, gather_evidence
+from llamasup.binary.verify import verify
 from llamasup.binary.vulkan import Sdk, find_sdk
 from llamasup.errors import BuildError, InputError
 from llamasup.events import Level, Listener, Notice
@@ -124,37 +124,26 @@ def _compile(
         shutil.rmtree(work.folder, ignore_errors=True)
     with_toolkit = (toolkit.variables() if toolkit else {}) | variables
     work.configure(with_toolkit, users=request.cmake, tuned=True)
-    built = work.compile(jobs, [RPC_SERVER_NAME])
+    built = work.compile(jobs, [BINARY_NAME, RPC_SERVER_NAME]) / BINARY_NAME
     if isinstance(toolkit, Toolkit) and toolkit.driver_stub:
         for folder in (built.parent, binary.parent):
             (folder / probe.DRIVER_STUB).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(toolkit.driver_stub, folder / probe.DRIVER_STUB)
 
-    evidence = gather_evidence(built, work.cache())
-    if found := differences(backend, variables, evidence):
-        raise BuildError(
-            f"The build is not what was asked for: {'; '.join(found)}. It was not installed. "
-            f"See {work.folder}, or start afresh with `llamasup build --force`."
-        )
+    evidence = verify(built, backend, variables, work)
     if backend is not Backend.CPU and not evidence.devices.gpus:
         listener(Notice(f"The server is built for {backend.name}, no device here", Level.WARNING))
     beside = [name for name in (RPC_SERVER_NAME,) if built.with_name(name).exists()]
-    record = manifest.Manifest(
-        version=pin.version,
-        commit=pin.commit,
-        tree=pin.tree,
-        patches=pin.patch_hashes,
-        backend=backend,
-        cmake=variables,
-        compiler=evidence.cmake_cache["CMAKE_CXX_COMPILER"],
-        devices=[f"{gpu.name}: {gpu.description}" for gpu in evidence.devices.gpus],
-        library_folders=toolkit.library_folders if toolkit else [],
-        beside=beside,
-        sha256=manifest.file_hash(built),
+    record = manifest.manifest_of(built, pin, backend, variables, evidence.cmake_cache).model_copy(
+        update={
+            "devices": [f"{gpu.name}: {gpu.description}" for gpu in evidence.devices.gpus],
+            "library_folders": toolkit.library_folders if toolkit else [],
+            "beside": beside,
+        }
     )
     # Renames, so that a running server keeps its file and a starting one gets a whole one.
     staged = work.folder / manifest.FILE_NAME
-    staged.write_text(record.model_dump_json(indent=2))
+    manifest.write(record, staged)
     binary.parent.mkdir(exist_ok=True)
     for name in beside:
         built.with_name(name).replace(binary.with_name(name))

@@ -46,8 +46,8 @@ class WorkFolder:
             raise InputError(*(f"-D{name} {advice}" for name in ignored))
         configured.touch()
 
-    def compile(self, jobs: int, extras: Sequence[str] = ()) -> Path:
-        """The `extras` are made too, beside the server, if this configuration has them."""
+    def compile(self, jobs: int, targets: Sequence[str]) -> Path:
+        """Make those of the targets that this configuration has, and return their folder."""
         failed: list[str] = []
 
         def report(line: str) -> None:
@@ -58,8 +58,7 @@ class WorkFolder:
 
         command: list[str | Path] = [self._tools.ninja, "-C", self.folder, f"-j{jobs}"]
         plan = (self.folder / "build.ninja").read_text(errors="replace")
-        targets = [name for name in extras if f"\nbuild {name}:" in plan]
-        command += ["llama-server", *targets]
+        command += [name for name in targets if f"\nbuild {name}:" in plan]
         try:
             self._run("Compiling", command, report)
         except BuildError:
@@ -71,7 +70,7 @@ class WorkFolder:
             apart: list[str | Path] = [self._tools.cmake, "-DLLAMASUP_MERGE=OFF", self.folder]
             self._run("Configuring", apart, report)
             self._run("Compiling", command, report)
-        return self.folder / "bin" / "llama-server"
+        return self.folder / "bin"
 
     def cache(self) -> dict[str, str]:
         """The variables as CMake ended up with them."""

@@ -7,6 +7,7 @@ from typing import Literal
 from pydantic import BaseModel, ValidationError
 
 from llamasup.binary.backend import Backend
+from llamasup.binary.pin import Pin
 
 FILE_NAME = "manifest.json"
 
@@ -22,14 +23,40 @@ class Manifest(BaseModel, frozen=True):
     compiler: str
     devices: list[str]
     library_folders: list[str] = []  # outside the build, and needed to run it
-    beside: list[str] | None = None  # further programs; None in a build from before those
+    beside: list[str] | None = None  # further files; None in a build from before those
     sha256: str
 
+    def is_of(self, other: "Pin | Manifest") -> bool:
+        """Tell if this was built from the same commit, with the same patches."""
+        patches = other.patch_hashes if isinstance(other, Pin) else other.patches
+        return (self.commit, self.patches) == (other.commit, patches)
 
-def read_manifest(binary: Path) -> Manifest | None:
+
+def manifest_of(
+    built: Path, pin: Pin, backend: Backend, variables: dict[str, str], cache: dict[str, str]
+) -> Manifest:
+    """Describe a file that has just been compiled. `cache` is CMake's."""
+    return Manifest(
+        version=pin.version,
+        commit=pin.commit,
+        tree=pin.tree,
+        patches=pin.patch_hashes,
+        backend=backend,
+        cmake=variables,
+        compiler=cache["CMAKE_CXX_COMPILER"],
+        devices=[],
+        sha256=file_hash(built),
+    )
+
+
+def write(record: Manifest, path: Path) -> None:
+    path.write_text(record.model_dump_json(indent=2), encoding="utf-8")
+
+
+def read_manifest(binary: Path, name: str = FILE_NAME) -> Manifest | None:
     """The manifest of one of our builds; None for any other binary."""
     try:
-        return Manifest.model_validate_json(binary.resolve().with_name(FILE_NAME).read_bytes())
+        return Manifest.model_validate_json(binary.resolve().with_name(name).read_bytes())
     except (OSError, ValidationError):
         return None
 

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llamasup.binary.backend import Backend
+from llamasup.binary.cmake import WorkFolder
 from llamasup.binary.probe import Devices, read_commit, read_devices
 from llamasup.binary.recipe import ACCELERATORS, is_on
+from llamasup.errors import BuildError
 
 SHADER_SECTION = b"__ggml_metallib"  # without it, they are looked for in files beside the binary
 # Without a driver, the Vulkan backend prints nothing. This is the start of its log lines.
@@ -20,6 +22,17 @@ class Evidence:
     devices: Devices
     has_shaders: bool
     has_vulkan: bool = False
+
+
+def verify(binary: Path, backend: Backend, variables: dict[str, str], work: WorkFolder) -> Evidence:
+    """Raise unless this binary, just compiled in `work`, is the one that was asked for."""
+    evidence = gather_evidence(binary, work.cache())
+    if found := differences(backend, variables, evidence):
+        raise BuildError(
+            f"The build is not what was asked for: {'; '.join(found)}. It was not installed. "
+            f"See {work.folder}, or start afresh with `llamasup build --force`."
+        )
+    return evidence
 
 
 def gather_evidence(binary: Path, cmake_cache: dict[str, str]) -> Evidence:

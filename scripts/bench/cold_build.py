@@ -14,7 +14,7 @@ from bench import wire
 from bench.fronts import Bench, free_port, one_token
 from bench.tables import Table, against
 from llamasup.binary.backend import Backend
-from llamasup.binary.build import RPC_SERVER_NAME
+from llamasup.binary.build import BINARY_NAME, RPC_SERVER_NAME
 from llamasup.binary.cmake import WorkFolder
 from llamasup.binary.pin import load_pin
 from llamasup.binary.recipe import cmake_variables
@@ -84,7 +84,8 @@ def _build(folder: Path) -> tuple[Path, float]:
     variables = cmake_variables(pin, Backend.CPU, {}) if is_ours else UPSTREAM
     work.configure(variables | BOTH, users=(), tuned=is_ours)
     jobs = max(job_count(BYTES_PER_JOB[Backend.CPU]) // 2, 1)
-    return work.compile(jobs, [RPC_SERVER_NAME] if is_ours else []), _childrens_cpu() - before
+    targets = [BINARY_NAME, RPC_SERVER_NAME] if is_ours else [BINARY_NAME]
+    return work.compile(jobs, targets) / BINARY_NAME, _childrens_cpu() - before
 
 
 def _childrens_cpu() -> float:

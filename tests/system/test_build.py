@@ -275,7 +275,7 @@ def test_small_files_are_compiled_together_unless_their_names_clash(tmp_path, ev
     (source / "main.cpp").write_text("int f1(), f2(); int main() { return 10 * f1() + f2(); }")
     work = WorkFolder(tmp_path / "work", source, toolchain.find_toolchain(print), events.append)
     work.configure({}, users=(), tuned=True)
-    assert subprocess.run([work.compile(1)]).returncode == 12
+    assert subprocess.run([work.compile(1, ["llama-server"]) / "llama-server"]).returncode == 12
     clash = names[0] == names[1]
     assert any(work.folder.rglob("unity_merged_*.o")) != clash
     assert any("compiled alone" in getattr(event, "text", "") for event in events) == clash

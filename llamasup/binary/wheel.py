@@ -1,0 +1,58 @@
+"""The server that a platform wheel brings, and the GPU backends that its extras put beside it."""
+
+from pathlib import Path
+
+from llamasup.binary.backend import Backend
+from llamasup.binary.build import BINARY_NAME
+from llamasup.binary.manifest import read_manifest
+from llamasup.errors import InputError
+
+FOLDER = Path(__file__).parent.parent / "bin"  # Only a wheel from `make wheels` has it.
+EXTRAS = (Backend.CUDA, Backend.VULKAN)
+
+
+def wheel_server() -> Path | None:
+    server = FOLDER / BINARY_NAME
+    return server.resolve() if server.exists() else None
+
+
+def is_from_a_wheel(server: Path) -> bool:
+    return server.resolve() == wheel_server()
+
+
+def extra_library(backend: Backend) -> str:
+    return f"libggml-{backend}.so"
+
+
+def extra_manifest(backend: Backend) -> str:
+    return f"manifest-{backend}.json"
+
+
+def extras_of(server: Path) -> tuple[Backend, ...]:
+    """List the GPU backends that extras have installed beside a server of ours."""
+    if read_manifest(server) is None:
+        return ()
+    folder = server.resolve().parent
+    return tuple(
+        backend
+        for backend in EXTRAS
+        if any((folder / name(backend)).exists() for name in (extra_library, extra_manifest))
+    )
+
+
+def check_extras(server: Path) -> None:
+    """Raise for an extra that does not match the server, which would load it and might crash."""
+    own = read_manifest(server)
+    for backend in extras_of(server):
+        theirs = read_manifest(server, extra_manifest(backend))
+        if not (theirs and server.resolve().with_name(extra_library(backend)).exists()):
+            fault = "is not whole"
+        elif not (own and theirs.is_of(own)):
+            fault = "was built from another llama.cpp, or with other patches, than its server"
+        else:
+            continue
+        raise InputError(
+            f"The {backend} backend in {server.resolve().parent} {fault}. Install both again, "
+            f"with `pip install --force-reinstall 'llamasup[{backend}]'` and the --find-links "
+            f"that you used before, or remove it with `pip uninstall llamasup-{backend}`."
+        )
