@@ -3,12 +3,13 @@ PYTHON ?= python3
 MODEL ?= hf:HuggingFaceTB/SmolLM2-135M-Instruct
 # Most tests wait for processes much of the time, so this is more than two cores would suggest.
 JOBS ?= 4
+TARGET ?= cpu
 BIN := .venv/bin
 
 # Handed over in the environment, so that the shell never reads a file's name as code.
 export MODEL
 
-.PHONY: run build wheels test test-quick test-gpu test-backends lint bench
+.PHONY: run build wheels image test test-quick test-gpu test-wheels test-extras test-backends lint bench
 
 run: .venv/installed
 	@exec $(BIN)/llamasup run "$$MODEL" $(ARGS)
@@ -19,6 +20,9 @@ build: .venv/installed
 wheels: .venv/installed
 	@$(BIN)/python scripts/build_wheels.py $(ARGS)
 
+image:
+	docker build --target $(TARGET) --tag llamasup:$(TARGET) $(ARGS) .
+
 test: .venv/installed-dev
 	$(BIN)/pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
@@ -28,8 +32,14 @@ test-quick: .venv/installed-dev
 test-gpu: .venv/installed-dev
 	$(BIN)/pytest -v tests/gpu $(ARGS)
 
+test-wheels: .venv/installed-dev
+	$(BIN)/pytest -v tests/release/test_server_wheel.py $(ARGS)
+
+test-extras: .venv/installed-dev
+	$(BIN)/pytest -v tests/release/test_extras.py $(ARGS)
+
 test-backends: .venv/installed-dev
-	$(BIN)/pytest -v tests/backends $(ARGS)
+	$(BIN)/pytest -v tests/backends tests/release/test_extras.py $(ARGS)
 
 bench: .venv/installed-dev
 	@$(BIN)/python scripts/benchmark.py $(ARGS)

@@ -36,7 +36,7 @@ def main(
     ] = None,
     cuda_toolkit: Annotated[
         list[Path] | None,
-        typer.Option(exists=True, resolve_path=True, help="A folder of the CUDA 13 toolkit."),
+        typer.Option(exists=True, resolve_path=True, help="A folder of the CUDA toolkit."),
     ] = None,
 ) -> None:
     """Build llamasup's platform wheel, or the wheels of its GPU extras."""

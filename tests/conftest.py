@@ -30,6 +30,9 @@ from tiny_model import write_tiny_model
 def pytest_addoption(parser):
     parser.addoption("--server", help="a llama-server to test instead of the pinned CPU build")
     parser.addoption("--backend", default="cpu", help="the one that --server was built for")
+    parser.addoption(
+        "--wheels", help="a folder of wheels for tests/release, which builds none then"
+    )
     parser.addoption("--stand-in", action="store_true", help="run tests/gpu on a stand-in GPU")
 
 

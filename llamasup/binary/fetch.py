@@ -2,7 +2,7 @@
 
 import os
 import shutil
-import tarfile
+import sys
 import zipfile
 import zlib
 from pathlib import Path
@@ -12,6 +12,11 @@ from llamasup.binary.pin import Mirror, Pin
 from llamasup.errors import BuildError, InputError
 from llamasup.events import Level, Listener, Notice
 from llamasup.system.tools import ToolError, helper_environment, pip
+
+if sys.version_info >= (3, 11, 4):
+    import tarfile
+else:  # Debian 12 has 3.11.2, whose tarfile lacks the filters that make extraction safe.
+    from backports import tarfile  # type: ignore[no-redef]
 
 STALL_SECONDS = 60
 # Where the tree lies in a checkout, in a release archive and in the mirror.

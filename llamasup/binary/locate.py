@@ -18,8 +18,9 @@ from llamasup.binary.build import (
     make_default,
 )
 from llamasup.binary.capabilities import Capability, capabilities_of
-from llamasup.binary.manifest import Manifest, intact_manifest
+from llamasup.binary.manifest import Manifest, intact_manifest, read_manifest
 from llamasup.binary.pin import load_pin
+from llamasup.binary.wheel import check_extras, extras_of, wheel_server
 from llamasup.errors import Fault, InputError
 from llamasup.events import Listener, Notice
 from llamasup.options.flags import Flags
@@ -30,6 +31,7 @@ class Origin(StrEnum):
     VARIABLE = "named by LLAMASUP_SERVER"
     BUILD = "the last one that `llamasup build` made"
     EARLIER = "built by an earlier llamasup, with other patches"
+    WHEEL = "installed with llamasup"
     PATH = "found on PATH, as the pin is not built"
 
 
@@ -42,12 +44,17 @@ class Binary:
     devices: probe.Devices
     manifest: Manifest | None
     capabilities: Capability
+    extras: tuple[Backend, ...] = ()  # the GPU backends that are installed beside a wheel's server
+
+    @property
+    def gpu_backends(self) -> tuple[Backend, ...]:
+        """These are known only for a binary of ours."""
+        own = self.manifest.backend if self.manifest else Backend.CPU
+        return self.extras if own is Backend.CPU else (own, *self.extras)
 
     @property
     def is_gpu_build(self) -> bool:
-        if self.manifest:
-            return self.manifest.backend is not Backend.CPU
-        return self.devices.gpu_backend
+        return bool(self.gpu_backends) if self.manifest else self.devices.gpu_backend
 
     def has_patch(self, word: str) -> bool:
         return self.manifest is not None and any(word in name for name in self.manifest.patches)
@@ -59,13 +66,14 @@ class Binary:
 
 def describe(path: Path, variables: Mapping[str, str] | None = None) -> Binary:
     """`variables` are added to its environment, where they may choose its GPUs or libraries."""
+    check_extras(path)
     flags, devices = probe.read_flags(path, variables), probe.read_devices(path, variables)
     manifest = intact_manifest(path)
-    return Binary(path, flags, devices, manifest, capabilities_of(manifest))
+    return Binary(path, flags, devices, manifest, capabilities_of(manifest), extras_of(path))
 
 
 def find_server(named: Path | None) -> tuple[Path, Origin] | None:
-    """The binary that is named, else the pinned build, else an earlier one, else that on PATH."""
+    """Return the first of the origins that has a binary. What the user has built comes early."""
     if choice := named or os.environ.get("LLAMASUP_SERVER"):
         origin = Origin.OPTION if named else Origin.VARIABLE
         return executable(Path(choice), origin), origin
@@ -73,6 +81,8 @@ def find_server(named: Path | None) -> tuple[Path, Origin] | None:
         return pinned, Origin.BUILD
     if earlier := earlier_build(load_pin()):
         return earlier, Origin.EARLIER
+    if shipped := wheel_server():
+        return shipped, Origin.WHEEL
     if found := shutil.which(BINARY_NAME):
         return Path(found).absolute(), Origin.PATH
     return None
@@ -90,13 +100,31 @@ def executable(name: Path, origin: str) -> Path:
 def obtain_server(named: Path | None, listener: Listener) -> Path:
     """As `find_server`, but where there is none, the pin is built."""
     if found := find_server(named):
-        path, origin = found
-        if origin is Origin.PATH:
-            listener(Notice(f"Using {path} from PATH; `llamasup build` makes the pinned server"))
-        elif origin is Origin.EARLIER:
-            listener(Notice(f"Using an earlier build, {path}; `llamasup build` makes the new one"))
-        return path
+        if text := remark_on(*found):
+            listener(Notice(text))
+        return found[0]
     listener(Notice("No llama-server was found, so the pinned one is built now, once"))
     binary = build(load_pin(), BuildRequest(), listener)
     make_default(binary, listener)
     return binary
+
+
+def remark_on(path: Path, origin: Origin) -> str | None:
+    """Say so if this is not the server that the user would expect to run."""
+    manifest, shipped = read_manifest(path), wheel_server()
+    if origin is Origin.PATH:
+        return f"Using {path} from PATH; `llamasup build` makes the pinned server"
+    if origin is Origin.WHEEL and not (manifest and manifest.is_of(load_pin())):
+        return (
+            f"Using {path}, which is not of this llamasup's pin and patches; install llamasup "
+            "again, or run `llamasup build`"
+        )
+    # A build is in use for as long as this link points to it.
+    instead = f"to use the wheel's server instead, delete {path.parent.with_name('default')}"
+    if origin is Origin.EARLIER:
+        text = f"Using an earlier build, {path}; `llamasup build` makes the new one"
+        return f"{text}; {instead}" if shipped else text
+    if origin is Origin.BUILD and shipped and manifest and manifest.backend is Backend.CPU:
+        extras = " and ".join(extras_of(shipped))
+        return f"Using your CPU build, though the wheel has {extras}; {instead}" if extras else None
+    return None

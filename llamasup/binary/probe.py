@@ -33,6 +33,11 @@ class Devices:
     gpu_backend: bool  # whether the binary showed any sign of being built for a GPU
     output: str
 
+    def load_error(self, library: str) -> str | None:
+        """Return the dynamic loader's reason, which our patch prints, if this did not load."""
+        found = re.search(rf"failed to load .*/{re.escape(library)}: (.+)", self.output)
+        return found[1] if found else None
+
 
 def read_flags(binary: Path, variables: Mapping[str, str] | None = None) -> Flags:
     text = _succeed(binary, "--help", variables).stdout

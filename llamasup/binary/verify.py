@@ -12,7 +12,7 @@ from llamasup.errors import BuildError
 SHADER_SECTION = b"__ggml_metallib"  # without it, they are looked for in files beside the binary
 # Without a driver, the Vulkan backend prints nothing. This is the start of its log lines.
 VULKAN_MARK = b"ggml_vulkan: "
-_DEVICE_PREFIXES = {Backend.CUDA: "CUDA", Backend.METAL: "MTL", Backend.VULKAN: "Vulkan"}
+DEVICE_PREFIXES = {Backend.CUDA: "CUDA", Backend.METAL: "MTL", Backend.VULKAN: "Vulkan"}
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def differences(backend: Backend, variables: dict[str, str], evidence: Evidence)
     if evidence.commit != commit:
         found.append(f"the binary reports commit {evidence.commit}, not {commit}")
 
-    prefix = _DEVICE_PREFIXES.get(backend)
+    prefix = DEVICE_PREFIXES.get(backend)
     for gpu in evidence.devices.gpus:
         if prefix is None or not gpu.name.startswith(prefix):
             found.append(f"the binary lists the device {gpu.name}")

@@ -1,17 +1,14 @@
 """Where the model will run. The CPU is never a silent fallback."""
 
-import os
 from dataclasses import dataclass
 
-from llamasup.binary.backend import BACKEND_FOR_MAKER, Backend, gpu_maker
 from llamasup.binary.devices import VULKAN_CHOICE, Device
 from llamasup.binary.locate import Binary
-from llamasup.binary.probe import vulkan_devices
-from llamasup.binary.vulkan import driver_fault
-from llamasup.errors import Fault, InputError, ServerError, quoted
+from llamasup.errors import Fault, InputError, ServerError
 from llamasup.options.generated import SplitMode
 from llamasup.options.model import Options, flag_name, given
 from llamasup.options.settings import Settings
+from llamasup.spec.unused_gpus import how_to_get, idle_backends, idle_gpu, why_no_device
 from llamasup.system.vulkan import DeviceType
 
 # These options name devices, which llama-server's parser refuses unless it sees them.
@@ -35,14 +32,6 @@ class Offload:
         return bool(self.gpus) or self.uses_rpc
 
 
-def idle_gpu(binary: Binary) -> str | None:
-    """Say that a CPU build leaves this machine's GPU unused, and how to get another."""
-    if binary.is_gpu_build or binary.devices.gpus or not (maker := gpu_maker()):
-        return None
-    other = f"Run `llamasup build --backend {BACKEND_FOR_MAKER[maker]}`"
-    return f"This is a CPU build, so this machine's {maker} GPU goes unused. {other} to use it."
-
-
 def software_device(gpus: tuple[Device, ...]) -> str | None:
     """Say that one of these devices is no GPU, since every report shows it as one."""
     for gpu in gpus:
@@ -52,14 +41,6 @@ def software_device(gpus: tuple[Device, ...]) -> str | None:
                 f"the CPU. Leave it out of {VULKAN_CHOICE}, or use a CPU build."
             )
     return None
-
-
-def missing_vulkan_gpu(binary: Binary) -> tuple[str, str] | None:
-    """Return why a Vulkan build of ours finds no device, and what to do about it."""
-    if not binary.manifest or binary.manifest.backend is not Backend.VULKAN:
-        return None
-    hidden = "Vulkan has a GPU, but the server is not shown it.", f"Check {VULKAN_CHOICE}."
-    return driver_fault(vulkan_devices(binary.path, os.environ)) or hidden
 
 
 def choose_offload(options: Options, binary: Binary, settings: Settings) -> Offload:
@@ -79,7 +60,8 @@ def choose_offload(options: Options, binary: Binary, settings: Settings) -> Offl
         return Offload()
     if devices.gpus or options.rpc:
         gpus = _gpus_in_use(options, devices.gpus)
-        return Offload(gpus, not allow_cpu, software_device(gpus), uses_rpc=bool(options.rpc))
+        warning = idle_backends(binary) or software_device(gpus)
+        return Offload(gpus, not allow_cpu, warning, uses_rpc=bool(options.rpc))
     asked = " and ".join([*map(flag_name, requests), *["--require-gpu"] * settings.require_gpu])
     if not (binary.is_gpu_build or asked):
         return Offload(warning=None if allow_cpu else idle_gpu(binary))
@@ -88,21 +70,14 @@ def choose_offload(options: Options, binary: Binary, settings: Settings) -> Offl
         return Offload(warning="There is no GPU to use, so the model runs on the CPU.")
     if binary.is_gpu_build:
         # This is no InputError: under a service manager, the driver may simply not be up yet.
-        if fault := missing_vulkan_gpu(binary):
-            raise ServerError(
-                f"This llama-server is a Vulkan build, but it finds no device. {fault[0]}\n"
-                f"{fault[1]} Or {instead} to run on the CPU."
-            )
-        said = f"\n{quoted(devices.output.splitlines()[-5:])}" if devices.output else ""
-        if "driver is a stub library" in devices.output:
-            said = " NVIDIA's driver (libcuda.so.1) is not installed."
+        cause, fix = why_no_device(binary)
         raise ServerError(
-            f"This llama-server is a GPU build, but it finds no device.{said}\n"
-            f"Check the driver and CUDA_VISIBLE_DEVICES, or {instead} to run on the CPU."
+            f"This llama-server is a GPU build, but it finds no device. {cause.rstrip()}\n"
+            f"{fix} Or {instead} to run on the CPU."
         )
     text = (
-        f"{asked} asks for a GPU, but this llama-server is a CPU build. Build one that has it "
-        f"(`llamasup build --backend cuda`, `vulkan` or `metal`), or {instead} to run on the CPU."
+        f"{asked} asks for a GPU, but this llama-server is a CPU build. {how_to_get(binary)}, "
+        f"or {instead} to run on the CPU."
     )
     raise InputError(Fault(text, *requests, "require_gpu", "allow_cpu"))
 
@@ -111,6 +86,9 @@ def _gpus_in_use(options: Options, gpus: tuple[Device, ...]) -> tuple[Device, ..
     """Follow llama-server, which passes over an integrated GPU if there is any other."""
     if options.device:
         return tuple(gpu for gpu in gpus if gpu.name in options.device)
+    # A card that both CUDA and Vulkan list is used once, through the first of them.
+    cards = {gpu.bus_id or gpu.name: gpu for gpu in reversed(gpus)}.values()
+    gpus = tuple(gpu for gpu in gpus if gpu in cards)
     integrated = {gpu for gpu in gpus if gpu.type is DeviceType.INTEGRATED}
     if len(integrated) == len(gpus) or options.split_mode is SplitMode.TENSOR:
         return gpus

@@ -15,10 +15,12 @@ from llamasup.binary.manifest import read_manifest
 from llamasup.binary.pin import load_pin
 from llamasup.binary.toolchain import ToolchainError, compilers, program_version
 from llamasup.binary.vulkan import find_sdk
+from llamasup.binary.wheel import is_from_a_wheel
 from llamasup.errors import LlamasupError
 from llamasup.options.model import Options
 from llamasup.spec.access import check_access
-from llamasup.spec.devices import idle_gpu, missing_vulkan_gpu, software_device
+from llamasup.spec.devices import software_device
+from llamasup.spec.unused_gpus import idle_backends, idle_gpu, why_no_device
 from llamasup.system.vulkan import DeviceType
 
 _USE_THE_PIN = "Run `llamasup build`, and leave --server and LLAMASUP_SERVER unset."
@@ -48,10 +50,11 @@ class Finding:
 
 def examine(named: Path | None) -> list[Finding]:
     binary, findings = _server(named)
-    # A missing build tool is only a warning if there is already a server to run.
-    lacking = Severity.WARNING if binary else Severity.PROBLEM
-    backend = choose_backend(Backend.AUTO)
-    findings += [*_build_tools(lacking), _gpu(backend, lacking), _chat_page()]
+    if not (binary and is_from_a_wheel(binary.path)):  # With a wheel, nothing needs to be built.
+        # A missing build tool is only a warning if there is already a server to run.
+        lacking = Severity.WARNING if binary else Severity.PROBLEM
+        findings += [*_build_tools(lacking), _gpu(choose_backend(Backend.AUTO), lacking)]
+    findings.append(_chat_page())
     if binary:
         findings += [_devices(binary), _provenance(binary)]
         findings += [
@@ -148,15 +151,13 @@ def _devices(binary: Binary) -> Finding:
         notes = {DeviceType.INTEGRATED: ", integrated"}
         listed = (f"{gpu.name} ({gpu.description}{notes.get(gpu.type, '')})" for gpu in gpus)
         seen = f"The server sees {', '.join(listed)}."
-        if warning := software_device(gpus):
+        if warning := idle_backends(binary) or software_device(gpus):
             return Finding("devices", Severity.WARNING, f"{seen} {warning}")
         return Finding("devices", Severity.OK, seen)
-    if fault := missing_vulkan_gpu(binary):
-        text = f"It is a Vulkan build, but sees no device. {fault[0]}"
-        return Finding("devices", Severity.PROBLEM, text, f"{fault[1]} Or run with --allow-cpu.")
     if binary.is_gpu_build:
-        fix = "Check the driver and CUDA_VISIBLE_DEVICES, or run with --allow-cpu."
-        return Finding("devices", Severity.PROBLEM, "It is a GPU build, but sees no device.", fix)
+        cause, fix = why_no_device(binary)
+        text = f"It is a GPU build, but sees no device. {cause.rstrip()}"
+        return Finding("devices", Severity.PROBLEM, text, f"{fix} Or run with --allow-cpu.")
     if warning := idle_gpu(binary):
         return Finding("devices", Severity.WARNING, warning)
     return Finding("devices", Severity.OK, "It is a CPU build.")

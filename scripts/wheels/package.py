@@ -13,7 +13,7 @@ import tomlkit
 
 from llamasup.binary.backend import Backend
 from llamasup.binary.chat_page import SHIPPED
-from llamasup.binary.wheel import EXTRAS, FOLDER
+from llamasup.binary.wheel import EXTRAS, FOLDER, extra_library
 from llamasup.errors import BuildError
 from llamasup.events import Listener
 from llamasup.system.tools import ToolError, helper_environment, pip, run_tool
@@ -21,13 +21,13 @@ from wheels import licenses
 from wheels.portable import OLDEST_MACOS
 
 ROOT = Path(__file__).parents[2]
-_REQUIREMENTS = {
-    Backend.CUDA: ["nvidia-cublas>=13,<14", "nvidia-cuda-runtime>=13,<14"],
-    Backend.VULKAN: [],
+_CUDA_RUNTIMES = {
+    b"libcudart.so.12": ["nvidia-cublas-cu12", "nvidia-cuda-runtime-cu12"],
+    b"libcudart.so.13": ["nvidia-cublas>=13,<14", "nvidia-cuda-runtime>=13,<14"],
 }
 # An extra gets these from the server's wheel, from NVIDIA's wheels or from the GPU's driver.
 _PROVIDED = {
-    Backend.CUDA: ["libggml-base.so", "libcuda.so.1", "libcudart.so.13", "libcublas*.so.13"],
+    Backend.CUDA: ["libggml-base.so", "libcuda.so.1", "libcudart.so.*", "libcublas*.so.*"],
     Backend.VULKAN: ["libggml-base.so", "libvulkan.so.1"],
 }
 
@@ -64,7 +64,7 @@ class Packer:
                 "version": version,
                 "description": f"The {backend} backend of llamasup's llama-server.",
                 "requires-python": ours["project"]["requires-python"],
-                "dependencies": [f"llamasup=={version}", *_REQUIREMENTS[backend]],
+                "dependencies": [f"llamasup=={version}", *_requirements(backend, compiled)],
             },
             "tool": {"hatch": {"build": {"targets": {"wheel": {"packages": ["llamasup"]}}}}},
         }
@@ -100,6 +100,17 @@ class Packer:
         run_tool([*repair, *excluded, wheel], variables={"PATH": path})
         (audited,) = folder.iterdir()
         return audited
+
+
+def _requirements(backend: Backend, compiled: Path) -> list[str]:
+    """Name NVIDIA's wheels of the release that the library is linked with."""
+    if backend is not Backend.CUDA:
+        return []
+    library = (compiled / extra_library(backend)).read_bytes()
+    for name, requirements in _CUDA_RUNTIMES.items():
+        if name in library:
+            return requirements
+    raise BuildError("The cuda wheel needs CUDA 12 or 13. Name that toolkit with --cuda-toolkit.")
 
 
 def _pyproject() -> dict[str, Any]:

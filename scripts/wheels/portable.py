@@ -28,6 +28,8 @@ OLDEST_MACOS = "14.0"
 OPENMP = "libgomp.so.1"
 # T4, A100, RTX 30, RTX 40, H100 and RTX 50. The driver compiles H100's code for other new GPUs.
 CUDA_ARCHITECTURES = "75-real;80-real;86-real;89-real;90;120a-real"
+# CUDA 13's wheels share the first of these folders, and CUDA 12's have the others.
+_NVIDIAS_WHEELS = [f"$ORIGIN/../../nvidia/{one}/lib" for one in ("cu13", "cublas", "cuda_runtime")]
 # Each backend is a library beside the server, which picks the best of the CPU's at run time.
 _LINUX = {
     "BUILD_SHARED_LIBS": "ON",
@@ -40,10 +42,9 @@ _VARIABLES = {
     Backend.CPU: _LINUX | {"GGML_CPU_ALL_VARIANTS": "ON"},
     Backend.METAL: {"CMAKE_OSX_DEPLOYMENT_TARGET": OLDEST_MACOS},
     Backend.VULKAN: _LINUX,
-    # NVIDIA's wheels put their libraries into site-packages/nvidia/cu13.
     Backend.CUDA: _LINUX
     | {
-        "CMAKE_INSTALL_RPATH": "$ORIGIN;$ORIGIN/../../nvidia/cu13/lib",
+        "CMAKE_INSTALL_RPATH": ";".join(["$ORIGIN", *_NVIDIAS_WHEELS]),
         "CMAKE_CUDA_ARCHITECTURES": CUDA_ARCHITECTURES,
         "GGML_CUDA_NCCL": "OFF",
     },

@@ -2,9 +2,6 @@
 
 import json
 import re
-import subprocess
-import sys
-import zipfile
 
 import httpx
 import pytest
@@ -194,15 +191,3 @@ def test_a_failed_build_says_why_and_keeps_the_page(built, tmp_path):
     assert re.search("could not be built.*ENOTCACHED.*registries", result.stderr, re.DOTALL)
     assert (built / "index.html").exists()
     assert not built.with_suffix(".work").exists()
-
-
-@pytest.mark.timeout(600)
-def test_the_wheel_for_a_release_carries_it(pytestconfig, built, launch, tiny, tmp_path):
-    script = pytestconfig.rootpath / "scripts" / "build_wheel.py"
-    subprocess.run([sys.executable, script, tmp_path], check=True)
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        wheel.extractall(tmp_path / "site")
-    # Python finds the package in its working folder first.
-    running = launch(tiny, cwd=tmp_path / "site", variables={"LLAMASUP_HOME": str(tmp_path)})
-    for name in ("index.html", "LICENSES.txt"):
-        assert running.http.get(f"/{name}").content == (built / name).read_bytes()

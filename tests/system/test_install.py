@@ -57,8 +57,9 @@ def test_build_and_run_work_once_installed(
     assert running.http.post("/v1/chat/completions", json=chat(2)).status_code == 200
 
 
-def test_the_workflow_passes_actionlint(pytestconfig):
+@pytest.mark.parametrize("name", ["backends.yml", "release.yml"])
+def test_the_workflow_passes_actionlint(pytestconfig, name):
     actionlint = conda_program("actionlint", "actionlint", "actionlint")
-    workflow = pytestconfig.rootpath / ".github" / "workflows" / "backends.yml"
+    workflow = pytestconfig.rootpath / ".github" / "workflows" / name
     result = subprocess.run([actionlint, workflow], capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (0, "")

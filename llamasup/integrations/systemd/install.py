@@ -57,7 +57,9 @@ def make_units(request: UnitRequest, listener: Listener) -> dict[str, str]:
     words = [word for name in address for word in (f"--{name}", str(getattr(request, name)))]
     spec = plan_fleet(parsed, listener)
     variables = carried_variables(listener, for_user=request.for_user)
-    if (found := find_server(None)) and not (request.for_user and found[1] is Origin.BUILD):
+    # A user's own service finds these again by itself, also after an upgrade.
+    found_again = (Origin.BUILD, Origin.WHEEL) if request.for_user else ()
+    if (found := find_server(None)) and found[1] not in found_again:
         variables["LLAMASUP_SERVER"] = str(found[0])
     service = service_unit(
         sys.executable,

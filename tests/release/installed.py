@@ -1,0 +1,41 @@
+"""llamasup as pip installs it from wheels, run where it can find no other program."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+from llamasup.system.tools import helper_environment
+
+PYPI_BYTES = 100 << 20
+UBUNTU_22_04_GLIBC = 35
+
+
+class Installed:
+    def __init__(self, folder, wheels, requirement):
+        self.programs = folder / "bin"
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        pip = [shutil.which("env"), "-u", "PYTHONPATH", self.programs / "pip", "--quiet", "install"]
+        subprocess.run(
+            [*pip, "--only-binary=:all:", "--find-links", wheels, requirement], check=True
+        )
+        (self.site,) = folder.resolve().glob("lib/python*/site-packages")
+        self.server = self.site / "llamasup" / "bin" / "llama-server"
+
+    def command(self, home, **variables):
+        environment = {"PATH": self.programs, "HOME": home, "LLAMASUP_HOME": home} | variables
+        settings = (f"{name}={value}" for name, value in environment.items())
+        return [shutil.which("env"), "-i", *settings, self.programs / "llamasup"]
+
+    def run(self, home, *words, **variables):
+        command = [*self.command(home, **variables), *words]
+        return subprocess.run(command, cwd=home, capture_output=True, text=True)
+
+
+def oldest_glibc(wheel):
+    """The minor version that the wheel's name promises, once auditwheel has agreed with it."""
+    programs = helper_environment("auditwheel", [["auditwheel>=6.8,<7"]], print)
+    report = subprocess.check_output([programs / "auditwheel", "show", wheel], text=True)
+    (tag,) = re.findall(r'following platform tag: "(\w+)"', " ".join(report.split()))
+    assert tag in wheel.name
+    return int(tag.split("_")[2])
