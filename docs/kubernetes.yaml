@@ -17,7 +17,7 @@ spec:
       securityContext: { runAsNonRoot: true }
       containers:
         - name: llamasup
-          image: llamasup  # or wherever you pushed it
+          image: llamasup:cpu  # from `make image`, or wherever you pushed it
           imagePullPolicy: IfNotPresent
           args:
             - run
