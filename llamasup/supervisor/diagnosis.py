@@ -101,7 +101,7 @@ _STOPPED = Diagnosis("something stopped it", "Stop llamasup, not its worker.", k
 _ENDINGS = {
     -signal.SIGKILL: Diagnosis(
         "something killed it",
-        "See what sent the signal. macOS sends it when memory runs out.",
+        "See what sent the signal. The system may send it when memory runs out.",
         kind=Cause.KILLED,
     ),
     -signal.SIGBUS: Diagnosis(
