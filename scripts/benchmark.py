@@ -77,7 +77,7 @@ def main(
         ),
     ] = None,
     tokens: Annotated[int, typer.Option(min=100, help="The length of a conversation.")] = 2000,
-    tune_minutes: Annotated[float, typer.Option(help="For each run of `llamasup tune`.")] = 2,
+    tune_minutes: Annotated[float, typer.Option(help="For each run of `llamasup tune`.")] = 5,
     plot: Annotated[
         Path | None, typer.Option(help="Draw the times to the first token in this SVG file.")
     ] = None,

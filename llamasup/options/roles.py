@@ -19,6 +19,13 @@ DOWNLOAD = frozenset(
         *("model_url", "mmproj_url", "mmproj_auto", "offline"),
     }
 )
+# These only choose among the next tokens, so a model's memory and cache are the same with any.
+SAMPLING = frozenset(
+    {
+        *("seed", "samplers", "temp", "top_k", "top_p", "min_p", "typical", "top_nsigma"),
+        *("repeat_penalty", "repeat_last_n", "presence_penalty", "frequency_penalty"),
+    }
+)
 NAME_THE_MODEL = frozenset({"model", "hf_repo", "model_url"})
 # These work with any binary, whether or not it has them.
 OURS = PROXY | LOG | DOWNLOAD

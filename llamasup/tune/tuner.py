@@ -21,6 +21,7 @@ from llamasup.tune.verdict import (
     Pairs,
     Verdict,
     gains,
+    is_acceptable,
     is_harmless,
 )
 from llamasup.tune.workloads import Workload
@@ -161,9 +162,8 @@ class _Tuner:
         guards = await self._compare(task, self._best, setup, candidate.guards, open_guards, end)
         if min(map(len, guards.values())) < GUARD_PAIRS:
             raise TimeoutError
-        if slower := {
-            one: pairs for one, pairs in (aims | guards).items() if not is_harmless(pairs)
-        }:
+        gain, results = max(pairs.ratio for pairs in aims.values()), (aims | guards).items()
+        if slower := {one: pairs for one, pairs in results if not is_acceptable(pairs, gain)}:
             return Trial(changes, Outcome.NO_GAIN, f"{_ratios(aims)}, but {_ratios(slower)}")
         self._best = setup
         self._winners.append((changes, candidate.aims))

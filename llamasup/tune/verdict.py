@@ -70,3 +70,11 @@ def is_harmless(guard: Pairs) -> bool | None:
     if guard.verdict is Verdict.SLOWER:
         return False
     return True if len(guard) >= GUARD_PAIRS and guard.ratio > 1 / MARGIN else None
+
+
+def is_acceptable(guard: Pairs, gain: float) -> bool:
+    """Decide when no more pairs will run. A loss within the noise may not veto a far larger gain."""
+    if (verdict := is_harmless(guard)) is not None:
+        return verdict
+    # The loss counts twice, as it is uncertain.
+    return guard.ratio > HOPELESS and guard.ratio**2 * gain >= MARGIN

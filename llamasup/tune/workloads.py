@@ -19,7 +19,8 @@ PROBE_TOKENS = 8
 SHORTEST_QUESTION = 20
 SHORTEST_PROMPT, LONGEST_PROMPT = 32, 4096
 SHORTEST_OUTPUT, LONGEST_OUTPUT = 8, 256
-SHORTEST_REWRITE, LONGEST_REWRITE = 128, 384  # An n-gram draft needs some text to copy from.
+# The first drafts miss, which hides the gain of speculation in a shorter rewrite.
+SHORTEST_REWRITE, LONGEST_REWRITE = 192, 384
 BATCHING_GAIN = 4  # about how many tokens several clients get in the time of one
 
 

@@ -15,7 +15,7 @@ from llamasup.tune.candidates import STEPS, Situation
 from llamasup.tune.fitting import Need, Setup, objection
 from llamasup.tune.result import Outcome
 from llamasup.tune.tuner import tune
-from llamasup.tune.verdict import Pairs, Verdict
+from llamasup.tune.verdict import Pairs, Verdict, is_acceptable
 from llamasup.tune.workloads import Workload
 
 GIB = 1 << 30
@@ -110,6 +110,19 @@ def tried(situation):
 )
 def test_a_change_counts_only_beyond_the_noise(after, verdict):
     assert Pairs([100] * len(after), after).verdict is verdict
+
+
+@pytest.mark.parametrize(
+    ("after", "gain", "is_kept"),
+    [
+        ([70, 120, 100], 1.9, True),
+        ([70, 120, 100], 1.1, False),
+        ([90, 91, 89], 1.9, False),  # a certain loss
+        ([40, 120, 70], 1.9, False),  # an uncertain one, but large
+    ],
+)
+def test_noise_in_another_workload_does_not_veto_a_large_gain(after, gain, is_kept):
+    assert is_acceptable(Pairs([100] * len(after), after), gain) is is_kept
 
 
 async def test_gains_are_recommended_together_and_a_quantized_cache_is_only_offered():

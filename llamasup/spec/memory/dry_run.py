@@ -18,6 +18,8 @@ from typing import Any
 
 from llamasup.errors import ServerError
 from llamasup.models.gguf import file_version
+from llamasup.options.render import render
+from llamasup.options.roles import SAMPLING
 from llamasup.spec.memory.usage import Usage, reported_usage
 from llamasup.spec.worker import WorkerSpec
 from llamasup.system.folders import cache_folder
@@ -125,8 +127,16 @@ def _key(spec: WorkerSpec, arguments: Sequence[str]) -> str:
     gpus = [(gpu.label, gpu.description) for gpu in spec.binary.devices.gpus]
     # The weights may have been replaced since the spec was made.
     files = [spec.files, [file_version(path) for path in spec.weights]]
-    identity = [FORMAT, spec.argv, list(arguments), variables, gpus, files]
+    identity = [FORMAT, _argv_that_matters(spec), list(arguments), variables, gpus, files]
     return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
+
+
+def _argv_that_matters(spec: WorkerSpec) -> list[str]:
+    """Leave out sampling on the CPU, so that a reload for a new temperature measures nothing."""
+    ignored = () if spec.options.backend_sampling else SAMPLING
+    arguments, _ = render(spec.options, spec.binary.flags)
+    words = (word for one in arguments if one.option not in ignored for word in one.words)
+    return [spec.argv[0], *words]
 
 
 def _read(spec: WorkerSpec, path: Path) -> dict[str, Any] | None:

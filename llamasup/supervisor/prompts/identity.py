@@ -25,10 +25,10 @@ _HARMLESS_IN_1 = roles.OURS | {
 # A template changes only the tokens, and those are compared.
 _SAMPLING_AND_TEMPLATES = re.compile(
     "dry_|xtc_|mirostat|dynatemp_|adaptive_|reasoning|chat_template|jinja|sse_ping_interval"
-    "|typical|top_nsigma|repeat_last_n|presence_penalty|frequency_penalty|logit_bias"
+    "|logit_bias"
 )
 _HARMLESS_IN_2 = _HARMLESS_IN_1.union(
-    ("batch_size", "ubatch_size"), filter(_SAMPLING_AND_TEMPLATES.match, PINNED)
+    roles.SAMPLING, ("batch_size", "ubatch_size"), filter(_SAMPLING_AND_TEMPLATES.match, PINNED)
 )
 
 
