@@ -108,6 +108,7 @@ def test_results_are_kept_by_file_binary_and_options(counted, tmp_path):
         return dry_runs() - before
 
     assert [runs(), runs(), runs("-c", "1k"), runs("-c", "1k")] == [1, 0, 1, 0]
+    assert [runs("--temp", "0.2"), runs("--temp", "0.2", "--backend-sampling")] == [0, 1]
     write_tiny_model(model, heads=4)
     assert [runs(), runs()] == [1, 0]
     server.write_text(server.read_text() + "\n")
