@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from llamasup.binary.devices import VULKAN_CHOICE
 from llamasup.binary.toolchain import ToolchainError
 from llamasup.system import vulkan
 from llamasup.system.tools import ToolError, run_tool
@@ -97,7 +98,8 @@ def driver_fault(devices: Sequence[vulkan.VulkanDevice]) -> tuple[str, str] | No
     """Return why none of these devices is a GPU to use, and what to do about it."""
     if any(device.is_usable_gpu for device in devices):
         return None
-    if old := [device.name for device in devices if not device.is_supported]:
+    hardware = [device for device in devices if device.type is not vulkan.DeviceType.SOFTWARE]
+    if old := [device.name for device in hardware if not device.is_supported]:
         cause = f"{old[0]} lacks Vulkan 1.2 or 16-bit storage, which llama.cpp needs."
         return cause, "Update its driver, if there is a newer one."
     nodes = sorted(RENDER_NODES.glob("renderD*"))
@@ -105,6 +107,8 @@ def driver_fault(devices: Sequence[vulkan.VulkanDevice]) -> tuple[str, str] | No
         fix = "Join its group, usually with `sudo usermod -aG render $USER`, and log in again."
         return f"This user may not open the GPU's {nodes[0]}.", fix
     others = f", only {', '.join(device.name for device in devices)}" if devices else ""
+    if devices and not hardware:
+        others += f". A software device is slow, and is used only if {VULKAN_CHOICE} names it"
     fix = f"Install its driver with {_install_command([_DRIVER])}."
     if not nodes:
         fix += f" There is no GPU in {RENDER_NODES}: a container needs `--device {RENDER_NODES}`."
