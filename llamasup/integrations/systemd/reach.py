@@ -71,13 +71,14 @@ def reach_of(config: Path, spec: FleetSpec, remote: set[Path]) -> Reach:
 def _vulkan_drivers(environment: Mapping[str, str]) -> Iterator[Path]:
     """Yield the drivers' manifests that a variable names, and the library that each points to."""
     entries = (one for name in _DRIVER_LISTS for one in environment.get(name, "").split(os.pathsep))
-    for path in map(Path, filter(None, entries)):
+    # The loader skips what is not there, but systemd would not start without a folder to show.
+    for path in map(Path, filter(os.path.exists, entries)):
         for manifest in path.glob("*.json") if path.is_dir() else [path]:
             yield manifest
             with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
                 library = json.loads(manifest.read_bytes())["ICD"]["library_path"]
                 if os.sep in library:  # The system looks for a bare name in its usual folders.
-                    yield (manifest.parent / library).resolve()
+                    yield (manifest.parent / library).resolve(strict=True)
 
 
 def _may(user: pwd.struct_passwd | None, path: Path, others_right: int) -> bool:

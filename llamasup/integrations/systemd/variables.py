@@ -12,7 +12,9 @@ _FOLDERS = (
 _CARRIED = re.compile(
     r"HF_(ENDPOINT|HUB_OFFLINE)|(?i:(https?|all|no)_proxy)|SSL_CERT_(FILE|DIR)|LD_LIBRARY_PATH"
     r"|(CUDA|HIP|ROCR)_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|HSA_OVERRIDE_GFX_VERSION|GGML_\w+"
-    r"|(VK|MESA_VK|RADV|ANV)_\w+|AMD_VULKAN_ICD|DRI_PRIME|MESA_SHADER_CACHE_(DISABLE|MAX_SIZE)"
+    # Other programs keep secrets in names that begin with VK_, so the loader's are spelled out.
+    r"|VK_(ADD_)?DRIVER_FILES|VK_ICD_FILENAMES|VK_LOADER_\w+"
+    r"|(MESA_VK|RADV|ANV)_\w+|AMD_VULKAN_ICD|DRI_PRIME|MESA_SHADER_CACHE_(DISABLE|MAX_SIZE)"
 )
 _WITH_A_FILE = "an EnvironmentFile= that only you can read, added with `systemctl edit`"
 
