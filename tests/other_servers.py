@@ -16,12 +16,16 @@ def older_server(build):
 
 
 def conda_program(folder, package, name):
+    return conda_prefix(folder, package) / "bin" / name
+
+
+def conda_prefix(folder, *packages):
     prefix = _FOLDER / folder
-    with exclusive(prefix, f"installing {package}", print):
+    with exclusive(prefix, f"installing {', '.join(packages)}", print):
         if not (prefix / "complete").exists():
             require(shutil.which("micromamba"), "micromamba")
             shutil.rmtree(prefix, ignore_errors=True)
             create = ["micromamba", "create", "--quiet", "--yes", "--prefix", prefix]
-            subprocess.run([*create, "-c", "conda-forge", package], check=True)
+            subprocess.run([*create, "-c", "conda-forge", *packages], check=True)
             (prefix / "complete").touch()
-    return prefix / "bin" / name
+    return prefix
