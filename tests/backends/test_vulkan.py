@@ -70,7 +70,7 @@ def test_it_answers_as_the_cpu_does_and_again_after_a_crash(launch, tiny, server
 
 
 def test_its_buffers_count_once_against_the_host(launch, tiny):
-    model = launch(tiny).model()
+    model = launch(tiny, "--cache-ram", 0).model()
     assert model["placement"]["memory"]["Vulkan0"] > tiny.stat().st_size
     assert model["memory"] == {"host": sum(model["placement"]["memory"].values())}
 
