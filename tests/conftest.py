@@ -19,7 +19,7 @@ from llamasup.binary.source import prepare_source
 from llamasup.cli.console import Console
 from llamasup.errors import InputError
 from llamasup.spec.worker import plan_command
-from other_servers import BUILDS, PIN, older_server
+from other_servers import BUILDS, PIN, VULKAN_PACKAGES, conda_prefix, older_server
 from prerequisites import require
 from running import Running
 from shaped_model import LARGE, SMALL, write_shaped_model
@@ -242,3 +242,17 @@ def config(tmp_path, tiny):
         return tmp_path / "llamasup.toml"
 
     return write
+
+
+@pytest.fixture(scope="session")
+def vulkan_sdk():
+    """A folder for VULKAN_SDK, which holds lavapipe too."""
+    require(sys.platform == "linux", "Linux, for Vulkan")
+    return conda_prefix("vulkan", *VULKAN_PACKAGES)
+
+
+@pytest.fixture
+def lavapipe(vulkan_sdk):
+    """The variables that make lavapipe a server's only Vulkan device, and ask for it."""
+    (driver,) = vulkan_sdk.glob("share/vulkan/icd.d/lvp_icd*.json")
+    return {"VK_DRIVER_FILES": str(driver), "GGML_VK_VISIBLE_DEVICES": "0"}

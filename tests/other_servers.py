@@ -8,6 +8,11 @@ from prerequisites import require
 
 BUILDS = ("b5649", "b6191", "b6441", "b6999", "b7423", "b8224", "b9222")
 PIN = "pin"
+# The solver would pick a newer glslang, whose shaders this shaderc's optimizer refuses.
+VULKAN_PACKAGES = (
+    *("shaderc=2026.2", "glslang=16.2", "spirv-headers"),
+    *("libvulkan-headers", "libvulkan-loader", "mesa-lavapipe"),
+)
 _FOLDER = cache_folder() / "test-servers"  # settled now, before a test moves the cache
 
 

@@ -101,7 +101,9 @@ def _lines(records: list[RequestRecord], widths: list[int]) -> list[str]:
     for record, row in zip(records, rows, strict=True):
         lines.append("  ".join(map(str.ljust, row, widths)).rstrip())
         if record.retries or record.resumes:
-            lines.append(f"  Its worker died. Retries: {record.retries}, resumes: {record.resumes}.")
+            lines.append(
+                f"  Its worker died. Retries: {record.retries}, resumes: {record.resumes}."
+            )
         if record.note:
             lines.append(f"  {record.note}")
     return lines

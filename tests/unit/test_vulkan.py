@@ -248,10 +248,18 @@ def test_shared_memory_counts_against_the_host(
 )
 def test_an_integrated_gpu_gives_way_and_a_software_device_is_named(devices, options, used):
     gpus = tuple(listed(device, f"Vulkan{index}") for index, device in enumerate(devices))
-    binary = SimpleNamespace(devices=Devices(gpus, True, ""))
+    binary = SimpleNamespace(devices=Devices(gpus, True, ""), extras=())
     offload = choose_offload(Options(**options), binary, Settings())
     assert [gpu.description for gpu in offload.gpus] == [device.name for device in used]
     assert ("is a software device" in str(offload.warning)) == (LAVAPIPE in used)
+
+
+def test_a_card_that_two_backends_list_is_counted_once():
+    places = {"CUDA0": "0000:01:00.0", "Vulkan0": "0000:01:00.0", "Vulkan1": "0000:02:00.0"}
+    gpus = tuple(Device(name, "a card", name, bus_id=place) for name, place in places.items())
+    binary = SimpleNamespace(devices=Devices(gpus, True, ""), extras=(Backend.CUDA, Backend.VULKAN))
+    offload = choose_offload(Options(), binary, Settings())
+    assert ([gpu.name for gpu in offload.gpus], offload.warning) == (["CUDA0", "Vulkan1"], None)
 
 
 @pytest.mark.parametrize(
