@@ -39,7 +39,7 @@ test-extras: .venv/installed-dev
 	$(BIN)/pytest -v tests/release/test_extras.py $(ARGS)
 
 test-backends: .venv/installed-dev
-	$(BIN)/pytest -v tests/backends tests/release/test_extras.py $(ARGS)
+	$(BIN)/pytest -v tests/backends tests/release $(ARGS)
 
 bench: .venv/installed-dev
 	@$(BIN)/python scripts/benchmark.py $(ARGS)

@@ -33,6 +33,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--wheels", help="a folder of wheels for tests/release, which builds none then"
     )
+    parser.addoption("--wheel-variable", action="append", help="for CMake, in tests/release")
     parser.addoption("--stand-in", action="store_true", help="run tests/gpu on a stand-in GPU")
 
 

@@ -19,7 +19,7 @@ BYTES_PER_JOB = {
     Backend.CPU: 2 << 30,
     Backend.METAL: 2 << 30,
     Backend.CUDA: 4 << 30,
-    Backend.VULKAN: 2 << 30,
+    Backend.VULKAN: 3 << 30,
 }
 
 

@@ -20,6 +20,7 @@ def wheels(pytestconfig, tmp_path_factory):
         return lambda *_: Path(named).resolve()
     folder = tmp_path_factory.mktemp("dist")
     script = [sys.executable, pytestconfig.rootpath / "scripts" / "build_wheels.py"]
+    script += [f"-D{one}" for one in pytestconfig.getoption("--wheel-variable") or ()]
 
     @functools.cache
     def build(*words):
