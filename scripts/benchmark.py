@@ -18,6 +18,7 @@ from bench import (
     features,
     hop,
     lifecycle,
+    portable,
     scale,
     speed,
 )
@@ -55,14 +56,14 @@ USUAL = {
     "memory": features.memory,
     "rpc": beyond.rpc,
 }
-PARTS = USUAL | {"ray": beyond.ray, "build": cold_build.cold_build}
+PARTS = USUAL | {"ray": beyond.ray, "build": cold_build.cold_build, "wheel": portable.portable}
 
 
 def main(
     parts: Annotated[
         list[str] | None,
         typer.Argument(
-            help=f"Of {', '.join([*WORKLOADS, *PARTS])}; by default all but the last two. "
+            help=f"Of {', '.join([*WORKLOADS, *PARTS])}; by default all but the last three. "
             f"`workloads` stands for the first {len(WORKLOADS)}."
         ),
     ] = None,

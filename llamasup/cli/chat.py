@@ -20,6 +20,9 @@ _HELP = "/clear forgets the conversation, Ctrl-C stops an answer, and /exit or C
 
 def chat(
     model: ModelName = None,
+    prompt: Annotated[
+        str | None, typer.Argument(help="Answer only this, followed by any piped input.")
+    ] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt.")] = None,
     max_tokens: Annotated[int, typer.Option(min=1, help="For each answer.")] = 4096,
     url: Url = DEFAULT_URL,
@@ -30,6 +33,11 @@ def chat(
     interactive = sys.stdin.isatty()
     with connected(url, api_key, when_stopped=0) as session:
         model = model or session.ask(_only_chat_model)
+        if prompt is not None:
+            text = prompt if interactive else f"{prompt}\n\n{sys.stdin.read()}".strip()
+            only = [*start, {"role": "user", "content": text}]
+            session.ask(functools.partial(_answer, only, model, max_tokens))
+            return
         if interactive:
             import readline  # noqa: F401  (importing it gives `input` its line editing)
 

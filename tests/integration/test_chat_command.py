@@ -14,6 +14,17 @@ def test_each_line_gets_an_answer_and_its_speed(served):
     assert max(slot.get("n_prompt_tokens", 0) for slot in served.http.get("/slots").json()) > 100
 
 
+def test_a_prompt_and_the_piped_input_get_one_answer(served):
+    words = ("chat", "any", "Sum this up:", "--url", served.url, "--max-tokens", 5)
+    sizes = []
+    for piped in ("", "one\ntwo\n"):
+        result = llamasup(*words, stdin=piped)
+        assert [len(line.split()) for line in result.stdout.splitlines()] == [5]
+        records = llamasup("requests", "--url", served.url, "--json").stdout
+        sizes.append(int(re.findall(r'"input_tokens": ?(\d+)', records)[-1]))
+    assert sizes[1] > sizes[0]
+
+
 def test_no_server_is_an_error():
     result = llamasup("chat", "--url", "/no/such.sock", stdin="Hello\n")
     assert (result.returncode, "Start the server" in result.stderr) == (1, True)
