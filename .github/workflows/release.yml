@@ -135,6 +135,11 @@ jobs:
           curl --fail-with-body --retry 30 --retry-all-errors --retry-delay 1 \
             --oauth2-bearer smoke --json '{"model": "tiny", "prompt": "Hello", "max_tokens": 4}' \
             http://127.0.0.1:8080/v1/completions
+      - name: Check that its GPU backend lacks only a driver or a device
+        if: matrix.target != 'cpu'
+        run: |
+          docker run "llamasup:$TARGET" doctor > report.txt || true
+          grep -E "NVIDIA's driver .* is not installed|Vulkan finds no GPU" report.txt
       - run: docker save "llamasup:$TARGET" | zstd -o "$TARGET.tar.zst"
       - uses: actions/upload-artifact@v4
         with:
@@ -149,7 +154,6 @@ jobs:
     environment: release
     permissions:
       contents: write
-      id-token: write
       packages: write
     env:
       GH_TOKEN: ${{ github.token }}
@@ -171,6 +175,22 @@ jobs:
           done
       - name: Attach every wheel to the release
         run: gh release create "$GITHUB_REF_NAME" dist/*.whl --verify-tag --generate-notes
+
+  pypi:
+    needs: publish
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    environment: release
+    permissions:
+      id-token: write
+    steps:
+      - uses: actions/download-artifact@v4
+        with:
+          pattern: wheel-*
+          path: dist
+          merge-multiple: true
       - name: Leave out what is over PyPI's limit of 100 MiB
         run: find dist -size +100M -print -delete
       - uses: pypa/gh-action-pypi-publish@release/v1
+        with:
+          skip-existing: true

@@ -20,7 +20,7 @@ from llamasup.binary.build import (
 from llamasup.binary.capabilities import Capability, capabilities_of
 from llamasup.binary.manifest import Manifest, intact_manifest, read_manifest
 from llamasup.binary.pin import load_pin
-from llamasup.binary.wheel import check_extras, extras_of, wheel_server
+from llamasup.binary.wheel import check_installation, extras_of, wheel_server
 from llamasup.errors import Fault, InputError
 from llamasup.events import Listener, Notice
 from llamasup.options.flags import Flags
@@ -66,7 +66,7 @@ class Binary:
 
 def describe(path: Path, variables: Mapping[str, str] | None = None) -> Binary:
     """`variables` are added to its environment, where they may choose its GPUs or libraries."""
-    check_extras(path)
+    check_installation(path)
     flags, devices = probe.read_flags(path, variables), probe.read_devices(path, variables)
     manifest = intact_manifest(path)
     return Binary(path, flags, devices, manifest, capabilities_of(manifest), extras_of(path))

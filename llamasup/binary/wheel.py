@@ -40,9 +40,14 @@ def extras_of(server: Path) -> tuple[Backend, ...]:
     )
 
 
-def check_extras(server: Path) -> None:
-    """Raise for an extra that does not match the server, which would load it and might crash."""
+def check_installation(server: Path) -> None:
+    """Raise if a wheel lacks a file, or an extra does not match the server that would load it."""
     own = read_manifest(server)
+    if own and is_from_a_wheel(server):
+        # Without its CPU's library, the server would take a slower one in silence.
+        for name in own.beside or ():
+            if not (FOLDER / name).exists():
+                raise InputError(f"{FOLDER / name} is missing. {_reinstall('llamasup')}.")
     for backend in extras_of(server):
         theirs = read_manifest(server, extra_manifest(backend))
         if not (theirs and server.resolve().with_name(extra_library(backend)).exists()):
@@ -52,7 +57,10 @@ def check_extras(server: Path) -> None:
         else:
             continue
         raise InputError(
-            f"The {backend} backend in {server.resolve().parent} {fault}. Install both again, "
-            f"with `pip install --force-reinstall 'llamasup[{backend}]'` and the --find-links "
-            f"that you used before, or remove it with `pip uninstall llamasup-{backend}`."
+            f"The {backend} backend in {server.resolve().parent} {fault}. "
+            f"{_reinstall(f'llamasup[{backend}]')}, or run `pip uninstall llamasup-{backend}`."
         )
+
+
+def _reinstall(requirement: str) -> str:
+    return f"Install {requirement} again as you did before, with --force-reinstall"

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -103,6 +104,11 @@ def convert(source: Source, quant: str | None, projector: bool, listener: Listen
 
 
 def _convert_model(source: Source, conversion: Conversion, listener: Listener) -> None:
+    if not shutil.which("git"):  # This comes first, so that nothing is downloaded in vain.
+        raise InputError(
+            f"Converting {source.repository} needs git, to fetch llama.cpp's converter. "
+            "Install git, or name a repository of GGUF files."
+        )
     try:
         run_converter(source.download(), conversion.model, _options(conversion), listener)
     except ToolError as error:

@@ -10,12 +10,12 @@ from llamasup.binary import environment
 from llamasup.binary.backend import Backend, choose_backend, gpu_maker
 from llamasup.binary.chat_page import find_chat_page
 from llamasup.binary.cuda import find_toolkit
-from llamasup.binary.locate import Binary, describe, find_server
+from llamasup.binary.locate import Binary, describe, find_server, remark_on
 from llamasup.binary.manifest import read_manifest
 from llamasup.binary.pin import load_pin
 from llamasup.binary.toolchain import ToolchainError, compilers, program_version
 from llamasup.binary.vulkan import find_sdk
-from llamasup.binary.wheel import is_from_a_wheel
+from llamasup.binary.wheel import is_from_a_wheel, wheel_server
 from llamasup.errors import LlamasupError
 from llamasup.options.model import Options
 from llamasup.spec.access import check_access
@@ -50,7 +50,8 @@ class Finding:
 
 def examine(named: Path | None) -> list[Finding]:
     binary, findings = _server(named)
-    if not (binary and is_from_a_wheel(binary.path)):  # With a wheel, nothing needs to be built.
+    uses_a_wheel = is_from_a_wheel(binary.path) if binary else wheel_server()
+    if not uses_a_wheel:
         # A missing build tool is only a warning if there is already a server to run.
         lacking = Severity.WARNING if binary else Severity.PROBLEM
         findings += [*_build_tools(lacking), _gpu(choose_backend(Backend.AUTO), lacking)]
@@ -104,9 +105,13 @@ def _server(named: Path | None) -> tuple[Binary | None, list[Finding]]:
     try:
         if found := find_server(named):
             path, origin = found
-            return describe(path), [Finding("server", Severity.OK, f"{path}, {origin}.")]
+            findings = [Finding("server", Severity.OK, f"{path}, {origin}.")]
+            if wheel_server() and (remark := remark_on(path, origin)):
+                findings.append(Finding("server", Severity.WARNING, f"{remark}."))
+            return describe(path), findings
     except LlamasupError as error:
-        return None, [Finding("server", Severity.PROBLEM, str(error), _USE_THE_PIN)]
+        fix = None if wheel_server() else _USE_THE_PIN  # A wheel's errors have their own advice.
+        return None, [Finding("server", Severity.PROBLEM, str(error), fix)]
     text = "There is none yet; the first `llamasup run` builds the pin."
     return None, [Finding("server", Severity.NOTE, text, "Run `llamasup build` to do that now.")]
 

@@ -48,7 +48,10 @@ def advice(result: Result) -> list[str]:
     if result.changes:
         lines = [f"Use: {as_words(result.changes)}", f"Before: {result.before}"]
         lines.append(f"After:  {result.after}")
-    if untried := sum(one.outcome is Outcome.NO_TIME for one in result.trials):
+    untried = sum(one.outcome is Outcome.NO_TIME for one in result.trials)
+    if untried and untried == len(result.trials):
+        lines = ["Nothing was tried, as no trial would have ended in time. Give more --minutes."]
+    elif untried:
         lines.append(f"There was no time for {untried} of the trials. Give more --minutes.")
     lines += result.notes
     lines += (

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from llamasup.errors import LlamasupError, ServerError
 from llamasup.events import Listener, Notice, Progress
@@ -188,7 +189,7 @@ class _Tuner:
         if kept.changes:
             self._recommend(kept, speeds)
             found = "the figures above still include it"
-        if dropped := dict(one for one in best.changes.items() if one[0] not in kept.changes):
+        if dropped := dict(one for one in best.changes.items() if one not in kept.changes.items()):
             self._result.notes.append(
                 f"{as_words(dropped)} is left out, as the last runs did not confirm it ({found}). "
                 "Try again on a quiet machine, or with more --minutes."
@@ -206,13 +207,18 @@ class _Tuner:
 
     def _confirmed(self, results: Results) -> Changes:
         """Return the changes whose own aims are faster, unless anything is slower."""
-        winners = () if _is_slower(results) else self._winners
-        return {
-            field: value
-            for changes, aims in winners
-            if gains(results[one] for one in aims)
-            for field, value in changes.items()
-        }
+        kept: dict[str, Any] = {}
+        dropped_kinds: list[str] = []
+        for changes, aims in () if _is_slower(results) else self._winners:
+            # A later winner's list of kinds of speculation includes the earlier one's.
+            kinds = [one for one in changes.get("spec_type", "").split(",") if one]
+            if not gains(results[one] for one in aims):
+                dropped_kinds += kinds
+                continue
+            kept |= changes
+            if kinds:
+                kept["spec_type"] = ",".join(one for one in kinds if one not in dropped_kinds)
+        return kept
 
     async def _setup_for(self, changes: Changes) -> Setup:
         """A part of the changes may not fit without the rest, and then none is made."""

@@ -10,7 +10,8 @@ from pathlib import Path
 import gguf
 import pytest
 
-from llamasup.models.convert import cached_conversions
+from llamasup.errors import InputError
+from llamasup.models.convert import Source, cached_conversions, convert
 from llamasup.system.folders import cache_folder
 from running import CHAT, llamasup
 
@@ -52,6 +53,14 @@ def checked(repository, *words, **variables):
     result = llamasup("check", f"hf:{repository}", "--json", *words, **variables)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)["argv"], result.stderr
+
+
+def test_without_git_nothing_is_downloaded_to_convert(tmp_path, monkeypatch):
+    monkeypatch.setenv("LLAMASUP_HOME", str(tmp_path))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    source = Source("owner/repo", "0" * 40, [], lambda: pytest.fail("It was downloaded."))
+    with pytest.raises(InputError, match="Converting owner/repo needs git"):
+        convert(source, None, False, print)
 
 
 def test_a_vision_model_sees(launch):

@@ -1,5 +1,6 @@
 """llamasup as pip installs it from wheels, run where it can find no other program."""
 
+import contextlib
 import re
 import shutil
 import subprocess
@@ -36,6 +37,18 @@ def oldest_glibc(wheel):
     """The minor version that the wheel's name promises, once auditwheel has agreed with it."""
     programs = helper_environment("auditwheel", [["auditwheel>=6.8,<7"]], print)
     report = subprocess.check_output([programs / "auditwheel", "show", wheel], text=True)
-    (tag,) = re.findall(r'following platform tag: "(\w+)"', " ".join(report.split()))
+    # For an extra, whose other libraries are elsewhere, this is the tag that its symbols allow.
+    (tag, *_) = re.findall(r'platform tag(?::| to) "(manylinux\w+)"', " ".join(report.split()))
     assert tag in wheel.name
     return int(tag.split("_")[2])
+
+
+@contextlib.contextmanager
+def replaced(path, content):
+    kept = path.rename(path.with_suffix(".kept"))
+    try:
+        if content is not None:
+            path.write_text(content)
+        yield
+    finally:
+        kept.replace(path)

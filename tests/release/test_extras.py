@@ -1,13 +1,13 @@
 """The GPU extras load beside the wheel's server, and never fall back to the CPU in silence."""
 
-import contextlib
 import json
 import shutil
 
 import pytest
 
-from installed import PYPI_BYTES, UBUNTU_22_04_GLIBC, oldest_glibc
+from installed import PYPI_BYTES, UBUNTU_22_04_GLIBC, oldest_glibc, replaced
 from llamasup.binary.backend import has_nvidia_gpu
+from llamasup.binary.pin import load_pin
 from llamasup.system.tools import helper_environment
 from other_servers import conda_prefix
 from prerequisites import require
@@ -58,17 +58,6 @@ def on_lavapipe(lavapipe, vulkan_sdk, tmp_path):
     return lavapipe | {"LD_LIBRARY_PATH": str(tmp_path)}
 
 
-@contextlib.contextmanager
-def replaced(path, content):
-    kept = path.rename(path.with_suffix(".kept"))
-    try:
-        if content is not None:
-            path.write_text(content)
-        yield
-    finally:
-        kept.replace(path)
-
-
 def test_vulkan_serves_a_model(with_vulkan, start, on_lavapipe):
     running = start(with_vulkan, **on_lavapipe)
     assert [*running.model()["placement"]["layers"]] == ["Vulkan0"]
@@ -87,6 +76,13 @@ def test_vulkan_without_a_driver_is_refused(with_vulkan, start, tiny, tmp_path):
     assert refused.returncode == 1
     assert "Vulkan finds no GPU" in refused.stderr and "--allow-cpu" in refused.stderr
     assert "runs on the CPU" in start(with_vulkan, "--allow-cpu", **no_driver).stderr
+
+
+def test_a_cpu_build_that_hides_the_vulkan_backend_is_announced(with_vulkan, start, tmp_path):
+    folder = tmp_path / "cache" / "llama.cpp" / load_pin().folder.name / "default"
+    shutil.copytree(with_vulkan.server.parent, folder, ignore=shutil.ignore_patterns("*vulkan*"))
+    for said in (start(with_vulkan).stderr, with_vulkan.run(tmp_path, "doctor").stdout):
+        assert "Using your CPU build, though the wheel has vulkan" in said
 
 
 @pytest.mark.parametrize(

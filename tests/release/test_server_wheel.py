@@ -11,7 +11,7 @@ import httpx
 import psutil
 import pytest
 
-from installed import PYPI_BYTES, UBUNTU_22_04_GLIBC, oldest_glibc
+from installed import PYPI_BYTES, UBUNTU_22_04_GLIBC, oldest_glibc, replaced
 from llamasup.binary.pin import load_pin
 from prerequisites import require
 from running import CHAT, bare_server, chat
@@ -122,6 +122,14 @@ def test_a_server_with_other_patches_is_announced(installed, start, request):
     patch.write_text("A newer llamasup has this.\n")
     request.addfinalizer(patch.unlink)
     assert "is not of this llamasup's pin and patches" in start(installed).stderr
+
+
+def test_a_missing_file_is_named(installed, tiny, tmp_path):
+    with replaced(installed.server.with_name("ggml-rpc-server"), None):
+        refused, report = installed.run(tmp_path, "check", tiny), installed.run(tmp_path, "doctor")
+    assert refused.returncode == 2
+    assert "ggml-rpc-server is missing" in refused.stderr
+    assert "--force-reinstall" in report.stdout and "llamasup build" not in report.stdout
 
 
 @only_on_linux

@@ -164,6 +164,30 @@ async def test_a_gain_that_the_last_runs_do_not_confirm_is_dropped(kept):
     assert result.notes[0].startswith("--parallel 16 is left out")
 
 
+async def test_an_unconfirmed_draft_head_does_not_return_with_the_other_speculation():
+    effects = {("spec_type", "output"): 1.6, ("spec_type", "rewrite"): 3}
+    machine = Machine(effects, dataclasses.replace(GPU, has_draft_head=True))
+    speed = machine._speed
+
+    def by_kind(changes, workload):
+        kind = {"output": "draft-mtp", "rewrite": "ngram-simple"}.get(workload, "none")
+        return speed(changes if kind in changes.get("spec_type", "") else {}, workload)
+
+    def listener(event):
+        if getattr(event, "task", "") == "Measuring before and after":
+            effects.pop(("spec_type", "output"), None)
+
+    machine._speed = by_kind
+    result = await tune(machine, 300, listener)
+    assert sum(one.outcome is Outcome.FASTER for one in result.trials) == 2
+    assert result.changes == {"spec_type": "ngram-simple"}
+
+
+async def test_with_no_trial_at_all_it_gives_no_advice_on_options():
+    result = await tuned(Machine({}, run_seconds=30))
+    assert report.advice(result)[0].startswith("Nothing was tried")
+
+
 async def test_a_candidate_that_crashes_stops_no_other():
     effects = {("parallel", "throughput"): ServerError("It died."), ("spec_type", "rewrite"): 3}
     result = await tuned(Machine(effects))
