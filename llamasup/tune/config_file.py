@@ -85,7 +85,7 @@ def _with_keys(text: str, name: str, keys: Table) -> str:
     table = document["models"][name]
     # The comments at the end of a table are about the next one, so the keys go before them.
     body, trailing = table.value.body if isinstance(table, TomlTable) else [], []
-    while body and isinstance(body[-1][1], Comment | Whitespace):
+    while body and isinstance(body[-1][1], Comment | Whitespace | TomlTable):
         trailing.append(body.pop())
     table.update(keys)
     body.extend(reversed(trailing))

@@ -71,6 +71,7 @@ def test_every_way_of_writing_a_table_can_be_edited(text):
     add_keys(FILE, "chat", {"parallel": 8})
     assert tomllib.loads(FILE.read_text()) == expected
     assert "# kept" in FILE.read_text()
+    assert "# kept\nparallel" not in FILE.read_text() or text.endswith("# kept")
 
 
 def test_a_new_table_goes_to_the_end_and_a_new_file_is_made():
