@@ -247,7 +247,10 @@ def test_shared_memory_counts_against_the_host(
     ],
 )
 def test_an_integrated_gpu_gives_way_and_a_software_device_is_named(devices, options, used):
-    gpus = tuple(listed(device, f"Vulkan{index}") for index, device in enumerate(devices))
+    gpus = tuple(
+        replace(listed(device, f"Vulkan{index}"), bus_id=f"0000:0{index}:00.0")
+        for index, device in enumerate(devices)
+    )
     binary = SimpleNamespace(devices=Devices(gpus, True, ""), extras=())
     offload = choose_offload(Options(**options), binary, Settings())
     assert [gpu.description for gpu in offload.gpus] == [device.name for device in used]
