@@ -1,7 +1,5 @@
 """Building the pinned server, once for each backend and set of CMake variables."""
 
-import hashlib
-import json
 import os
 import shutil
 from collections.abc import Sequence
@@ -13,7 +11,7 @@ from llamasup.binary.backend import Backend, choose_backend, gpu_maker
 from llamasup.binary.cmake import WorkFolder
 from llamasup.binary.cuda import Toolkit, find_toolkit, present_architectures
 from llamasup.binary.pin import Pin
-from llamasup.binary.recipe import cmake_variables
+from llamasup.binary.recipe import cmake_variables, recipe_hash
 from llamasup.binary.source import prepare_source
 from llamasup.binary.toolchain import BYTES_PER_JOB, find_toolchain, job_count
 from llamasup.binary.verify import verify
@@ -65,8 +63,7 @@ def _build_for(backend: Backend, pin: Pin, request: BuildRequest, listener: List
     if backend is Backend.CUDA and _ARCHITECTURES not in variables:
         variables[_ARCHITECTURES] = present_architectures()
     identity = variables | (toolkit.variables() if toolkit else {})
-    recipe = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:8]
-    binary = pin.folder / f"{backend}-{recipe}" / BINARY_NAME
+    binary = pin.folder / f"{backend}-{recipe_hash(identity)}" / BINARY_NAME
     with exclusive(binary.parent, "building the same server", listener):
         if request.force or not _is_whole(binary):
             _compile(pin, request, backend, variables, toolkit, binary, listener)
@@ -134,12 +131,15 @@ def _compile(
     if backend is not Backend.CPU and not evidence.devices.gpus:
         listener(Notice(f"The server is built for {backend.name}, no device here", Level.WARNING))
     beside = [name for name in (RPC_SERVER_NAME,) if built.with_name(name).exists()]
-    record = manifest.manifest_of(built, pin, backend, variables, evidence.cmake_cache).model_copy(
-        update={
-            "devices": [f"{gpu.name}: {gpu.description}" for gpu in evidence.devices.gpus],
-            "library_folders": toolkit.library_folders if toolkit else [],
-            "beside": beside,
-        }
+    record = manifest.manifest_of(
+        built,
+        pin,
+        backend,
+        variables,
+        evidence.cmake_cache,
+        devices=[f"{gpu.name}: {gpu.description}" for gpu in evidence.devices.gpus],
+        library_folders=toolkit.library_folders if toolkit else [],
+        beside=beside,
     )
     # Renames, so that a running server keeps its file and a starting one gets a whole one.
     staged = work.folder / manifest.FILE_NAME

@@ -1,6 +1,7 @@
 """The record beside a built binary: what it was built from, and what was verified."""
 
 import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -33,7 +34,15 @@ class Manifest(BaseModel, frozen=True):
 
 
 def manifest_of(
-    built: Path, pin: Pin, backend: Backend, variables: dict[str, str], cache: dict[str, str]
+    built: Path,
+    pin: Pin,
+    backend: Backend,
+    variables: dict[str, str],
+    cache: dict[str, str],
+    *,
+    devices: Sequence[str] = (),
+    library_folders: Sequence[str] = (),
+    beside: list[str] | None = None,
 ) -> Manifest:
     """Describe a file that has just been compiled. `cache` is CMake's."""
     return Manifest(
@@ -44,7 +53,9 @@ def manifest_of(
         backend=backend,
         cmake=variables,
         compiler=cache["CMAKE_CXX_COMPILER"],
-        devices=[],
+        devices=[*devices],
+        library_folders=[*library_folders],
+        beside=beside,
         sha256=file_hash(built),
     )
 

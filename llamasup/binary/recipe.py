@@ -1,5 +1,7 @@
 """The CMake variables of a build: ours, and the user's once they are known to have an effect."""
 
+import hashlib
+import json
 import platform
 import re
 from collections.abc import Sequence
@@ -69,6 +71,11 @@ def cmake_variables(pin: Pin, backend: Backend, extra: dict[str, str]) -> dict[s
     if faults:
         raise InputError(*faults)
     return variables
+
+
+def recipe_hash(variables: dict[str, str]) -> str:
+    """Name the cached result of these variables. Another formula would orphan users' builds."""
+    return hashlib.sha256(json.dumps(variables, sort_keys=True).encode()).hexdigest()[:8]
 
 
 def _fault(name: str, fixed: dict[str, str], variables: dict[str, str]) -> str | None:

@@ -1,7 +1,5 @@
 """Compiling the pin so that it runs on other machines, and from any folder."""
 
-import hashlib
-import json
 import shutil
 import subprocess
 import sys
@@ -15,7 +13,7 @@ from llamasup.binary.build import BINARY_NAME, RPC_SERVER_NAME
 from llamasup.binary.cmake import WorkFolder
 from llamasup.binary.cuda import find_toolkit
 from llamasup.binary.pin import Pin
-from llamasup.binary.recipe import cmake_variables
+from llamasup.binary.recipe import cmake_variables, recipe_hash
 from llamasup.binary.source import prepare_source
 from llamasup.binary.toolchain import BYTES_PER_JOB, find_toolchain, job_count
 from llamasup.binary.verify import verify
@@ -76,14 +74,14 @@ def recipe_for(
 
 def compile_portable(pin: Pin, recipe: Recipe, listener: Listener) -> Path:
     """Return the cached folder of what a wheel adds to llamasup/bin, compiling it if need be."""
-    identity = json.dumps(recipe.toolkit | recipe.variables, sort_keys=True).encode()
-    folder = pin.folder / f"wheel-{recipe.backend}-{hashlib.sha256(identity).hexdigest()[:8]}"
+    variables = recipe.toolkit | recipe.variables
+    folder = pin.folder / f"wheel-{recipe.backend}-{recipe_hash(variables)}"
     with exclusive(folder, "building the same wheel", listener):
         if not folder.exists():
             tools, source = find_toolchain(listener), prepare_source(pin, listener)
             work = WorkFolder(folder.with_suffix(".work"), source, tools, listener)
             listener(Notice(f"Building llama.cpp {pin.version} for the {recipe.backend} wheel"))
-            work.configure(recipe.toolkit | recipe.variables, recipe.users, tuned=True)
+            work.configure(variables, recipe.users, tuned=True)
             staged = work.folder / "staged"
             shutil.rmtree(staged, ignore_errors=True)
             (_stage_extra if recipe.backend in EXTRAS else _stage_server)(pin, recipe, work, staged)
@@ -100,9 +98,11 @@ def _stage_server(pin: Pin, recipe: Recipe, work: WorkFolder, staged: Path) -> N
         where = [cache["CMAKE_CXX_COMPILER"], f"-print-file-name={OPENMP}"]
         shutil.copy(subprocess.check_output(where, text=True).strip(), staged / OPENMP)
     verify(server, recipe.backend, recipe.variables, work)
-    record = manifest.manifest_of(server, pin, recipe.backend, recipe.variables, cache)
     beside = sorted(path.name for path in staged.iterdir() if path != server)
-    manifest.write(record.model_copy(update={"beside": beside}), staged / manifest.FILE_NAME)
+    record = manifest.manifest_of(
+        server, pin, recipe.backend, recipe.variables, cache, beside=beside
+    )
+    manifest.write(record, staged / manifest.FILE_NAME)
 
 
 def _stage_extra(pin: Pin, recipe: Recipe, work: WorkFolder, staged: Path) -> None:
