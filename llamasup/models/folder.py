@@ -15,6 +15,7 @@ from llamasup.models.projectors import is_near, pair_projectors
 from llamasup.models.roles import gguf_role, is_a_model
 from llamasup.models.selection import choose_gguf, is_side_file, quant_of
 from llamasup.models.shards import read_parts, shard_paths
+from llamasup.models.snapshots import snapshots_in
 
 DEPTH = 4  # as in OWNER/REPO/QUANT/FILE
 _REPOSITORY_PREFIX = "models--"
@@ -41,7 +42,7 @@ def repository_models(folder: Path) -> list[FoundModel]:
     """Name the models of one cached repository, each at its latest cached revision."""
     repository = folder.name.removeprefix(_REPOSITORY_PREFIX).replace("--", "/")
     files: dict[PurePath, Path] = {}
-    for snapshot in _snapshots(folder):
+    for snapshot in snapshots_in(folder):
         for place, path in _by_place(snapshot, _walk(snapshot, DEPTH)).items():
             if place not in files or (not _is_whole(files[place]) and _is_whole(path)):
                 files[place] = path
@@ -70,7 +71,7 @@ def gguf_files(folder: Path) -> Iterator[Path]:
 
 
 def repository_files(folder: Path) -> Iterator[Path]:
-    for snapshot in _snapshots(folder):
+    for snapshot in snapshots_in(folder):
         yield from _walk(snapshot, DEPTH)
 
 
@@ -94,17 +95,6 @@ def _walk(folder: Path, depth: int) -> Iterator[Path]:
 
 def _is_a_repository(path: Path) -> bool:
     return path.name.startswith(_REPOSITORY_PREFIX) and os.access(path / "snapshots", os.F_OK)
-
-
-def _snapshots(repository: Path) -> list[Path]:
-    """List main's snapshot first, and then the newest."""
-    main = None
-    with contextlib.suppress(OSError):
-        main = (repository / "refs/main").read_text(errors="replace").strip()
-    with contextlib.suppress(OSError):
-        snapshots = (repository / "snapshots").iterdir()
-        return sorted(snapshots, key=lambda one: (one.name != main, -one.lstat().st_mtime))
-    return []
 
 
 def _by_place(folder: Path, paths: Iterable[Path]) -> dict[PurePath, Path]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from huggingface_hub import constants
 
 from llamasup.models.shards import shard_names
+from llamasup.models.snapshots import main_commit_in, snapshots_in
 
 
 def repository_folder(repository: str) -> Path:
@@ -14,10 +15,7 @@ def repository_folder(repository: str) -> Path:
 
 
 def snapshots(repository: str) -> list[Path]:
-    """List the folders of the cached commits: main's first, and then the newest."""
-    main = main_commit(repository)
-    folders = filter(Path.is_dir, repository_folder(repository).glob("snapshots/*"))
-    return sorted(folders, key=lambda folder: (folder.name != main, -folder.stat().st_mtime))
+    return snapshots_in(repository_folder(repository))
 
 
 def snapshots_with(repository: str, names: Sequence[str]) -> dict[str, Path]:
@@ -36,9 +34,7 @@ def files_in(snapshot: Path) -> list[str]:
 
 
 def main_commit(repository: str) -> str | None:
-    with contextlib.suppress(OSError):
-        return (repository_folder(repository) / "refs/main").read_text(errors="replace").strip()
-    return None
+    return main_commit_in(repository_folder(repository))
 
 
 def record_main(repository: str, commit: str) -> None:
