@@ -63,7 +63,7 @@ def find_target(request: Request) -> Target:
         config.raise_faults()
     entry = _entry_for(request.options, config) if config else None
     unset: dict[str, Any] = dict.fromkeys(_NAMING if entry else ())
-    options = _with_files(request.options.replace(**unset))
+    options = _with_files(request.options.replace(**unset), config)
     name = entry.name if entry else _new_name(request.options)
     models = dict(document.table.get("models") or {})
     if not entry and name in models:
@@ -93,9 +93,11 @@ def _document(request: Request) -> Document:
         raise InputError(f"{model} is a config, and tune measures one model. {advice}")
     if request.write:
         return read_document(path) if path.exists() else Document({}, path.absolute().parent, path)
-    may_be_a_name = isinstance(model, Path) and not model.is_file() and path.is_file()
-    if may_be_a_name and _named(request.options, read_config(document := read_document(path))):
-        return document
+    if isinstance(model, Path) and not model.is_file() and path.is_file():
+        document = read_document(path)
+        # The error for an unknown name lists the config's models too.
+        if _named(request.options, read_config(document)) or with_stored_models(request.options)[1]:
+            return document
     return _CommandLine({}, Path.cwd())
 
 
@@ -131,9 +133,12 @@ def _new_name(options: Options) -> str:
     )
 
 
-def _with_files(options: Options) -> Options:
+def _with_files(options: Options, config: ParsedConfig | None) -> Options:
     """A config takes only some of the names that `run` does, so the others become files."""
     resolved, faults, _ = with_stored_models(options)
+    if config and any(fault.option == "model" for fault in faults):
+        names = ", ".join(one.name for one in config.entries)
+        faults[0] = Fault(f"{faults[0]} The models of {config.document.file} are {names}.", "model")
     if faults:
         raise InputError(*faults)
     paths = (getattr(options, field) for field in MODEL_FIELDS)

@@ -148,6 +148,8 @@ def test_pinned_models_keep_their_room():
         ("a.gguf --max-loaded 2", "several models"),
         ("--clients 3", "No model is named"),
         (f"{FILE}", "is a config"),
+        ("caht", f"caht does not exist .* {FILE} are chat, other"),
+        (f"caht --write {FILE}", f"caht does not exist .* {FILE} are chat, other"),
         (f"c.gguf --alias chat --write {FILE}", "another model"),
     ],
 )
