@@ -44,7 +44,9 @@ def speed_rows(result: Result, clients: int) -> list[list[str]]:
 
 
 def advice(result: Result) -> list[str]:
-    lines = ["Keep the options as they are: no change was shown to be faster."]
+    trade_offs = [one for one in result.trials if one.outcome is Outcome.TRADE_OFF]
+    found = "faster without a loss elsewhere" if trade_offs else "faster"
+    lines = [f"Keep the options as they are: no change was shown to be {found}."]
     if result.changes:
         lines = [f"Use: {as_words(result.changes)}", f"Before: {result.before}"]
         lines.append(f"After:  {result.after}")
@@ -54,6 +56,11 @@ def advice(result: Result) -> list[str]:
     elif untried:
         lines.append(f"There was no time for {untried} of the trials. Give more --minutes.")
     lines += result.notes
+    lines += (
+        f"Your choice, as it trades one speed for another: {as_words(one.changes)}. "
+        f"It gave {one.reason}."
+        for one in trade_offs
+    )
     lines += (
         f"Your choice, as it changes the model's answers: {as_words(one.changes)}. "
         f"{one.effect}. Its speed was not measured."

@@ -11,6 +11,7 @@ from llamasup.tune.workloads import Workload
 
 class Outcome(StrEnum):
     FASTER = "faster"
+    TRADE_OFF = "a trade-off"  # It speeds up one workload and slows another.
     NO_GAIN = "no gain"
     RULED_OUT = "ruled out"
     FAILED = "failed"

@@ -165,7 +165,7 @@ class _Tuner:
             raise TimeoutError
         gain, results = max(pairs.ratio for pairs in aims.values()), (aims | guards).items()
         if slower := {one: pairs for one, pairs in results if not is_acceptable(pairs, gain)}:
-            return Trial(changes, Outcome.NO_GAIN, f"{_ratios(aims)}, but {_ratios(slower)}")
+            return Trial(changes, Outcome.TRADE_OFF, f"{_ratios(aims)}, but {_ratios(slower)}")
         self._best = setup
         self._winners.append((changes, candidate.aims))
         return Trial(changes, Outcome.FASTER, _ratios(aims))

@@ -145,10 +145,13 @@ async def test_neither_noise_nor_drift_is_taken_for_a_gain(drift):
 
 
 @pytest.mark.parametrize("guard", ["output", "throughput"])
-async def test_speculation_that_slows_other_work_is_not_recommended(guard):
+async def test_speculation_that_slows_other_work_is_only_offered(guard):
     result = await tuned(Machine({("spec_type", "rewrite"): 3, ("spec_type", guard): 0.85}))
     assert result.changes == {}
-    assert any(f"but {guard} 0.8" in one.reason for one in result.trials)
+    keep, offer, _ = report.advice(result)
+    assert keep.endswith("no change was shown to be faster without a loss elsewhere.")
+    assert "trades one speed for another: --spec-type ngram-simple. It gave rewrite " in offer
+    assert f"but {guard} 0.8" in offer
 
 
 @pytest.mark.parametrize("kept", [{}, {"spec_type": "ngram-simple"}])
