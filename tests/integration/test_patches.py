@@ -416,23 +416,37 @@ def test_a_prompt_outlives_its_server(server, tiny, tmp_path):
     assert replies[0]["content"] == replies[1]["content"]
 
 
+def chances(http, prompt, tokens=1, **more):
+    """The log probabilities of the five likeliest first tokens."""
+    body = {"prompt": prompt, "n_predict": tokens, "n_probs": 5, "logit_bias": [[0, 100]]}
+    (first, *_) = http.post("/completion", json=body | more).json()["completion_probabilities"]
+    return [one["logprob"] for one in first["top_logprobs"]]
+
+
 def test_a_full_window_cache_is_right_after_the_prompt_cache(server, tmp_path):
     model = write_random_model(tmp_path / "model.gguf", TINY["sliding-window"])
     prompt = "".join(map(str, range(250)))
     with bare_server(server, model, "--swa-full", "-np", "1", "-c", "4096") as (_, http):
         until(lambda: http.get("/health").is_success)
+        chances(http, prompt, 50)
+        chances(http, "another conversation takes the slot")
+        warm = chances(http, f"{prompt}abc")
+        assert warm == pytest.approx(chances(http, f"{prompt}abc", cache_prompt=False), abs=0.01)
 
-        def chances(prompt, tokens=1, **more):
-            body = {"prompt": prompt, "n_predict": tokens, "n_probs": 5, "logit_bias": [[0, 100]]}
-            (first, *_) = http.post("/completion", json=body | more).json()[
-                "completion_probabilities"
-            ]
-            return [one["logprob"] for one in first["top_logprobs"]]
 
-        chances(prompt, 50)
-        chances("another conversation takes the slot")
-        warm = chances(f"{prompt}abc")
-        assert warm == pytest.approx(chances(f"{prompt}abc", cache_prompt=False), abs=0.01)
+@pytest.mark.parametrize("tokens", [16, 21, 63])
+def test_a_short_turn_is_computed_like_a_long_one(server, tmp_path, tokens):
+    model = write_random_model(tmp_path / "model.gguf", TINY["dense"])
+    prompt = [5 + number * number % 250 for number in range(200 + tokens)]
+    options = "--device", "none", "-fa", "on", "-c", "512"
+    with bare_server(server, model, *options, "-ub", "8") as (_, http):
+        until(lambda: http.get("/health").is_success)
+        untiled = chances(http, prompt)
+    with bare_server(server, model, *options) as (_, http):
+        until(lambda: http.get("/health").is_success)
+        whole = chances(http, prompt)
+        chances(http, prompt[:-tokens], cache_prompt=False)
+        assert chances(http, prompt) == whole == pytest.approx(untiled, abs=0.001)
 
 
 def test_no_backend_is_loaded_from_the_current_folder(server, tmp_path):
