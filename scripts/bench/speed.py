@@ -76,16 +76,11 @@ def crowd(workload: Workload) -> Table:
 
 
 def _before_and_after(workload: Workload, clients: int, measure: Measure) -> Table:
-    """The peers only give the scale, so most of the rounds go to the pair that is compared."""
-    rounds = workload.bench.rounds
+    rounds = max(workload.bench.rounds // 2, 1)
     with _tuned(workload, clients) as tuned, _loaded(workload) as ports:
         wire.until_answered(tuned.port, one_token())
-        pair = {OURS: ports.pop(OURS), TUNED: tuned.port}
-        ours = _in_turns(pair, max(rounds // 2, 1), measure)
-        peers = _in_turns(ports, max(rounds // 9, 1), measure)
-    table = {row: peers[row] | ours[row] for row in ours}
-    gain = against(ours[SPEED], OURS, operator.truediv)
-    return table | {"The same, of the defaults'": {name: [] for name in ports} | gain}
+        table = _in_turns(ports | {TUNED: tuned.port}, rounds, measure)
+    return table | {"The same, of the defaults'": against(table[SPEED], OURS, operator.truediv)}
 
 
 def _tuned(workload: Workload, clients: int) -> contextlib.AbstractContextManager[Front]:
