@@ -11,7 +11,7 @@ from typing import Any
 from llamasup.errors import Fault, InputError
 from llamasup.events import Listener
 from llamasup.integrations.importers.arguments import key_of, plain_value
-from llamasup.models.names import MODEL_FIELDS, looks_like_a_name, with_stored_models
+from llamasup.models.names import MODEL_FIELDS, look_up, looks_like_a_name, with_stored_models
 from llamasup.models.resolve import hub_name
 from llamasup.options import roles
 from llamasup.options.model import Options, given
@@ -63,7 +63,7 @@ def find_target(request: Request) -> Target:
         config.raise_faults()
     entry = _entry_for(request.options, config) if config else None
     unset: dict[str, Any] = dict.fromkeys(_NAMING if entry else ())
-    options = _with_files(request.options.replace(**unset), config)
+    options = _with_files(request.options.replace(**unset))
     name = entry.name if entry else _new_name(request.options)
     models = dict(document.table.get("models") or {})
     if not entry and name in models:
@@ -91,14 +91,27 @@ def _document(request: Request) -> Document:
     if isinstance(model, Path) and model.suffix.lower() == ".toml":
         advice = f"Name one of its models, and add --write {model} unless it is ./{FILE_NAME}."
         raise InputError(f"{model} is a config, and tune measures one model. {advice}")
-    if request.write:
-        return read_document(path) if path.exists() else Document({}, path.absolute().parent, path)
-    if isinstance(model, Path) and not model.is_file() and path.is_file():
-        document = read_document(path)
-        # The error for an unknown name lists the config's models too.
-        if _named(request.options, read_config(document)) or with_stored_models(request.options)[1]:
+    may_be_a_name = isinstance(model, Path) and not model.is_file()
+    if not (request.write or (may_be_a_name and path.is_file())):
+        return _CommandLine({}, Path.cwd())
+    document = read_document(path) if path.exists() else Document({}, path.absolute().parent, path)
+    if isinstance(model, Path) and may_be_a_name:
+        if _named(request.options, config := read_config(document)):
             return document
-    return _CommandLine({}, Path.cwd())
+        _require_elsewhere(model, config)
+    return document if request.write else _CommandLine({}, Path.cwd())
+
+
+def _require_elsewhere(model: Path, config: ParsedConfig) -> None:
+    """Raise InputError if a name that is not the config's is not that of a stored model either."""
+    try:
+        look_up(model)
+    except InputError as error:
+        if config.document.table.get("models"):
+            config.raise_faults()  # The name may be that of a faulty table.
+        names = ", ".join(one.name for one in config.entries) or "none"
+        text = f"{model} is not among the models of {config.document.file} ({names}). {error}"
+        raise InputError(Fault(text, "model")) from None
 
 
 def _named(options: Options, config: ParsedConfig) -> Entry | None:
@@ -133,12 +146,9 @@ def _new_name(options: Options) -> str:
     )
 
 
-def _with_files(options: Options, config: ParsedConfig | None) -> Options:
+def _with_files(options: Options) -> Options:
     """A config takes only some of the names that `run` does, so the others become files."""
     resolved, faults, _ = with_stored_models(options)
-    if config and any(fault.option == "model" for fault in faults):
-        names = ", ".join(one.name for one in config.entries)
-        faults[0] = Fault(f"{faults[0]} The models of {config.document.file} are {names}.", "model")
     if faults:
         raise InputError(*faults)
     paths = (getattr(options, field) for field in MODEL_FIELDS)

@@ -133,6 +133,13 @@ def test_the_command_line_wins_but_never_replaces_a_saved_value():
         target(f"chat -c 4k --write {FILE}")
 
 
+@pytest.mark.parametrize("text", ["models = 3", "models = [1]", "[models.chat]\nc = 'many'"])
+def test_a_faulty_config_is_named_before_an_unknown_model(text):
+    FILE.write_text(text)
+    with pytest.raises(InputError, match=f"^{FILE}:"):
+        target("caht")
+
+
 def test_pinned_models_keep_their_room():
     FILE.write_text(COMMENTED.format("") + "pinned = true\n")
     assert [one.name for one in target("chat").config.entries] == ["chat", "other"]
@@ -148,8 +155,9 @@ def test_pinned_models_keep_their_room():
         ("a.gguf --max-loaded 2", "several models"),
         ("--clients 3", "No model is named"),
         (f"{FILE}", "is a config"),
-        ("caht", f"caht does not exist .* {FILE} are chat, other"),
-        (f"caht --write {FILE}", f"caht does not exist .* {FILE} are chat, other"),
+        ("caht", rf"caht is not among the models of {FILE} \(chat, other\)"),
+        (f"caht --write {FILE}", rf"caht is not among the models of {FILE} \(chat, other\)"),
+        ("chat --write typo.toml", r"chat is not among the models of typo.toml \(none\)"),
         (f"c.gguf --alias chat --write {FILE}", "another model"),
     ],
 )
