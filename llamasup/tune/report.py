@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from llamasup.options.model import flag_name
-from llamasup.tune.result import Outcome, Result, Trial
+from llamasup.tune.result import Choice, Outcome, Result, Trial
 from llamasup.tune.target import Changes, as_table
 from llamasup.tune.verdict import Pairs
 from llamasup.tune.workloads import Workload
@@ -44,8 +44,8 @@ def speed_rows(result: Result, clients: int) -> list[list[str]]:
 
 
 def advice(result: Result) -> list[str]:
-    trade_offs = [one for one in result.trials if one.outcome is Outcome.TRADE_OFF]
-    found = "faster without a loss elsewhere" if trade_offs else "faster"
+    has_trade_off = any(one.outcome is Outcome.TRADE_OFF for one in result.trials)
+    found = "faster without a loss elsewhere" if has_trade_off else "faster"
     lines = [f"Keep the options as they are: no change was shown to be {found}."]
     if result.changes:
         lines = [f"Use: {as_words(result.changes)}", f"Before: {result.before}"]
@@ -55,18 +55,7 @@ def advice(result: Result) -> list[str]:
         lines = ["Nothing was tried, as no trial would have ended in time. Give more --minutes."]
     elif untried:
         lines.append(f"There was no time for {untried} of the trials. Give more --minutes.")
-    lines += result.notes
-    lines += (
-        f"Your choice, as it trades one speed for another: {as_words(one.changes)}. "
-        f"It gave {one.reason}."
-        for one in trade_offs
-    )
-    lines += (
-        f"Your choice, as it changes the model's answers: {as_words(one.changes)}. "
-        f"{one.effect}. Its speed was not measured."
-        for one in result.choices
-    )
-    return lines
+    return [*lines, *result.notes, *map(_shown_choice, result.choices)]
 
 
 def as_json(result: Result) -> dict[str, Any]:
@@ -79,12 +68,22 @@ def as_json(result: Result) -> dict[str, Any]:
             {"options": as_table(one.changes), "outcome": one.outcome, "reason": one.reason}
             for one in result.trials
         ],
-        "choices": [
-            {"options": as_table(one.changes), "effect": one.effect, "changes_quality": True}
-            for one in result.choices
-        ],
+        "choices": list(map(_choice_json, result.choices)),
         "notes": result.notes,
     }
+
+
+def _shown_choice(choice: Choice) -> str:
+    if choice.changes_quality:
+        lead = "Your choice, as it changes the model's answers"
+    else:
+        lead = "Your choice instead, as it may slow other work"
+    return f"{lead}: {as_words(choice.changes)}. {choice.effect}"
+
+
+def _choice_json(choice: Choice) -> dict[str, Any]:
+    options = as_table(choice.changes)
+    return {"options": options, "effect": choice.effect, "changes_quality": choice.changes_quality}
 
 
 def _pairs_json(pairs: Pairs) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from llamasup.tune.workloads import Workload
 
 class Outcome(StrEnum):
     FASTER = "faster"
-    TRADE_OFF = "a trade-off"  # It speeds up one workload and slows another.
+    TRADE_OFF = "a trade-off"  # It speeds up one workload, and may slow another.
     NO_GAIN = "no gain"
     RULED_OUT = "ruled out"
     FAILED = "failed"
@@ -27,10 +27,11 @@ class Trial:
 
 @dataclass(frozen=True)
 class Choice:
-    """Options that change the model's answers. They are only ever shown."""
+    """Options that are only ever shown, as they cost quality or else may cost some speed."""
 
     changes: Changes
     effect: str
+    changes_quality: bool
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from llamasup.errors import LlamasupError, ServerError
@@ -110,7 +110,8 @@ class _Tuner:
             effect = f"It would save {shown_size(saved)} of memory"
         else:
             return
-        self._result.choices.append(Choice(QUANTIZED_CACHE, effect))
+        effect += ". Its speed was not measured."
+        self._result.choices.append(Choice(QUANTIZED_CACHE, effect, changes_quality=True))
 
     async def _try(self, candidate: Candidate) -> Trial:
         changes, setup = candidate.variants[-1], self._best
@@ -165,7 +166,12 @@ class _Tuner:
             raise TimeoutError
         gain, results = max(pairs.ratio for pairs in aims.values()), (aims | guards).items()
         if slower := {one: pairs for one, pairs in results if not is_acceptable(pairs, gain)}:
-            return Trial(changes, Outcome.TRADE_OFF, f"{_ratios(aims)}, but {_ratios(slower)}")
+            found = f"{_ratios(aims)}, but {_ratios(slower)}"
+            # The choice names all that was measured, with the winners so far.
+            effect = [f"In one trial, {as_words(changes)} gave {found}.", *self._sharing(setup)]
+            choice = Choice(setup.changes, " ".join(effect), changes_quality=False)
+            self._result.choices.append(choice)
+            return Trial(changes, Outcome.TRADE_OFF, found)
         self._best = setup
         self._winners.append((changes, candidate.aims))
         return Trial(changes, Outcome.FASTER, _ratios(aims))
@@ -196,13 +202,18 @@ class _Tuner:
             )
 
     def _recommend(self, setup: Setup, speeds: Results) -> None:
-        result, after = self._result, setup.layout.placement
-        result.changes, result.speeds, result.after = setup.changes, speeds, after
+        result = self._result
+        result.changes, result.speeds, result.after = setup.changes, speeds, setup.layout.placement
+        result.notes += self._sharing(setup)
+
+    def _sharing(self, setup: Setup) -> Iterator[str]:
+        """Say if more requests than before would share one context."""
+        before, after = self._result.before, setup.layout.placement
         is_shared = setup.changes.get("kv_unified") or setup.layout.spec.options.kv_unified
-        if is_shared and after.slots > result.before.slots:
-            result.notes.append(
+        if is_shared and after.slots > before.slots:
+            yield (
                 f"One request can still use {after.context} tokens, but up to {after.slots} "
-                f"running requests now share them, instead of {result.before.slots}."
+                f"running requests now share them, instead of {before.slots}."
             )
 
     def _confirmed(self, results: Results) -> Changes:

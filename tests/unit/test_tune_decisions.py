@@ -148,10 +148,19 @@ async def test_neither_noise_nor_drift_is_taken_for_a_gain(drift):
 async def test_speculation_that_slows_other_work_is_only_offered(guard):
     result = await tuned(Machine({("spec_type", "rewrite"): 3, ("spec_type", guard): 0.85}))
     assert result.changes == {}
-    keep, offer, _ = report.advice(result)
+    keep, _, offer = report.advice(result)
     assert keep.endswith("no change was shown to be faster without a loss elsewhere.")
-    assert "trades one speed for another: --spec-type ngram-simple. It gave rewrite " in offer
+    assert "may slow other work: --spec-type ngram-simple. In one trial" in offer
     assert f"but {guard} 0.8" in offer
+
+
+async def test_a_trade_off_is_offered_with_the_options_that_it_was_measured_with():
+    effects = {("parallel", "throughput"): 1.6, ("spec_type", "rewrite"): 3}
+    result = await tuned(Machine(effects | {("spec_type", "output"): 0.85}))
+    assert result.changes == {"parallel": 16}
+    _, offer = report.as_json(result)["choices"]
+    assert offer["options"] == {"parallel": 16, "spec-type": "ngram-simple"}
+    assert not offer["changes_quality"]
 
 
 @pytest.mark.parametrize("kept", [{}, {"spec_type": "ngram-simple"}])
