@@ -1,6 +1,7 @@
 """Each patch's test, on the bare binary. `--server STOCK_BUILD` shows them fail without it."""
 
 import contextlib
+import dataclasses
 import json
 import math
 import os
@@ -436,9 +437,9 @@ def test_a_full_window_cache_is_right_after_the_prompt_cache(server, tmp_path):
 
 @pytest.mark.parametrize("tokens", [16, 21, 63])
 def test_a_short_turn_is_computed_like_a_long_one(server, tmp_path, tokens):
-    model = write_random_model(tmp_path / "model.gguf", TINY["dense"])
+    model = write_random_model(tmp_path / "model.gguf", dataclasses.replace(TINY["dense"], heads=6))
     prompt = [5 + number * number % 250 for number in range(200 + tokens)]
-    options = "--device", "none", "-fa", "on", "-c", "512"
+    options = "--device", "none", "-fa", "on", "-c", "512", "-t", "2"
     with bare_server(server, model, *options, "-ub", "8") as (_, http):
         until(lambda: http.get("/health").is_success)
         untiled = chances(http, prompt)
