@@ -91,14 +91,14 @@ def _document(request: Request) -> Document:
     if isinstance(model, Path) and model.suffix.lower() == ".toml":
         advice = f"Name one of its models, and add --write {model} unless it is ./{FILE_NAME}."
         raise InputError(f"{model} is a config, and tune measures one model. {advice}")
-    may_be_a_name = isinstance(model, Path) and not model.is_file()
-    if not (request.write or (may_be_a_name and path.is_file())):
+    name = model if isinstance(model, Path) and not model.is_file() else None
+    if not (request.write or (name and path.is_file())):
         return _CommandLine({}, Path.cwd())
     document = read_document(path) if path.exists() else Document({}, path.absolute().parent, path)
-    if isinstance(model, Path) and may_be_a_name:
+    if name:
         if _named(request.options, config := read_config(document)):
             return document
-        _require_elsewhere(model, config)
+        _require_elsewhere(name, config)
     return document if request.write else _CommandLine({}, Path.cwd())
 
 
