@@ -53,4 +53,4 @@ def test_every_front_is_measured_and_plotted(tables, tmp_path):
 def test_the_tuned_config_is_measured_beside_the_defaults(tables):
     rows = tables("rewrite", "crowd", "--tune-minutes", 0.01)
     assert rows["Output tokens a second"] >= FRONTS | {"llamasup, tuned"}
-    assert rows["The same, of the defaults'"] >= FRONTS - {"llamasup"} | {"llamasup, tuned"}
+    assert rows["The same, of the defaults'"] == rows["Output tokens a second"] - {"llamasup"}
