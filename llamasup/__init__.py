@@ -29,9 +29,10 @@ from llamasup.events import (
     WorkerReady,
 )
 from llamasup.placement import Placement
-from llamasup.record import KeyUsage, RequestRecord
+from llamasup.request_record import KeyUsage, RequestRecord
 
 if TYPE_CHECKING:
+    from llamasup.api import Server, serve
     from llamasup.client import replies
     from llamasup.client.chunks import ChatChunk, CompletionChunk
     from llamasup.client.client import Client
@@ -57,8 +58,7 @@ if TYPE_CHECKING:
     )
     from llamasup.options.model import Options
     from llamasup.options.readers import LogitBias, ScaledFile
-    from llamasup.server import Server, serve
-    from llamasup.spec.config.config import Config
+    from llamasup.plan.config.config import Config
 
 __all__ = [
     "BuildError",
@@ -123,7 +123,7 @@ __all__ = [
 # Where the rest is, with the lightest first.
 _PARTS = (
     *("client.replies", "client.parameters", "client.client"),
-    *("options.readers", "options.generated", "options.model", "spec.config.config", "server"),
+    *("options.readers", "options.generated", "options.model", "plan.config.config", "api"),
 )
 
 if not TYPE_CHECKING:  # or a type checker would accept any name

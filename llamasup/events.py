@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum, StrEnum
 
 from llamasup.placement import Placement
-from llamasup.record import RequestRecord
+from llamasup.request_record import RequestRecord
 
 
 class Level(IntEnum):

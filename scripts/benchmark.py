@@ -30,7 +30,7 @@ from llamasup.binary.backend import Backend
 from llamasup.binary.build import BuildRequest, build
 from llamasup.binary.pin import load_pin
 from llamasup.cli.console import Console
-from llamasup.spec.worker import plan_command
+from llamasup.plan.worker_spec import plan_command
 from tiny_model import write_tiny_model
 
 REAL_MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"

@@ -20,8 +20,8 @@ from llamasup.binary.probe import read_flags
 from llamasup.cli.common import reporting
 from llamasup.errors import InputError
 from llamasup.options import generated
-from llamasup.options.drift import REMOVALS
 from llamasup.options.flags import Flag, Flags, long_name
+from llamasup.options.removed import REMOVALS
 from llamasup.options.roles import PRINT_AND_EXIT, refusal
 
 OPTIONS_MODULE = VENDOR_BUILD.parent / "llamasup" / "options" / "generated.py"

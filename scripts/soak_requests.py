@@ -12,7 +12,7 @@ from typing import Any
 
 import httpx
 
-from llamasup.supervisor.connection import request_head
+from llamasup.supervisor.worker.connection import request_head
 
 
 class Outcome(StrEnum):

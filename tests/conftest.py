@@ -18,7 +18,7 @@ from llamasup.binary.pin import load_pin
 from llamasup.binary.source import prepare_source
 from llamasup.cli.console import Console
 from llamasup.errors import InputError
-from llamasup.spec.worker import plan_command
+from llamasup.plan.worker_spec import plan_command
 from other_servers import BUILDS, PIN, VULKAN_PACKAGES, conda_prefix, older_server
 from prerequisites import require
 from running import Running

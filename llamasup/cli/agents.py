@@ -51,7 +51,7 @@ def launch(
     with reporting() as console:
         from llamasup.client.connection import Connection
         from llamasup.integrations.agents.settings import AGENTS
-        from llamasup.integrations.agents.start import become, find_program
+        from llamasup.integrations.agents.start import exec_agent, find_program
         from llamasup.integrations.agents.suitability import shortcomings
         from llamasup.integrations.agents.target import find_target
 
@@ -73,4 +73,4 @@ def launch(
             console(Notice(warning, Level.WARNING))
         settings = agent.settings(target)
     with reporting():  # The first console has written its lines by now, which exec would lose.
-        become(program, context.args, settings, target)
+        exec_agent(program, context.args, settings, target)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from llamasup.binary.backend import Backend
-from llamasup.cli import agents, chat, remote, reports, rpc, service, store, team, tune
+from llamasup.cli import agents, chat, remote, reports, rpc, store, systemd, team, tune
 from llamasup.cli.common import AsJson, reporting, shell_line
 from llamasup.cli.launch_command import CheckCommand, LaunchCommand, ServeCommand
 from llamasup.errors import InputError
@@ -17,7 +17,7 @@ from llamasup.events import Level, Notice
 from llamasup.placement import Placement
 
 if TYPE_CHECKING:
-    from llamasup.spec.fleet import FleetSpec
+    from llamasup.plan.fleet import FleetSpec
 
 app = typer.Typer(
     help="Run llama.cpp's llama-server so that what you asked for is what runs.",
@@ -54,7 +54,7 @@ def run(context: typer.Context) -> None:
     """Serve one model."""
     with reporting(when_stopped=0) as console:
         from llamasup.cli.foreground import serve_until_stopped
-        from llamasup.spec.config.command import plan_run_command
+        from llamasup.plan.config.command import plan_run_command
 
         serve_until_stopped(functools.partial(plan_run_command, context.args), console)
 
@@ -65,7 +65,7 @@ def serve(context: typer.Context) -> None:
     signal.signal(signal.SIGHUP, lambda *_: None)  # it means a reload, and nothing is read yet
     with reporting(when_stopped=0) as console:
         from llamasup.cli.foreground import serve_until_stopped
-        from llamasup.spec.config.command import plan_serve_command
+        from llamasup.plan.config.command import plan_serve_command
 
         console.names_models = True
         serve_until_stopped(functools.partial(plan_serve_command, context.args), console)
@@ -77,12 +77,12 @@ def check(context: typer.Context) -> None:
     with reporting() as console:
         import asyncio
 
-        from llamasup.spec.config.command import (
+        from llamasup.plan.config.command import (
             names_a_config,
             plan_run_command,
             plan_serve_command,
         )
-        from llamasup.supervisor.preview import preview
+        from llamasup.supervisor.memory.preview import preview
 
         console.names_models = names_a_config(context.args)
         if console.names_models:
@@ -217,7 +217,7 @@ app.command("show", hidden=True)(reports.inspect)
 app.command(cls=agents.AgentCommand)(agents.launch)
 app.command(cls=tune.TuneCommand)(tune.tune)
 app.command("rpc-worker")(rpc.rpc_worker)
-app.add_typer(service.app, name="service")
+app.add_typer(systemd.app, name="service")
 
 
 def main() -> None:

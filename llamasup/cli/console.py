@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import TYPE_CHECKING
 
-from llamasup.cli.outlet import Outlet
+from llamasup.cli.nonblocking_writer import Outlet
 from llamasup.errors import InputError
 from llamasup.events import Event, Level, Notice, Progress, RequestEnded, WorkerLine
 

@@ -19,11 +19,11 @@ from llamasup.cli.remote import DEFAULT_URL
 from llamasup.errors import InputError, LlamasupError, ServerError
 from llamasup.events import Event, Level, Listener, Notice, RequestEnded, WorkerLine
 from llamasup.integrations.systemd.notify import Notifier, inherited_sockets, refuse_waiting_clients
-from llamasup.proxy import chat_page
-from llamasup.service import Service, serving
-from llamasup.spec.fleet import FleetSpec
-from llamasup.spec.kinds import Kind
-from llamasup.spec.planner import Planner
+from llamasup.plan.fleet import FleetSpec
+from llamasup.plan.kinds import Kind
+from llamasup.plan.planner import Planner
+from llamasup.proxy.routes import chat_page
+from llamasup.runtime import Service, serving
 from llamasup.system import descriptors
 from llamasup.system.tasks import Background, first_of
 

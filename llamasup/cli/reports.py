@@ -35,9 +35,9 @@ def options(
         from llamasup.binary.locate import executable, obtain_server
         from llamasup.binary.probe import read_flags
         from llamasup.options.diff import diff
-        from llamasup.options.drift import removed
         from llamasup.options.listing import entries
         from llamasup.options.model import spelled
+        from llamasup.options.removed import removed
 
         before = read_flags(executable(other, "named by --diff")) if other else None
         flags = read_flags(obtain_server(server, console))
@@ -89,7 +89,8 @@ def inspect(
 def doctor(server: ServerPath = None, as_json: AsJson = False) -> None:
     """Examine this machine and its llama-server."""
     with reporting():
-        from llamasup.spec.doctor import Severity, examine
+        from llamasup.maintenance.doctor import examine
+        from llamasup.plan.checks.launch import Severity
 
         findings = examine(server)
     if as_json:

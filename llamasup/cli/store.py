@@ -15,7 +15,7 @@ from llamasup.options import readers
 from llamasup.units import shown_size
 
 if TYPE_CHECKING:
-    from llamasup.spec.inventory import Listed
+    from llamasup.maintenance.inventory import Listed
 
 Yes = Annotated[bool, typer.Option("-y", "--yes", help="Do not ask first.")]
 
@@ -34,8 +34,8 @@ def pull(
 def list_models(server: ServerPath = None, as_json: AsJson = False) -> None:
     """List this machine's models, other programs' included."""
     with reporting() as console:
+        from llamasup.maintenance.inventory import inventory
         from llamasup.options.settings import Settings
-        from llamasup.spec.inventory import inventory
 
         rows = inventory(Settings(server=server), console)
         if not rows:
@@ -76,7 +76,7 @@ def prune(
     with reporting():
         from llamasup.binary.pin import load_pin
         from llamasup.integrations.systemd.installed import needed_by_units
-        from llamasup.spec.caches import Item, remove, survey
+        from llamasup.maintenance.caches import Item, remove, survey
 
         def items() -> list[Item]:
             return survey(load_pin(), needed_by_units(), everything=everything)

@@ -10,7 +10,7 @@ import typer
 from llamasup.cli.common import AsJson, printable, reporting, table
 from llamasup.cli.remote import DEFAULT_URL, FOLLOW_SECONDS, ApiKey, Url, connected, shown_time
 from llamasup.errors import InputError
-from llamasup.record import KeyUsage, RequestRecord
+from llamasup.request_record import KeyUsage, RequestRecord
 
 if TYPE_CHECKING:
     from llamasup.client.client import Client
@@ -68,8 +68,8 @@ def key(
 
         import tomlkit
 
-        from llamasup.spec.config.policy import model_name
-        from llamasup.spec.keys import digest_of
+        from llamasup.plan.config.policy import model_name
+        from llamasup.plan.keys import digest_of
 
         try:
             model_name(name)

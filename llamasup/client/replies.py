@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from llamasup.errors import RequestError
 from llamasup.events import State
 from llamasup.placement import Placement
-from llamasup.record import KeyUsage, RequestRecord
+from llamasup.request_record import KeyUsage, RequestRecord
 
 
 class Reply(BaseModel):

@@ -20,9 +20,9 @@ from llamasup.errors import InputError, ServerError, quoted
 from llamasup.events import Level, Listener, Notice, WorkerLine
 from llamasup.options.model import Options
 from llamasup.options.settings import Settings
-from llamasup.spec.devices import choose_offload
-from llamasup.supervisor.diagnosis import SHOWN_LINES, describe_exit
-from llamasup.supervisor.restarts import MAX_FAILURES, Restarts
+from llamasup.plan.checks.devices import choose_offload
+from llamasup.supervisor.rules.restarts import MAX_FAILURES, Restarts
+from llamasup.supervisor.worker.diagnosis import SHOWN_LINES, describe_exit
 from llamasup.system.machine import is_loopback
 from llamasup.system.process import GuardedProcess
 from llamasup.system.tools import LINE_CHARACTERS

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from llamasup.options.drift import REMOVAL_BY_SPELLING
 from llamasup.options.flags import Flag, Flags, long_name
+from llamasup.options.removed import REMOVAL_BY_SPELLING
 
 KINDS = ("removed", "renamed", "arity", "choices", "variable", "default", "added")
 _SYNONYMS = {"enabled": "true", "on": "true", "disabled": "false", "off": "false"}

@@ -7,11 +7,11 @@ from typing import Any
 
 from llamasup.errors import Fault
 from llamasup.options import readers, roles
-from llamasup.options.drift import not_an_option, predecessors, removed
 from llamasup.options.flags import Flag, Flags, long_name
 from llamasup.options.generated import PINNED
 from llamasup.options.model import Options, flag_name, given, marker
 from llamasup.options.readers import LogitBias, ScaledFile
+from llamasup.options.removed import not_an_option, predecessors, removed
 from llamasup.options.values import Items
 
 _ANOTHER_BINARY = "Leave it out, or use a binary that takes it."

@@ -10,23 +10,24 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from llamasup.events import Level, Listener, Notice, RequestEnded
-from llamasup.proxy import listing, paths
-from llamasup.proxy.access import ForeignRequest, Guard
-from llamasup.proxy.backend import Backend, Handler
+from llamasup.plan.access import Access
+from llamasup.proxy import paths
+from llamasup.proxy.backend.interface import Backend, Handler
 from llamasup.proxy.dialects.base import Role, Translation
-from llamasup.proxy.forward import ProxiedRequest
+from llamasup.proxy.http.access import ForeignRequest, Guard
+from llamasup.proxy.http.response import HTTPError, ResponseWriter
 from llamasup.proxy.permissions import require_admin
 from llamasup.proxy.presets import with_preset
-from llamasup.proxy.records import Trace
+from llamasup.proxy.records.history import Trace
+from llamasup.proxy.relay.forward import ProxiedRequest
 from llamasup.proxy.request import Request
-from llamasup.proxy.response import HTTPError, ResponseWriter
+from llamasup.proxy.routes import listing
 from llamasup.proxy.routing import ModelInfo
 from llamasup.proxy.traffic import Traffic
 from llamasup.proxy.translation import TranslatingWriter, reported, translate
 from llamasup.proxy.unsupported import PULL, REMOVE, not_over_http, refuse_unsupported
-from llamasup.spec.access import Access
-from llamasup.supervisor.queue import SHUTTING_DOWN, Unavailable
-from llamasup.system.tasks import unless
+from llamasup.supervisor.queue.request_queue import SHUTTING_DOWN, Unavailable
+from llamasup.system.tasks import cancel_on
 
 MAX_WARNINGS = 100
 _MODEL_ADVICE = {"POST": PULL, "DELETE": REMOVE}
@@ -143,7 +144,7 @@ class ProxyApp:
                 if request.is_resumable:
                     await self._send_to_its_model(trace)
                 else:
-                    await unless(request.departure(), self._send_to_its_model(trace))
+                    await cancel_on(request.wait_for_disconnect(), self._send_to_its_model(trace))
         finally:
             traffic.records.open.pop(trace, None)
             traffic.permissions.note_end(request)

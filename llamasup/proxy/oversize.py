@@ -13,9 +13,9 @@ import msgspec
 
 from llamasup.errors import InputError
 from llamasup.models.vocabulary import token_size
+from llamasup.plan.kinds import Kind
+from llamasup.proxy.http.response import HTTPError
 from llamasup.proxy.request import Request
-from llamasup.proxy.response import HTTPError
-from llamasup.spec.kinds import Kind
 
 SMALL_BYTES = 256 << 10  # llama-server refuses so little at once itself, and with the exact count.
 MAX_TOKENS_TO_CUT = 250_000  # `truncate` too tokenizes all of an input first.

@@ -4,11 +4,11 @@ import math
 import time
 from collections import defaultdict, deque
 
+from llamasup.plan.keys import Key
 from llamasup.proxy.dialects.base import Role
-from llamasup.proxy.records import Records
+from llamasup.proxy.http.response import HTTPError
+from llamasup.proxy.records.history import Records
 from llamasup.proxy.request import Request
-from llamasup.proxy.response import HTTPError
-from llamasup.spec.keys import Key
 
 WINDOW_SECONDS = 60
 KEPT_STREAMS = 4096  # for each key

@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
+from llamasup.plan.config.presets import Preset
 from llamasup.proxy.request import Request
-from llamasup.spec.config.presets import Preset
 
 Body = dict[str, Any]  # Its values stay unparsed until they are needed.
 

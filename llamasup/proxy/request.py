@@ -7,12 +7,12 @@ from urllib.parse import parse_qsl, quote, unquote
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope
 
+from llamasup.plan.keys import NO_KEY
+from llamasup.plan.kinds import Kind
 from llamasup.proxy.dialects import find_route
 from llamasup.proxy.dialects.base import Role
 from llamasup.proxy.fields import NO_FIELDS, read_fields
-from llamasup.proxy.response import Headers, HTTPError
-from llamasup.spec.keys import NO_KEY
-from llamasup.spec.kinds import Kind
+from llamasup.proxy.http.response import Headers, HTTPError
 
 MAX_BODY_BYTES = 100 << 20  # llama-server's own limit
 MAX_TOTAL_BYTES = 1 << 30
@@ -178,7 +178,7 @@ class Request:
         self.scope = {**self.scope, "headers": list(self.headers.items())}
         await self.replace_body(body, budget)
 
-    async def departure(self) -> None:
+    async def wait_for_disconnect(self) -> None:
         """Return when the client leaves. After the body, nothing else can arrive."""
         while (await self.receive())["type"] != "http.disconnect":
             pass

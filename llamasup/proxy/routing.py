@@ -5,15 +5,15 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from llamasup.plan.config.presets import Preset
+from llamasup.plan.keys import Key
+from llamasup.plan.kinds import Kind
 from llamasup.proxy.dialects import UNKNOWN, USUAL_PATHS
 from llamasup.proxy.dialects.base import Role
 from llamasup.proxy.fields import NO_FIELDS, Fields, beginning
+from llamasup.proxy.http.response import HTTPError
 from llamasup.proxy.request import Request
-from llamasup.proxy.response import HTTPError
-from llamasup.spec.config.presets import Preset
-from llamasup.spec.keys import Key
-from llamasup.spec.kinds import Kind
-from llamasup.supervisor.affinity import Hint
+from llamasup.supervisor.queue.affinity import Hint
 
 PREFIX_LENGTHS = (4096, 1024, 256, 64)  # in characters; a shorter prefix is cheap to read again
 LATEST = ":latest"

@@ -4,12 +4,12 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Iterator
 
-from llamasup.proxy.metrics import Metrics
+from llamasup.proxy.http.response import HTTPError
 from llamasup.proxy.permissions import Permissions
-from llamasup.proxy.records import Records
+from llamasup.proxy.records.history import Records
+from llamasup.proxy.records.metrics import Metrics
 from llamasup.proxy.request import ByteBudget, Request
-from llamasup.proxy.response import HTTPError
-from llamasup.supervisor.queue import SHUTTING_DOWN
+from llamasup.supervisor.queue.request_queue import SHUTTING_DOWN
 from llamasup.system.descriptors import SHORTAGE
 
 OVERFLOW = "llamasup.overflow"  # in a scope, if its connection has a descriptor from the reserve

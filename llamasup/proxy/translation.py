@@ -14,14 +14,14 @@ from starlette.types import Message
 
 from llamasup.proxy.dialects import find_route
 from llamasup.proxy.dialects.base import Json, Translation
-from llamasup.proxy.request import Request
-from llamasup.proxy.response import (
+from llamasup.proxy.http.response import (
     Headers,
     HTTPError,
     ResponseWriter,
     WorkerRefusal,
     is_event_stream,
 )
+from llamasup.proxy.request import Request
 from llamasup.proxy.routing import ModelInfo
 from llamasup.proxy.unsupported import IGNORED_HEADER
 

@@ -1,8 +1,8 @@
 """What a request may ask for and llama-server would pass over in silence."""
 
 from llamasup.proxy.fields import beginning
+from llamasup.proxy.http.response import HTTPError
 from llamasup.proxy.request import Request
-from llamasup.proxy.response import HTTPError
 from llamasup.proxy.schemas import ignored_keywords
 
 RESUME_FIELD = "resume_tokens"

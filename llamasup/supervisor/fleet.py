@@ -12,18 +12,18 @@ from typing import NoReturn
 
 from llamasup.errors import ServerError
 from llamasup.events import Listener, State
-from llamasup.spec.fleet import FleetSpec, limit_warnings
-from llamasup.spec.memory.dry_run import DryRuns
-from llamasup.supervisor import eviction
+from llamasup.plan.fleet import FleetSpec, limit_warnings
+from llamasup.plan.memory.dry_run import DryRuns
 from llamasup.supervisor.loop import Loop, MakeRunner
-from llamasup.supervisor.measurer import Measurer
+from llamasup.supervisor.memory.measurer import Measurer
 from llamasup.supervisor.prompts.slot_files import CacheOwner
 from llamasup.supervisor.prompts.store import PromptStore
-from llamasup.supervisor.queue import SHUTTING_DOWN, Ticket, Unavailable
-from llamasup.supervisor.reconcile import STALLED_LOAD_SECONDS
+from llamasup.supervisor.queue.request_queue import SHUTTING_DOWN, Ticket, Unavailable
 from llamasup.supervisor.reload import Changes, compare
+from llamasup.supervisor.rules import eviction
+from llamasup.supervisor.rules.reconcile import STALLED_LOAD_SECONDS
 from llamasup.supervisor.state import FleetState, Model, Reload, Worker
-from llamasup.supervisor.worker import WorkerRunner
+from llamasup.supervisor.worker.runner import WorkerRunner
 from llamasup.system.tasks import all_of
 
 
@@ -146,8 +146,8 @@ class Fleet:
     async def load(self, model: Model) -> None:
         """Have a model loaded now, however its last load ended; or raise the diagnosis."""
         model.retry_at = -math.inf
-        if model.spec.policy.pinned and model.kept_since is None:
-            model.kept_since = self.now()
+        if model.spec.policy.pinned and model.pinned_since is None:
+            model.pinned_since = self.now()
         ticket = Ticket()
         try:
             self.submit(model, ticket)
@@ -159,7 +159,7 @@ class Fleet:
 
     async def unload(self, model: Model) -> None:
         """Unload a model once it has answered its requests. New ones wait, and load it again."""
-        kept_since, model.kept_since = model.kept_since, None
+        pinned_since, model.pinned_since = model.pinned_since, None
         model.unloaders += 1
         self._loop.wake()
         try:
@@ -169,7 +169,7 @@ class Fleet:
                     lambda: all(one.is_superseded for one in self.state.deployments_of(model))
                 )
         except BaseException as error:
-            model.kept_since = kept_since
+            model.pinned_since = pinned_since
             if isinstance(error, TimeoutError):
                 raise ServerError(
                     f"Requests were still running after {eviction.DRAIN_SECONDS} s, so nothing "

@@ -8,16 +8,14 @@ from typing import assert_never
 
 from llamasup.errors import ServerError
 from llamasup.events import Level, Listener, Notice
-from llamasup.spec.fleet import ModelSpec
-from llamasup.spec.memory.needs import keeps_prompts
-from llamasup.supervisor import actions as do
-from llamasup.supervisor.diagnosis import unexpected
-from llamasup.supervisor.lifecycle import Lifecycle
-from llamasup.supervisor.measurer import Measurer
-from llamasup.supervisor.queue import SHUTTING_DOWN, Unavailable
-from llamasup.supervisor.reconcile import reconcile, settled_until
+from llamasup.plan.fleet import ModelSpec
+from llamasup.plan.memory.needs import keeps_prompts
+from llamasup.supervisor.memory.measurer import Measurer
+from llamasup.supervisor.queue.request_queue import SHUTTING_DOWN, Unavailable
 from llamasup.supervisor.reload import ReloadError, commit
 from llamasup.supervisor.reporter import Reporter
+from llamasup.supervisor.rules import actions as do
+from llamasup.supervisor.rules.reconcile import reconcile, settled_until
 from llamasup.supervisor.state import (
     STOPPING,
     Deployment,
@@ -27,7 +25,9 @@ from llamasup.supervisor.state import (
     Replica,
     Worker,
 )
-from llamasup.supervisor.worker import WorkerRunner
+from llamasup.supervisor.worker.diagnosis import unexpected
+from llamasup.supervisor.worker.lifecycle import Lifecycle
+from llamasup.supervisor.worker.runner import WorkerRunner
 from llamasup.system import machine
 from llamasup.system.tasks import Background, first_of
 
@@ -167,7 +167,7 @@ class Loop:
                 model.queue.reject_waiting(reason, model.failure)
             case do.Refuse(model, reason):
                 model.note_error(reason)
-                model.kept_since = None
+                model.pinned_since = None
                 emit(model, Notice(reason, Level.WARNING))
                 model.queue.reject_waiting(f"The model {model.name} cannot be loaded. {reason}")
             case do.Revoke(model, ticket, reason):
@@ -178,7 +178,7 @@ class Loop:
                 state.retire(reload.staged[model], now)
                 reload.must_swap.add(model)
                 reload.since = now
-            case do.Prove(reload, model):
+            case do.MarkLoaded(reload, model):
                 reload.unproven.remove(model)
                 reload.since = now
             case do.Serve(deployment):
@@ -239,7 +239,7 @@ class Loop:
         self._schedule(math.inf)
         self.abort_reload(ServerError(f"It was not reloaded. {reason}"))
         for model in self._state.models:
-            model.deployment = model.kept_since = None
+            model.deployment = model.pinned_since = None
             model.queue.reject_waiting(reason)
         for worker in self._state.workers():
             if worker.state is not STOPPING:

@@ -14,8 +14,8 @@ from llamasup.events import (
     WorkerDied,
     WorkerLine,
 )
-from llamasup.supervisor.diagnosis import WorkerError
 from llamasup.supervisor.state import Deployment, FleetState, Model, Worker
+from llamasup.supervisor.worker.diagnosis import WorkerError
 
 
 class Reporter:

@@ -16,19 +16,19 @@ from llamasup.errors import ServerError
 from llamasup.events import State
 from llamasup.options.settings import HOST
 from llamasup.placement import Placement
-from llamasup.spec.fleet import FleetSpec, ModelSpec
-from llamasup.spec.memory.budget import MODELS, Budget, total
-from llamasup.spec.memory.layout import Layout, Room, arrange
-from llamasup.spec.memory.needs import Memory, asked_cache
-from llamasup.spec.memory.sizing import Sizing, estimated_sizing
-from llamasup.spec.worker import WorkerSpec
-from llamasup.supervisor.capacity import Capacity
-from llamasup.supervisor.queue import RequestQueue, Ticket
-from llamasup.supervisor.restarts import Restarts
-from llamasup.supervisor.weights import Weights
+from llamasup.plan.fleet import FleetSpec, ModelSpec
+from llamasup.plan.memory.budget import MODELS, Budget, total
+from llamasup.plan.memory.layout import Layout, Room, arrange
+from llamasup.plan.memory.needs import Memory, asked_cache
+from llamasup.plan.memory.sizing import Sizing, estimated_sizing
+from llamasup.plan.worker_spec import WorkerSpec
+from llamasup.supervisor.memory.capacity import Capacity
+from llamasup.supervisor.queue.request_queue import RequestQueue, Ticket
+from llamasup.supervisor.rules.restarts import Restarts
+from llamasup.supervisor.worker.weights import Weights
 
 if TYPE_CHECKING:
-    from llamasup.supervisor.worker import WorkerRunner
+    from llamasup.supervisor.worker.runner import WorkerRunner
 
 RETRY_SECONDS = 30
 
@@ -161,14 +161,18 @@ class Deployment:
         )
 
     @property
-    def is_owed(self) -> bool:
+    def has_admitted_waiters(self) -> bool:
         """Whether a request waits that this deployment has to answer before it is unloaded."""
         waiting = self.model.queue.waiting if self.model.deployment is self else ()
         return any(map(self.admits, waiting))
 
     @property
     def is_busy(self) -> bool:
-        return not self.has_loaded or self.is_owed or any(one.leases for one in self.workers)
+        return (
+            not self.has_loaded
+            or self.has_admitted_waiters
+            or any(one.leases for one in self.workers)
+        )
 
     def admits(self, ticket: Ticket) -> bool:
         return self.closed_at is None or ticket.arrived <= self.closed_at
@@ -181,7 +185,7 @@ class Model:
     measurement: Measurement = field(default_factory=Measurement)
     deployment: Deployment | None = None  # the one that gets its requests
     previous: Deployment | None = None  # the last one that had loaded, for what it reported
-    kept_since: float | None = None  # It is pinned, and no `unload` command has set it aside.
+    pinned_since: float | None = None  # It is pinned, and no `unload` command has set it aside.
     unloaders: int = 0  # how many `unload` commands wait for it
     is_removed: bool = False  # No config names it, and it only answers the requests that it has.
     failure: ServerError | None = None
@@ -236,8 +240,8 @@ class Model:
         """Return since when it has waited to be loaded, or None if it does not wait."""
         if self.deployment or self.unloaders or now < self.retry_at:
             return None
-        if self.kept_since is not None:
-            return max(self.kept_since, self.retry_at)
+        if self.pinned_since is not None:
+            return max(self.pinned_since, self.retry_at)
         return min((ticket.arrived for ticket in self.queue.waiting), default=None)
 
 
@@ -353,7 +357,7 @@ class FleetState:
         if deployment is model.deployment:
             model.deployment = None
             model.previous = deployment if deployment.has_loaded else model.previous
-        model.kept_since = None if model.kept_since is None else now  # It waits from now on.
+        model.pinned_since = None if model.pinned_since is None else now  # It waits from now on.
 
     def is_retired(self, deployment: Deployment) -> bool:
         """Whether it only waits for its workers to finish and exit."""

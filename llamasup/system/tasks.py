@@ -26,7 +26,7 @@ async def first_of(*waits: Awaitable[object]) -> None:
             task.result()
 
 
-async def unless(interruption: Awaitable[object], work: Awaitable[object]) -> None:
+async def cancel_on(interruption: Awaitable[object], work: Awaitable[object]) -> None:
     """Do the work in this task, and abandon it if the other ends first. Cheaper than `first_of`."""
     task, is_working, was_interrupted = asyncio.current_task(), True, False
     assert task is not None
@@ -61,7 +61,7 @@ async def all_of(*waits: Awaitable[object]) -> None:
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-async def to_the_end(work: Coroutine[None, None, None], if_cancelled: Callable[[], None]) -> None:
+async def shielded(work: Coroutine[None, None, None], if_cancelled: Callable[[], None]) -> None:
     """Finish it however often we are cancelled meanwhile. `if_cancelled` may speed it up."""
     task, cancelled = asyncio.create_task(work), None
     while not task.done():
@@ -99,7 +99,7 @@ async def in_thread(work: Callable[[Listener], Result], listener: Listener) -> R
     except asyncio.CancelledError:
         abandoned.set()
         # It reaps its own processes.
-        await to_the_end(asyncio.to_thread(thread.join, ABANDON_SECONDS), lambda: None)
+        await shielded(asyncio.to_thread(thread.join, ABANDON_SECONDS), lambda: None)
         raise
 
 

@@ -13,12 +13,12 @@ from llamasup.events import Event, Listener, WorkerDied
 from llamasup.options.model import given
 from llamasup.options.rules import DEFAULT_UBATCH
 from llamasup.placement import CPU
-from llamasup.service import serving
-from llamasup.spec.fleet import FleetSpec
-from llamasup.spec.kinds import Kind, kind_of
-from llamasup.spec.memory.dry_run import DryRuns
-from llamasup.spec.memory.sizing import has_open_context
-from llamasup.spec.memory.usage import device, streams
+from llamasup.plan.fleet import FleetSpec
+from llamasup.plan.kinds import Kind, kind_of
+from llamasup.plan.memory.dry_run import DryRuns
+from llamasup.plan.memory.sizing import has_open_context
+from llamasup.plan.memory.usage import device, streams
+from llamasup.runtime import serving
 from llamasup.system import machine
 from llamasup.system.tasks import in_thread
 from llamasup.tune.candidates import Situation

@@ -14,8 +14,8 @@ from tomlkit.items import Comment, Whitespace
 from tomlkit.items import Table as TomlTable
 
 from llamasup.errors import InputError
-from llamasup.spec.config.config import read_config
-from llamasup.spec.config.document import Document, read_document
+from llamasup.plan.config.config import read_config
+from llamasup.plan.config.document import Document, read_document
 from llamasup.system.files import read_text
 from llamasup.tune.target import Table
 

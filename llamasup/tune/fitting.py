@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from llamasup.options.settings import HOST
-from llamasup.spec.fleet import FleetSpec
-from llamasup.spec.memory.budget import total
-from llamasup.spec.memory.dry_run import DryRuns
-from llamasup.spec.memory.layout import Layout, Room, arrange
-from llamasup.spec.memory.sizing import companions
-from llamasup.supervisor.measurer import Measurer
+from llamasup.plan.fleet import FleetSpec
+from llamasup.plan.memory.budget import total
+from llamasup.plan.memory.dry_run import DryRuns
+from llamasup.plan.memory.layout import Layout, Room, arrange
+from llamasup.plan.memory.sizing import companions
+from llamasup.supervisor.memory.measurer import Measurer
 from llamasup.supervisor.prompts.store import PromptStore
 from llamasup.supervisor.state import FleetState, Model
 from llamasup.tune.target import Changes

@@ -9,12 +9,12 @@ from llamasup.binary.locate import find_server
 from llamasup.binary.probe import read_flags
 from llamasup.errors import InputError
 from llamasup.options import readers
+from llamasup.options.argv import CommandLine, parse_words
 from llamasup.options.flags import Flag, Flags
 from llamasup.options.generated import PINNED
 from llamasup.options.model import Options
 from llamasup.options.settings import FOR_SEVERAL_MODELS, setting_flag
-from llamasup.options.words import CommandLine, parse_words
-from llamasup.spec.memory.usage import DEFAULT_SLOTS
+from llamasup.plan.memory.usage import DEFAULT_SLOTS
 
 MAX_CLIENTS = 256  # llama-server has no more slots than this.
 SHORTEST_MINUTES, LONGEST_MINUTES = 0.01, 24 * 60

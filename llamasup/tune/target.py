@@ -16,11 +16,11 @@ from llamasup.models.resolve import hub_name
 from llamasup.options import roles
 from llamasup.options.model import Options, given
 from llamasup.options.settings import OF_A_MODEL
-from llamasup.spec.config.config import FILE_NAME, Entry, ParsedConfig, read_config
-from llamasup.spec.config.document import Document, Keys, read_document
-from llamasup.spec.config.tables import Values, read_table
-from llamasup.spec.fleet import FleetSpec
-from llamasup.spec.planner import plan_fleet
+from llamasup.plan.config.config import FILE_NAME, Entry, ParsedConfig, read_config
+from llamasup.plan.config.document import Document, Keys, read_document
+from llamasup.plan.config.tables import Values, read_table
+from llamasup.plan.fleet import FleetSpec
+from llamasup.plan.planner import plan_fleet
 from llamasup.tune.request import Request
 
 Changes = Mapping[str, Any]  # the values of options, by field

@@ -8,7 +8,7 @@ from typing import Any
 
 from llamasup.errors import LlamasupError, ServerError
 from llamasup.events import Listener, Notice, Progress
-from llamasup.spec.memory.advice import may_quantize
+from llamasup.plan.memory.advice import may_quantize
 from llamasup.tune.bench import Bench
 from llamasup.tune.candidates import STEPS, Candidate
 from llamasup.tune.fitting import Setup, objection

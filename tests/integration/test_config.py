@@ -9,8 +9,8 @@ import pytest
 
 import llamasup
 from llamasup.options.readers import duration
-from llamasup.spec.config.command import plan_serve_command
-from llamasup.spec.config.config import read_config
+from llamasup.plan.config.command import plan_serve_command
+from llamasup.plan.config.config import read_config
 from running import llamasup as command
 from tiny_model import write_tiny_adapter, write_tiny_model, write_tiny_projector
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from llamasup.client.connection import DEFAULT_URL
-from llamasup.spec.config.command import plan_serve_command
+from llamasup.plan.config.command import plan_serve_command
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -10,7 +10,8 @@ import pytest
 
 import llamasup
 from llamasup import State
-from llamasup.supervisor import eviction, state
+from llamasup.supervisor import state
+from llamasup.supervisor.rules import eviction
 from llamasup.system import machine
 from running import MESSAGES, eventually, workers
 from tiny_model import write_tiny_adapter, write_tiny_model

@@ -6,7 +6,7 @@ import pytest
 
 from llamasup.errors import InputError
 from llamasup.events import Level
-from llamasup.spec.config.command import plan_serve_command
+from llamasup.plan.config.command import plan_serve_command
 from running import CHAT, chat, llamasup
 from stores import cache_repository, put
 from tiny_model import write_tiny_model, write_tiny_projector

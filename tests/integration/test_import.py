@@ -7,10 +7,10 @@ import tomllib
 import httpx
 import pytest
 
+from llamasup.options.argv import parse_words
 from llamasup.options.flags import Flags
 from llamasup.options.generated import PINNED
 from llamasup.options.model import given
-from llamasup.options.words import parse_words
 from other_servers import older_server
 from running import bare_server, llamasup
 from tiny_model import write_tiny_projector

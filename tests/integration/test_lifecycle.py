@@ -18,7 +18,7 @@ import pytest
 
 from llamasup import Options, serve
 from llamasup.errors import ServerError
-from llamasup.supervisor import health
+from llamasup.supervisor.worker import health
 from running import CHAT, ENDLESS, MESSAGES, chat, free_port, is_gone, llamasup, until
 from tiny_model import write_tiny_model
 

@@ -16,9 +16,10 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from llamasup import Options, serve
-from llamasup.proxy import client_connection, fleet_backend
 from llamasup.proxy import request as requests
-from llamasup.supervisor.connection import request_head
+from llamasup.proxy.backend import fleet_backend
+from llamasup.proxy.http import client_connection
+from llamasup.supervisor.worker.connection import request_head
 from running import CHAT, ENDLESS, MESSAGES, chat, eventually, until
 
 

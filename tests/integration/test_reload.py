@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 import llamasup
-from llamasup.supervisor import eviction
+from llamasup.supervisor.rules import eviction
 from llamasup.system import machine
 from running import CHAT, chat, eventually, workers
 from tiny_model import write_tiny_model

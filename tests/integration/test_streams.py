@@ -7,9 +7,9 @@ import socket
 import pytest
 
 from llamasup import Options, serve
-from llamasup.proxy.forward import COMPLETED, ProxiedRequest
+from llamasup.proxy.relay.forward import COMPLETED, ProxiedRequest
 from llamasup.proxy.request import Request
-from llamasup.supervisor.queue import Ticket
+from llamasup.supervisor.queue.request_queue import Ticket
 from running import CHAT, MESSAGES, chat, eventually, until
 
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from faults import freeze_inference
-from llamasup.supervisor.health import hang_timeout
+from llamasup.supervisor.worker.health import hang_timeout
 from running import CHAT, chat, is_gone, until
 
 needs_ptrace = pytest.mark.skipif(sys.platform != "linux", reason="it needs ptrace")

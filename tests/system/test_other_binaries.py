@@ -10,12 +10,12 @@ from pathlib import Path
 import pytest
 
 from llamasup.errors import InputError
+from llamasup.options.argv import parse_words
 from llamasup.options.flags import long_name, parse_help
 from llamasup.options.model import Options
 from llamasup.options.roles import refusal as refused_for
 from llamasup.options.settings import Settings
-from llamasup.options.words import parse_words
-from llamasup.spec.worker import complete, make_draft, make_spec
+from llamasup.plan.worker_spec import check_options, complete, make_spec
 from running import chat, llamasup
 from tiny_model import TOOL_CALL, TOOL_CALL_ID, write_tiny_adapter, write_tiny_model
 
@@ -39,9 +39,8 @@ def parser_says(binary, *words):
 
 def planned(binary, *words):
     line = parse_words([str(word) for word in words], binary.flags)
-    return complete(make_draft(line.options, binary, line.settings, line.faults), print, None).argv[
-        3:
-    ]
+    checked = check_options(line.options, binary, line.settings, line.faults)
+    return complete(checked, print, None).argv[3:]
 
 
 @pytest.fixture

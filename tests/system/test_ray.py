@@ -9,7 +9,7 @@ import pytest
 
 from llamasup.errors import InputError
 from llamasup.integrations.ray.demands import demands_of
-from llamasup.spec.config.config import read_config
+from llamasup.plan.config.config import read_config
 from prerequisites import require
 from ray_cluster import without_a_network
 

@@ -7,13 +7,13 @@ import tomllib
 
 from llamasup.binary.pin import VENDOR_BUILD
 from llamasup.options import roles
+from llamasup.options.argv import parse_words
 from llamasup.options.flags import long_name
 from llamasup.options.generated import PINNED
 from llamasup.options.model import FIELD_BY_SPELLING, Options, enum_of, marker
 from llamasup.options.render import render
 from llamasup.options.rules import rule_faults
 from llamasup.options.values import Items
-from llamasup.options.words import parse_words
 
 EXAMPLES = 40
 AWKWARD = ["a", "two words", "日本", "-x", "--metrics", "a=b", '"q"', "$(x);", "1", "\\n"]

@@ -13,16 +13,16 @@ from llamasup.events import Cause
 from llamasup.options.model import Options
 from llamasup.options.settings import Settings
 from llamasup.placement import Placement
-from llamasup.spec.config.policy import Policy
-from llamasup.spec.devices import Offload
-from llamasup.spec.fleet import FleetSpec, ModelSpec
-from llamasup.spec.memory.needs import Memory
-from llamasup.spec.memory.sizing import estimated_sizing
-from llamasup.spec.memory.usage import Usage
-from llamasup.supervisor.diagnosis import Diagnosis, WorkerError
+from llamasup.plan.checks.devices import Offload
+from llamasup.plan.config.policy import Policy
+from llamasup.plan.fleet import FleetSpec, ModelSpec
+from llamasup.plan.memory.needs import Memory
+from llamasup.plan.memory.sizing import estimated_sizing
+from llamasup.plan.memory.usage import Usage
 from llamasup.supervisor.fleet import Fleet
-from llamasup.supervisor.measurer import Measurer
-from llamasup.supervisor.queue import QUARANTINE_DEATHS, Ticket, Unavailable
+from llamasup.supervisor.memory.measurer import Measurer
+from llamasup.supervisor.queue.request_queue import QUARANTINE_DEATHS, Ticket, Unavailable
+from llamasup.supervisor.worker.diagnosis import Diagnosis, WorkerError
 from llamasup.system import machine
 
 SLOTS = 2

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from llamasup.spec.memory.budget import Budget, Resident, total
-from llamasup.spec.memory.needs import DEFAULT_CACHE_RAM, Memory
+from llamasup.plan.memory.budget import Budget, Resident, total
+from llamasup.plan.memory.needs import DEFAULT_CACHE_RAM, Memory
 
 
 def resident(name, last_used, *, busy=False, draining=False, pinned=False, **holds):

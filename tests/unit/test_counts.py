@@ -2,7 +2,7 @@
 
 import pytest
 
-from llamasup.proxy.counts import read_counts
+from llamasup.proxy.records.counts import read_counts
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import signal
 
 from llamasup.events import Cause, Level, WorkerLine
-from llamasup.supervisor.diagnosis import diagnose, diagnose_compute_errors
+from llamasup.supervisor.worker.diagnosis import diagnose, diagnose_compute_errors
 
 METAL = [
     WorkerLine("ggml_metal_synchronize: error: command buffer 0 failed with status 5", Level.ERROR),

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from llamasup.proxy.dialects import find_route
-from llamasup.proxy.stream import WholeEvents
+from llamasup.proxy.relay.stream import WholeEvents
 
 
 @pytest.mark.parametrize("size", range(1, 12))

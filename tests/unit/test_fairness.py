@@ -6,8 +6,8 @@ from collections import Counter
 
 import pytest
 
-from llamasup.spec.keys import Priority
-from llamasup.supervisor.fairness import MAX_PASSED_OVER, Caller
+from llamasup.plan.keys import Priority
+from llamasup.supervisor.queue.fairness import MAX_PASSED_OVER, Caller
 from simulation import SLOTS, World, config, model, simulated
 
 

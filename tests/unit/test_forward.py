@@ -5,11 +5,11 @@ import random
 
 import pytest
 
-from llamasup.proxy.forward import ProxiedRequest
+from llamasup.proxy.http.response import HTTPError, ResponseWriter
+from llamasup.proxy.relay.forward import ProxiedRequest
 from llamasup.proxy.request import ByteBudget, Request
-from llamasup.proxy.response import HTTPError, ResponseWriter
 from llamasup.proxy.routing import ModelInfo
-from llamasup.supervisor.connection import Cut
+from llamasup.supervisor.worker.connection import Cut
 
 
 def stream(name, words):

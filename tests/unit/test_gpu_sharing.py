@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from llamasup.supervisor.capacity import RELEASE_SECONDS
+from llamasup.supervisor.memory.capacity import RELEASE_SECONDS
 from simulation import World, config, model, simulated
 
 

@@ -2,11 +2,11 @@
 
 import pytest
 
+from llamasup.plan.keys import Key
 from llamasup.proxy import permissions
-from llamasup.proxy.records import Records
+from llamasup.proxy.http.response import HTTPError
+from llamasup.proxy.records.history import Records
 from llamasup.proxy.request import ByteBudget, Request
-from llamasup.proxy.response import HTTPError
-from llamasup.spec.keys import Key
 
 
 async def stream_of(name):

@@ -8,7 +8,7 @@ import pytest
 
 from llamasup.errors import ServerError
 from llamasup.events import State
-from llamasup.supervisor.reconcile import reconcile
+from llamasup.supervisor.rules.reconcile import reconcile
 from llamasup.supervisor.state import MOVES, Worker, WorkerState
 from simulation import World, config, model, simulated
 
@@ -241,5 +241,5 @@ async def test_no_sequence_of_events_breaks_a_promise(seed):
             assert not one.queue.tickets
             assert one.last_error is None or "held its memory" not in one.last_error
             if one.spec.replicas[0].argv[3] == "works":
-                expected = (State.READY, State.FAILED) if one.kept_since is not None else State
+                expected = (State.READY, State.FAILED) if one.pinned_since is not None else State
                 assert fleet.state_of(one) in set(expected) - {State.WAITING, State.DRAINING}

@@ -1,7 +1,7 @@
 """When a worker counts as hung, and when we give up on it."""
 
-from llamasup.supervisor.health import HangDetector, ProbeResult
-from llamasup.supervisor.restarts import Restarts
+from llamasup.supervisor.rules.restarts import Restarts
+from llamasup.supervisor.worker.health import HangDetector, ProbeResult
 
 
 def test_a_model_that_dies_of_every_request_is_given_up_on():

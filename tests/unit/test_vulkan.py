@@ -17,15 +17,15 @@ from llamasup.binary.recipe import cmake_variables
 from llamasup.binary.verify import Evidence, differences
 from llamasup.errors import BuildError, InputError
 from llamasup.events import Cause, Level, WorkerLine
-from llamasup.integrations.systemd.reach import _vulkan_drivers
+from llamasup.integrations.systemd.sandbox_paths import _vulkan_drivers
 from llamasup.integrations.systemd.variables import carried_variables
 from llamasup.options.model import Options
 from llamasup.options.settings import HOST, Settings
 from llamasup.placement import Placement
-from llamasup.spec.devices import Offload, choose_offload
-from llamasup.spec.memory.needs import needs_of
-from llamasup.supervisor.diagnosis import diagnose, diagnose_compute_errors
-from llamasup.supervisor.health import COMPUTE_ERROR
+from llamasup.plan.checks.devices import Offload, choose_offload
+from llamasup.plan.memory.needs import needs_of
+from llamasup.supervisor.worker.diagnosis import diagnose, diagnose_compute_errors
+from llamasup.supervisor.worker.health import COMPUTE_ERROR
 from llamasup.system import machine
 from llamasup.system.vulkan import DeviceType, VulkanDevice, list_devices
 

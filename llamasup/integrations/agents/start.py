@@ -19,7 +19,9 @@ def find_program(agent: Agent) -> str:
     return program
 
 
-def become(program: str, arguments: Sequence[str], settings: Settings, target: Target) -> NoReturn:
+def exec_agent(
+    program: str, arguments: Sequence[str], settings: Settings, target: Target
+) -> NoReturn:
     environment = {**os.environ, **settings.variables, **_proxy_exceptions(target.url)}
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)

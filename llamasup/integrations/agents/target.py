@@ -6,8 +6,8 @@ from llamasup.client.client import Client
 from llamasup.client.replies import ModelStatus, Status
 from llamasup.errors import InputError
 from llamasup.events import Listener, Notice, State
+from llamasup.plan.kinds import Kind
 from llamasup.proxy.routing import LATEST
-from llamasup.spec.kinds import Kind
 
 LONGEST_ANSWER = 32000  # tokens
 

@@ -9,12 +9,12 @@ from pydantic import SecretStr
 
 from llamasup.integrations.importers.result import Imported, Note, Table
 from llamasup.options import roles
-from llamasup.options.drift import REMOVAL_BY_SPELLING
+from llamasup.options.argv import NO_MODEL, parse_words
 from llamasup.options.flags import Flags
 from llamasup.options.model import FIELD_BY_SPELLING, flag_name, given, spelled, type_parts
 from llamasup.options.readers import LogitBias, ScaledFile
+from llamasup.options.removed import REMOVAL_BY_SPELLING
 from llamasup.options.settings import setting_flag
-from llamasup.options.words import NO_MODEL, parse_words
 
 _PLUMBING = ("host", "port")  # These only connect the other program to its workers.
 # --load-mode has replaced these switches. Each leads to what it sets, and to its value.

@@ -11,9 +11,9 @@ from llamasup.integrations.importers.llama_swap import import_llama_swap
 from llamasup.integrations.importers.presets import import_presets, is_a_preset_file
 from llamasup.integrations.importers.result import Imported, Note, Table
 from llamasup.integrations.importers.verify import verify_models
-from llamasup.spec.config.config import VERSION, read_config
-from llamasup.spec.config.document import Document
-from llamasup.spec.files import read_text
+from llamasup.plan.checks.files import read_text
+from llamasup.plan.config.config import VERSION, read_config
+from llamasup.plan.config.document import Document
 
 _MAY_HOLD_A_SECRET = re.compile(r"^(api-key|hf-token|env|[\w-]+-url) =|\.env\]$", re.MULTILINE)
 _FIRST_KEYS = ("model", "hf-repo", "model-url", "server")

@@ -11,8 +11,8 @@ from llamasup.integrations.importers.arguments import read_arguments
 from llamasup.integrations.importers.result import Imported, Note, Table
 from llamasup.options.flags import Flags
 from llamasup.options.generated import PINNED
-from llamasup.spec.config.policy import model_name
-from llamasup.spec.config.presets import preset_field
+from llamasup.plan.config.policy import model_name
+from llamasup.plan.config.presets import preset_field
 
 # The options that set a request's default, by the request's field.
 _OPTIONS = {

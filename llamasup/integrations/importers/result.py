@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from llamasup.integrations.importers.servers import Servers
-from llamasup.spec.config.policy import READERS
+from llamasup.plan.config.policy import READERS
 
 Table = dict[str, Any]
 

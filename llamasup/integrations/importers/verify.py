@@ -13,11 +13,11 @@ from llamasup.options import roles
 from llamasup.options.generated import PINNED
 from llamasup.options.model import given
 from llamasup.options.rules import rule_faults
-from llamasup.spec.config.config import Entry, read_config
-from llamasup.spec.config.document import Document
-from llamasup.spec.devices import NAME_DEVICES
-from llamasup.spec.files import file_faults
-from llamasup.spec.worker import complete, make_draft
+from llamasup.plan.checks.devices import NAME_DEVICES
+from llamasup.plan.checks.files import file_faults
+from llamasup.plan.config.config import Entry, read_config
+from llamasup.plan.config.document import Document
+from llamasup.plan.worker_spec import check_options, complete
 
 _ON_THE_CPU = "allow-cpu was added, as it asks for a GPU and its llama-server is a CPU build."
 
@@ -52,9 +52,9 @@ def _faults(result: Imported, entry: Entry) -> Sequence[Fault]:
     try:
         if (binary := result.servers.binary(entry.settings.server, env)) is None:
             return rule_faults(options, result.servers.flags(None, env))
-        draft = make_draft(options, binary, entry.settings, (), env)
+        checked = check_options(options, binary, entry.settings, (), env)
         if not isinstance(options.model, str) and roles.DOWNLOAD.isdisjoint(given(options)):
-            complete(draft, lambda _: None, None)
+            complete(checked, lambda _: None, None)
     except LlamasupError as error:
         return error.faults if isinstance(error, InputError) else [Fault(str(error))]
     return ()

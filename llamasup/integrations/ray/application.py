@@ -13,11 +13,11 @@ from llamasup.events import Level, Notice, log_event
 from llamasup.integrations.ray.demands import demands_of
 from llamasup.integrations.ray.ingress import Ingress
 from llamasup.integrations.ray.replica import ModelReplica
-from llamasup.proxy.fleet_backend import MAX_REQUESTS
+from llamasup.plan.access import Access, check_access, tools_in
+from llamasup.plan.config.config import FILE_NAME, ParsedConfig, read_config
+from llamasup.plan.keys import Priority
+from llamasup.proxy.backend.fleet_backend import MAX_REQUESTS
 from llamasup.proxy.routing import ModelInfo, with_presets
-from llamasup.spec.access import Access, check_access, tools_in
-from llamasup.spec.config.config import FILE_NAME, ParsedConfig, read_config
-from llamasup.spec.keys import Priority
 
 INGRESS = "llamasup"
 _HEAD_NODE = "node:__internal_head__"

@@ -16,12 +16,12 @@ from llamasup.models.resolve import fetch_models
 from llamasup.options import roles
 from llamasup.options.model import Options
 from llamasup.options.settings import HOST
-from llamasup.spec.config.config import Entry
-from llamasup.spec.kinds import suited_to_its_kind
-from llamasup.spec.memory.dry_run import DryRuns
-from llamasup.spec.memory.sizing import has_open_context
-from llamasup.spec.memory.usage import buffer_bytes, slots, streams
-from llamasup.spec.worker import complete, make_draft
+from llamasup.plan.config.config import Entry
+from llamasup.plan.kinds import suited_to_its_kind
+from llamasup.plan.memory.dry_run import DryRuns
+from llamasup.plan.memory.sizing import has_open_context
+from llamasup.plan.memory.usage import buffer_bytes, slots, streams
+from llamasup.plan.worker_spec import check_options, complete
 
 SPARE_BYTES = 1 << 30  # for Ray's own process and --cache-ram
 GPU_HOST_BYTES = 4 << 30  # the least for a worker with GPUs, whose drivers take host memory too
@@ -114,10 +114,10 @@ def _measured(entry: Entry, gpus: int) -> int:
     unset: dict[str, Any] = dict.fromkeys(roles.PROXY)
     options = entry.options.replace(**unset)
     options = options if gpus else options.replace(device=("none",))
-    draft = make_draft(options, describe(found[0]), entry.settings)
-    if gpus and not draft.offload.gpus:
+    checked = check_options(options, describe(found[0]), entry.settings)
+    if gpus and not checked.offload.gpus:
         raise ServerError("This node has no GPU.")
-    spec = complete(draft, lambda _: None, None)
+    spec = complete(checked, lambda _: None, None)
     trained = spec.header.count(".context_length") or 0
     context = ["--ctx-size", str(trained * streams(spec.options))] if has_open_context(spec) else []
     with ThreadPoolExecutor() as thread:  # The caller may have an event loop running.

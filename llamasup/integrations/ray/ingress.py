@@ -12,19 +12,19 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from llamasup.integrations.ray.replica import log
+from llamasup.plan.access import Access
+from llamasup.plan.keys import Key
 from llamasup.proxy import paths
 from llamasup.proxy.app import ProxyApp
-from llamasup.proxy.backend import Handler
+from llamasup.proxy.backend.interface import Handler
 from llamasup.proxy.dialects import ollama
 from llamasup.proxy.dialects.base import Json
 from llamasup.proxy.fields import with_fields
+from llamasup.proxy.http.response import Headers, HTTPError, ResponseWriter
 from llamasup.proxy.request import OWNER_IN_SCOPE, Request
-from llamasup.proxy.response import Headers, HTTPError, ResponseWriter
 from llamasup.proxy.routing import Catalog, ModelInfo
 from llamasup.proxy.traffic import Traffic
-from llamasup.spec.access import Access
-from llamasup.spec.keys import Key
-from llamasup.supervisor.connection import Cut
+from llamasup.supervisor.worker.connection import Cut
 
 Handles = Mapping[str, DeploymentHandle[Any]]
 

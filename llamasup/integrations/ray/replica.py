@@ -16,13 +16,13 @@ from llamasup.integrations.ray.demands import Allowance
 from llamasup.options import roles
 from llamasup.options.model import Options
 from llamasup.options.settings import HOST, Settings
-from llamasup.service import Service
-from llamasup.spec.access import Access
-from llamasup.spec.config.config import ParsedConfig, read_config
-from llamasup.spec.config.document import Document
-from llamasup.spec.config.policy import Policy
-from llamasup.spec.fleet import FleetSpec
-from llamasup.spec.planner import plan_fleet
+from llamasup.plan.access import Access
+from llamasup.plan.config.config import ParsedConfig, read_config
+from llamasup.plan.config.document import Document
+from llamasup.plan.config.policy import Policy
+from llamasup.plan.fleet import FleetSpec
+from llamasup.plan.planner import plan_fleet
+from llamasup.runtime import Service
 from llamasup.system.tasks import in_thread
 
 QUEUED_MESSAGES = 64

@@ -12,16 +12,16 @@ from pathlib import Path
 from llamasup.binary.locate import Origin, find_server
 from llamasup.errors import InputError, ServerError
 from llamasup.events import Level, Listener, Notice
-from llamasup.integrations.systemd.reach import reach_of
+from llamasup.integrations.systemd.sandbox_paths import reach_of
 from llamasup.integrations.systemd.unit import MARK, NAME, Sandbox, service_unit, socket_unit
 from llamasup.integrations.systemd.variables import carried_variables
 from llamasup.models.found import FoundModel
 from llamasup.models.names import MODEL_FIELDS, look_up
 from llamasup.options.model import Options, given, paths_in
-from llamasup.spec.config.config import ParsedConfig, read_config
-from llamasup.spec.config.tables import Values
-from llamasup.spec.fleet import FleetSpec
-from llamasup.spec.planner import plan_fleet
+from llamasup.plan.config.config import ParsedConfig, read_config
+from llamasup.plan.config.tables import Values
+from llamasup.plan.fleet import FleetSpec
+from llamasup.plan.planner import plan_fleet
 from llamasup.system.tools import ToolError, run_tool
 
 SYSTEM_FOLDER = Path("/etc/systemd/system")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from llamasup.errors import InputError
 from llamasup.integrations.systemd.install import SERVICE, SYSTEM_FOLDER, user_folder
-from llamasup.spec.config.config import read_config
+from llamasup.plan.config.config import read_config
 from llamasup.system.files import read_text
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llamasup.errors import InputError
-from llamasup.spec.access import KEYS_CREDENTIAL, Access, is_ip_literal
+from llamasup.plan.access import KEYS_CREDENTIAL, Access, is_ip_literal
 
 NAME = "llamasup"
 MARK = "# Written by `llamasup service install`"

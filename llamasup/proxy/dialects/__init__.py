@@ -1,8 +1,8 @@
 """The APIs that clients speak. Each module knows its routes, errors, stream endings and ids."""
 
+from llamasup.plan.kinds import Kind
 from llamasup.proxy.dialects import anthropic, native, ollama, openai, responses
 from llamasup.proxy.dialects.base import Dialect, Route
-from llamasup.spec.kinds import Kind
 
 UNKNOWN = Route("", is_for_admins=True)
 USUAL_PATHS = {

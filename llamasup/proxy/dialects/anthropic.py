@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator
 
+from llamasup.plan.kinds import Kind
 from llamasup.proxy.dialects import openai
 from llamasup.proxy.dialects.base import ChunkFormat, Dialect, Json, Route, Unsupported
-from llamasup.spec.kinds import Kind
 
 _ERROR_TYPES = openai.ERROR_TYPES | {413: "request_too_large", 502: "api_error", 503: "api_error"}
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, Protocol
 
-from llamasup.spec.kinds import Kind
+from llamasup.plan.kinds import Kind
 
 Json = dict[str, Any]
 

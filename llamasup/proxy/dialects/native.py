@@ -2,9 +2,9 @@
 
 import re
 
+from llamasup.plan.kinds import Kind
 from llamasup.proxy.dialects import openai
 from llamasup.proxy.dialects.base import ChunkFormat, Dialect, Role, Route
-from llamasup.spec.kinds import Kind
 
 DIALECT = Dialect(
     routes=(

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
+from llamasup.plan.kinds import Kind
 from llamasup.proxy.dialects.base import ChunkFormat, Dialect, Json, Role, Route, Unsupported
-from llamasup.spec.kinds import Kind
 
 ERROR_TYPES = {
     401: "authentication_error",

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator
 
+from llamasup.plan.kinds import Kind
 from llamasup.proxy.dialects import openai
 from llamasup.proxy.dialects.base import ChunkFormat, Dialect, Json, Route, Unsupported
-from llamasup.spec.kinds import Kind
 
 
 def _substance(event: Json) -> object:

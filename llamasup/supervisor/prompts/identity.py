@@ -12,8 +12,8 @@ from llamasup.models.gguf import file_version
 from llamasup.options import roles
 from llamasup.options.generated import PINNED
 from llamasup.options.model import given
-from llamasup.spec.memory.layout import Layout
-from llamasup.spec.worker import WorkerSpec, files_in_use
+from llamasup.plan.memory.layout import Layout
+from llamasup.plan.worker_spec import WorkerSpec, files_in_use
 
 # These are known not to shape the cache. Any other option does, until someone shows otherwise.
 # Format 1's list must never change, or its files would no longer be found.

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from llamasup.events import Level, Listener, Notice
-from llamasup.supervisor.connection import NotSent
-from llamasup.supervisor.pool import Refused
-from llamasup.supervisor.process import WorkerProcess
 from llamasup.supervisor.prompts.slot_files import SlotFiles
+from llamasup.supervisor.worker.connection import NotSent
+from llamasup.supervisor.worker.pool import Refused
+from llamasup.supervisor.worker.process import WorkerProcess
 
 if TYPE_CHECKING:
     from llamasup.supervisor.state import Worker

@@ -13,8 +13,8 @@ from pathlib import Path
 import filelock
 
 from llamasup.binary.manifest import file_hash
-from llamasup.spec.access import Access
-from llamasup.spec.worker import WorkerSpec
+from llamasup.plan.access import Access
+from llamasup.plan.worker_spec import WorkerSpec
 from llamasup.supervisor.prompts.files import evict, make_disk_root
 from llamasup.supervisor.prompts.identity import digest, slot_folder_prefix
 from llamasup.system.folders import cache_folder

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Literal
 
 from llamasup.options.settings import HOST
-from llamasup.spec.kinds import Kind, kind_of
-from llamasup.spec.memory.budget import total
-from llamasup.spec.memory.layout import Layout
-from llamasup.spec.worker import WorkerSpec, has_prompt_store
+from llamasup.plan.kinds import Kind, kind_of
+from llamasup.plan.memory.budget import total
+from llamasup.plan.memory.layout import Layout
+from llamasup.plan.worker_spec import WorkerSpec, has_prompt_store
 from llamasup.supervisor.prompts import files
 from llamasup.supervisor.prompts.identity import store_folder_name
 from llamasup.supervisor.state import FleetState

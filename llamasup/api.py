@@ -1,0 +1,197 @@
+"""`serve`: a supervised server inside a Python program."""
+
+import asyncio
+import contextlib
+import dataclasses
+import inspect
+import logging
+import os
+from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from starlette.types import ASGIApp
+
+from llamasup.binary.locate import describe, obtain_server
+from llamasup.client.client import Client
+from llamasup.client.replies import Changes
+from llamasup.errors import InputError, ServerError
+from llamasup.events import Event, Level, Listener, Notice, log_event
+from llamasup.models.names import looks_like_a_name
+from llamasup.models.resolve import Revisions
+from llamasup.options.model import Options, flag_name
+from llamasup.options.readers import HUB_PREFIX
+from llamasup.options.roles import PROXY
+from llamasup.options.settings import Settings, read_settings
+from llamasup.plan.access import Access
+from llamasup.plan.config.config import Config, read_config
+from llamasup.plan.config.tables import Values
+from llamasup.plan.fleet import FleetSpec
+from llamasup.plan.planner import Planner, plan_fleet, plan_fleet_of_one
+from llamasup.plan.worker_spec import WorkerSpec, make_spec
+from llamasup.runtime import Service, serving
+from llamasup.system.tasks import all_of, in_thread
+
+LAST_ERRORS_SECONDS = 1  # for the client to read why its requests were cut
+
+Source = Options | Config | str | os.PathLike[str]
+
+
+class Server:
+    """A running llamasup, as `serve` gives it."""
+
+    def __init__(self, service: Service, settings: dict[str, Any], client: Client) -> None:
+        self.url = service.url
+        self.client = client
+        self.app: ASGIApp = service.app(_for_a_host)
+        """The same routes, to be mounted in an application that runs on this event loop."""
+        self._service = service
+        self._settings = settings
+
+    async def wait(self) -> NoReturn:
+        """Raise ServerError once it has given up on its only model, or has been stopped."""
+        await self._service.fleet.watch()
+
+    async def reload(self, options: Source | None = None, *, dry_run: bool = False) -> Changes:
+        """Serve with these options or this config from now on. No request is lost.
+
+        Without an argument, the last ones are read and checked again. If they are wrong
+        (InputError) or cannot load (ServerError), the old ones go on serving.
+        """
+        options = options and _as_options(options)
+        if isinstance(options, Options):
+            options = _with_the_proxy_as_it_is(options, self._service.fleet.spec.options)
+        planner = None if options is None else _planner(options, self._settings)
+        changes = await self._service.reload(
+            dry_run, planner, restart_all=isinstance(options, Options)
+        )
+        return Changes(**dataclasses.asdict(changes))
+
+
+@contextlib.asynccontextmanager
+async def serve(
+    options: Source,
+    *,
+    on_event: Listener | None = None,
+    server: Path | str | None = None,
+    allow_cpu: bool = False,
+    require_gpu: bool = False,
+    allowed_hosts: Sequence[str] = (),
+    drain_timeout: float | None = None,
+    hang_timeout: float | None = None,
+    keep_cache: int | str | None = None,
+    replay: bool = True,
+    memory: int | str | None = None,
+) -> AsyncIterator[Server]:
+    """Serve one model's `Options`, a `Config` or the path of one. It is ready on entry.
+
+    The port is a free one unless they name another. On every way out the workers are reaped; on
+    an ordinary one, running requests may finish first. Events go to the logger "llamasup", and to
+    `on_event` on this event loop. The other keywords are `llamasup run`'s own options.
+    """
+    keywords = {
+        "server": server,
+        "allow_cpu": allow_cpu or None,
+        "require_gpu": require_gpu or None,
+        "allowed_hosts": allowed_hosts if isinstance(allowed_hosts, str) else list(allowed_hosts),
+        "drain_timeout": drain_timeout,
+        "hang_timeout": hang_timeout,
+        "keep_cache": keep_cache,
+        "replay": None if replay else False,
+        "memory": memory,
+    }
+    settings, faults = read_settings(
+        {name: value for name, value in keywords.items() if value not in (None, [])}
+    )
+    if faults:
+        raise InputError(*faults)
+    if inspect.iscoroutinefunction(on_event):
+        raise InputError(
+            "on_event is never awaited. Make it a plain function; it may start a task."
+        )
+    planner, listener = _planner(_as_options(options), settings), _listener(on_event)
+    spec = await in_thread(lambda emit: planner(emit, None), listener)
+    async with contextlib.AsyncExitStack() as at_last, serving(spec, planner, listener) as service:
+        client = _client_of(service)
+        at_last.push_async_callback(client.aclose, wait=LAST_ERRORS_SECONDS)
+        reporting = asyncio.create_task(_report_giving_up(service))
+        try:
+            yield Server(service, settings, client)
+            seconds = service.fleet.spec.settings.drain_timeout
+            await all_of(service.drain(), client.aclose(wait=seconds))
+        finally:
+            reporting.cancel()
+            at_last.push_async_callback(asyncio.wait, [reporting])
+
+
+def _as_options(source: Source) -> Source:
+    """A model's file or name stands for its `Options`."""
+    name = os.fspath(source) if isinstance(source, str | os.PathLike) else ""
+    is_a_model = name.lower().endswith(".gguf") or name.startswith(HUB_PREFIX)
+    is_a_name = looks_like_a_name(Path(name)) and not os.path.lexists(name)
+    return Options(model=name) if is_a_model or is_a_name else source
+
+
+def _planner(source: Source, settings: dict[str, Any]) -> Planner:
+    def plan(listener: Listener, running: FleetSpec | None) -> FleetSpec:
+        if not isinstance(source, Options):
+            config = read_config(where, Values(settings=settings), Values(options={"port": 0}))
+            return plan_fleet(config, listener, running)
+        options, own = source.replace(port=source.port or 0), Settings(**settings)
+
+        def check(revisions: Revisions) -> WorkerSpec:
+            binary = describe(obtain_server(own.server, listener))
+            return make_spec(options, binary, own, listener, revisions)
+
+        return plan_fleet_of_one(options, check, running)
+
+    if isinstance(source, Config):
+        where = source.source
+    elif isinstance(source, str | os.PathLike):
+        where = Path(os.path.expanduser(source)).absolute()
+    elif not isinstance(source, Options):
+        raise InputError(f"A {type(source).__name__} cannot be served. Give Options or a Config.")
+    return plan
+
+
+def _listener(on_event: Listener | None) -> Listener:
+    def listen(event: Event) -> None:
+        log_event(event)
+        try:
+            if on_event:
+                on_event(event)
+        except Exception:  # it is called in the middle of our own work, which must go on
+            logging.getLogger("llamasup").exception("on_event failed")
+
+    return listen
+
+
+def _client_of(service: Service) -> Client:
+    access = service.fleet.spec.access
+    return Client(
+        service.url,
+        api_key=service.own_key,
+        socket=access.hosts[0] if access.hosts[0].endswith(".sock") else None,
+        verify=False,  # the port is our own, and its certificate is for the names that others use
+    )
+
+
+def _for_a_host(access: Access) -> Access:
+    """The application that mounts us decides which names it answers to."""
+    return dataclasses.replace(access, allowed_hosts=("*",))
+
+
+def _with_the_proxy_as_it_is(options: Options, old: Options) -> Options:
+    if options.port is None:
+        options = options.replace(port=old.port)
+    if fixed := sorted(name for name in PROXY if getattr(options, name) != getattr(old, name)):
+        advice = "belongs to the proxy, which a reload leaves as it is. Start a new server."
+        raise InputError(*(f"{flag_name(name)} {advice}" for name in fixed))
+    return options
+
+
+async def _report_giving_up(service: Service) -> None:
+    try:
+        await service.fleet.watch()
+    except ServerError as error:
+        service.emit(Notice(str(error), Level.ERROR))

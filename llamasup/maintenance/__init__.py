@@ -1,0 +1,1 @@
+"""Looking after this machine: its tools, its caches and its models."""

@@ -1,0 +1,1 @@
+"""The checks that a launch must pass, one subject to a file."""

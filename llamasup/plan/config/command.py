@@ -1,0 +1,58 @@
+"""Making a `FleetSpec` from the command line of `run` or `serve`."""
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+
+from llamasup.errors import InputError
+from llamasup.events import Listener
+from llamasup.models.names import looks_like_a_name
+from llamasup.options.argv import NO_MODEL, parse_words
+from llamasup.options.flags import Flags
+from llamasup.options.generated import PINNED
+from llamasup.options.model import flag_name, given
+from llamasup.plan.config.config import FILE_NAME, read_config
+from llamasup.plan.config.folder import store_document
+from llamasup.plan.config.tables import Values
+from llamasup.plan.fleet import FleetSpec
+from llamasup.plan.planner import plan_fleet, plan_fleet_of_one
+from llamasup.plan.worker_spec import plan_command
+
+_OF_ONE_MODEL = ("alias", "hf_repo", "hf_file", "model_url")
+
+
+def names_a_config(argv: Sequence[str]) -> bool:
+    line = parse_words(argv, Flags(PINNED.values()))
+    named = line.options.model
+    is_a_config = isinstance(named, Path) and (named.suffix.lower() == ".toml" or named.is_dir())
+    return is_a_config or line.settings.all_models
+
+
+def plan_run_command(
+    argv: Sequence[str], listener: Listener, running: FleetSpec | None = None
+) -> FleetSpec:
+    return plan_fleet_of_one(argv, functools.partial(plan_command, argv, listener), running)
+
+
+def plan_serve_command(
+    argv: Sequence[str], listener: Listener, running: FleetSpec | None = None
+) -> FleetSpec:
+    """Options on the command line win over the top of the config and its [defaults]."""
+    line = parse_words(argv, Flags(PINNED.values()))
+    options = given(line.options)
+    source = options.pop("model", Path(FILE_NAME))
+    faults: list[str] = [fault for fault in line.faults if fault is not NO_MODEL]
+    faults += (
+        f"{flag_name(name)} is for one model. Write it in {FILE_NAME}, or use `llamasup run`."
+        for name in _OF_ONE_MODEL
+        if name in options
+    )
+    if line.settings.all_models and line.options.model:
+        faults.append(f"--all serves every model on this machine. Leave it or {source} out.")
+    elif isinstance(source, str) or (looks_like_a_name(source) and not source.exists()):
+        faults.append(f"{source} is one model. Use `llamasup run`, or list it in {FILE_NAME}.")
+    if faults:
+        raise InputError(*faults)
+    if line.settings.all_models:
+        source = store_document()
+    return plan_fleet(read_config(source, Values(options, line.own)), listener, running)

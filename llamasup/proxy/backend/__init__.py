@@ -1,0 +1,1 @@
+"""What runs the models, as the proxy sees it."""

@@ -1,0 +1,70 @@
+"""What the proxy needs of whatever runs the models: a fleet of our own workers, or Ray."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, Protocol
+
+from llamasup.events import Event
+from llamasup.plan.access import Access
+from llamasup.plan.keys import Key
+from llamasup.proxy.dialects.base import Json
+from llamasup.proxy.http.response import Headers, ResponseWriter
+from llamasup.proxy.request import Request
+from llamasup.proxy.routing import Catalog, ModelInfo
+
+Handler = Callable[[Request, ResponseWriter], Awaitable[None]]
+
+
+class Upstream(Protocol):
+    """One request's way to its model, over all of its attempts. `close` must follow."""
+
+    leased_at: float | None  # when it first got a worker, on the monotonic clock
+
+    def waits(self) -> tuple[str, float, float]:
+        """Return its phase, and its seconds so far of waiting for a slot and for a load."""
+
+    async def send(self, fields: Json, tokens: Sequence[int] | None) -> tuple[int, Headers]:
+        """Wait for a worker, and return the head of its answer. Raise `Cut` if none comes.
+
+        The `fields` are added to the request's own. With `tokens`, a worker that can is to resume
+        from those, and to put the ids of further ones into its stream.
+        """
+
+    async def read(self) -> tuple[bytes, bool]:
+        """Return more of the answer, and whether that was the last; or raise `Cut`."""
+
+    async def explain_cut(self) -> str:
+        """Say what died. Raise HTTPError if nothing did, as another attempt would not help."""
+
+    def blame(self) -> None:
+        """Note that the deaths which this request saw were its own doing."""
+
+    def close(self, *, answered: bool) -> None:
+        """End the worker's work on the request, if it is still going on."""
+
+
+class Backend(Protocol):
+    @property
+    def access(self) -> Access: ...
+
+    @property
+    def catalog(self) -> Catalog: ...
+
+    @property
+    def is_healthy(self) -> bool: ...
+
+    async def listing(self, key: Key) -> dict[str, dict[str, Any]]:
+        """Return what is known of each model beyond the catalog, in the shape of /v1/models."""
+
+    def own_handler(self, request: Request) -> Handler | None:
+        """Return the handler of a route that no worker has."""
+
+    def worker_handler(self, request: Request) -> Handler | None:
+        """Return the handler of a worker's route that cannot simply be forwarded."""
+
+    async def connect(self, request: Request, model: ModelInfo) -> Upstream:
+        """Raise HTTPError if the model cannot take the request."""
+
+    async def unload(self, model: ModelInfo) -> None:
+        """Return once it is unloaded, or raise HTTPError."""
+
+    def emit(self, event: Event, /) -> None: ...

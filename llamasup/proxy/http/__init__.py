@@ -1,0 +1,1 @@
+"""Speaking HTTP with clients: sockets, connections, access and responses."""

@@ -1,0 +1,1 @@
+"""What is kept of requests: their history and metrics."""

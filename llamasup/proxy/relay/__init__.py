@@ -1,0 +1,1 @@
+"""Carrying a request to a worker and its answer back, across crashes."""

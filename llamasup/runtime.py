@@ -1,0 +1,217 @@
+"""Wires a spec to a fleet and a proxy, and orders their start, their reloads and their stop."""
+
+import asyncio
+import contextlib
+import dataclasses
+import secrets
+import socket
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from pathlib import Path
+
+from llamasup.errors import InputError, LlamasupError
+from llamasup.events import Event, Level, Listener, Notice
+from llamasup.options import roles
+from llamasup.options.model import flag_name
+from llamasup.plan.access import Access
+from llamasup.plan.fleet import FleetSpec
+from llamasup.plan.keys import digest_of
+from llamasup.plan.planner import Planner
+from llamasup.proxy.app import ProxyApp
+from llamasup.proxy.backend.fleet_backend import FleetBackend
+from llamasup.proxy.http.server import HttpServer
+from llamasup.proxy.http.sockets import listening, listening_privately
+from llamasup.proxy.traffic import Traffic
+from llamasup.supervisor.fleet import Fleet
+from llamasup.supervisor.log_buffer import LogBuffer
+from llamasup.supervisor.reload import Changes, ReloadError
+from llamasup.system.claims import Claim
+from llamasup.system.tasks import ask_in_thread, in_thread, shielded
+
+STORE_POLL_SECONDS = 1
+# These are in use from the start: as sockets, as a TLS context, or as the log.
+_FIXED = roles.LOG | {"host", "port", "reuse_port", "api_prefix", "ssl_key_file", "ssl_cert_file"}
+
+
+class Service:
+    def __init__(self, spec: FleetSpec, planner: Planner, listener: Listener) -> None:
+        self.url = ""
+        self.own_key = secrets.token_urlsafe()  # for our own client; others may be only digests
+        self.traffic = Traffic()
+        self._planner = planner
+        self._listener = listener
+        self._log = LogBuffer()
+        self._claim = Claim()
+        self._claim.set(_needed_files(spec))
+        self.fleet = Fleet(spec, self.emit)
+        self._backend = FleetBackend(self.fleet, self.traffic, self._log, self.reload, self.emit)
+        self.http = HttpServer(self.app(), spec.access.tls)
+
+    def emit(self, event: Event) -> None:
+        self._listener(event)
+        self._log.record(event)
+        self.traffic.metrics.record(event)
+
+    def app(self, adjust: Callable[[Access], Access] = lambda access: access) -> ProxyApp:
+        def with_our_own_key(access: Access) -> Access:
+            keys = (*access.keys, self.own_key) if access.has_keys else ()
+            return adjust(dataclasses.replace(access, keys=keys))
+
+        return ProxyApp(self._backend, self.traffic, with_our_own_key)
+
+    async def reload(
+        self, dry_run: bool = False, planner: Planner | None = None, *, restart_all: bool = False
+    ) -> Changes:
+        """Make the spec again, or another one, and apply all that has changed or none of it."""
+        fleet = self.fleet
+        if dry_run:
+            spec = await self._plan(planner or self._planner, restart_all)
+            return await fleet.changes(spec, restart_all=restart_all)
+        async with fleet.turn_to_reload():
+            try:
+                spec = await self._plan(planner or self._planner, restart_all)
+                retried = [one for one in fleet.models.values() if one.lacks_workers]
+                changes = await self._apply(spec, restart_all)
+            except LlamasupError as error:
+                self.emit(Notice(f"The reload failed. {error}", Level.WARNING))
+                raise
+            self._planner = planner or self._planner
+            self._claim.set(_needed_files(fleet.spec))
+        # The reload has taken effect, so these can no longer fail it or hold up the next one.
+        await fleet.until_started(retried)
+        failed = (one.name for one in retried if one.lacks_workers and not one.is_removed)
+        changes.failed = list(dict.fromkeys([*changes.failed, *failed]))
+        self.emit(Notice(f"Reloaded: {changes}"))
+        return changes
+
+    async def follow_the_store(self) -> None:
+        """Reload whenever the models on this machine have changed, and stand still again."""
+        from llamasup.models import store  # slow to import, and most launches do without
+
+        earlier = tried = None
+        while not self.traffic.is_closed:
+            with contextlib.suppress(OSError):  # A file has vanished in the middle of the search.
+                version = await ask_in_thread(store.version)
+                if version == earlier and version not in (tried, self.fleet.spec.store_version):
+                    tried = version
+                    with contextlib.suppress(LlamasupError):  # The reload has reported it.
+                        await self.reload()
+                earlier = version
+            await asyncio.sleep(STORE_POLL_SECONDS)
+
+    async def drain(self) -> None:
+        """Admit no more requests, let the open ones finish in time, and save the prompt caches."""
+        await self.traffic.drain(self.fleet.spec.settings.drain_timeout)
+        await self.fleet.save_prompts()
+
+    async def stop(self) -> None:
+        self.traffic.is_closed = True
+        with contextlib.closing(self._claim):
+            await self.fleet.stop()
+
+    async def _plan(self, planner: Planner, restart_all: bool) -> FleetSpec:
+        running = self.fleet.spec
+        spec = await in_thread(lambda emit: planner(emit, running), self.emit)
+        _refuse_changes_that_need_a_restart(running, spec)
+        _refuse_a_withdrawal_that_grants_more(running.access, spec.access)
+        await self._require_more_than_faults(spec, restart_all)
+        return spec
+
+    async def _apply(self, spec: FleetSpec, restart_all: bool) -> Changes:
+        """If a model fails only because its files have changed, apply the rest without it."""
+        while True:
+            try:
+                return await self.fleet.reload(spec, restart_all=restart_all)
+            except ReloadError as error:
+                old = error.model.spec
+                new = next(one for one in spec.models if one.name == old.name)
+                if error.model.is_removed or new.source != old.source:
+                    raise
+                kept = dataclasses.replace(old, fault=error.cause)
+                models = tuple(kept if one is new else one for one in spec.models)
+                spec = dataclasses.replace(spec, models=models)
+                await self._require_more_than_faults(spec, restart_all)
+
+    async def _require_more_than_faults(self, spec: FleetSpec, restart_all: bool) -> None:
+        """An untouched model's fault blocks no other change. If there is none, it is raised."""
+        changes = dataclasses.replace(await self.fleet.changes(spec), failed=[])
+        fault = next((model.fault for model in spec.models if model.fault), None)
+        if fault and (restart_all or changes == Changes()):
+            raise fault
+
+
+@contextlib.asynccontextmanager
+async def serving(
+    spec: FleetSpec, planner: Planner, listener: Listener, inherited: Sequence[socket.socket] = ()
+) -> AsyncIterator[Service]:
+    """Give a service that is ready, and reap every worker on every way out."""
+    service = Service(spec, planner, listener)
+    stack = contextlib.AsyncExitStack()
+    try:
+        sockets = inherited or stack.enter_context(listening(spec.access))
+        service.url = _url(spec.access, sockets[0])
+        servers = {service.http: sockets}
+        if path := spec.settings.control_socket:
+            control = HttpServer(service.app(_for_its_owner), tls=None, uses_the_reserve=True)
+            servers[control] = [stack.enter_context(listening_privately(path))]
+        for server, its_sockets in servers.items():
+            stack.push_async_callback(server.close)
+            server.open(its_sockets)
+        # The proxy outlasts the workers, so that cut requests get their errors.
+        stack.push_async_callback(service.stop)
+        await service.fleet.start()
+        if spec.settings.all_models:
+            following = asyncio.create_task(service.follow_the_store())
+            stack.push_async_callback(asyncio.wait, [following])
+            stack.callback(following.cancel)
+        yield service
+    finally:
+        await shielded(stack.aclose(), if_cancelled=service.fleet.kill)
+
+
+def _needed_files(spec: FleetSpec) -> Iterator[Path]:
+    """Under --all, a model that is not loaded may be removed: it just stops being served."""
+    for replica in (replica for model in spec.models for replica in model.replicas):
+        yield replica.binary.path
+        yield from () if spec.settings.all_models else replica.weights
+
+
+def _for_its_owner(access: Access) -> Access:
+    return dataclasses.replace(access, keys=(), named_keys=(), prefix="")
+
+
+def _refuse_changes_that_need_a_restart(old: FleetSpec, new: FleetSpec) -> None:
+    names = sorted(
+        name for name in _FIXED if getattr(old.options, name) != getattr(new.options, name)
+    )
+    flags = [flag_name(name) for name in names]
+    if old.settings.control_socket != new.settings.control_socket:
+        flags.append("--control-socket")
+    if bool(old.catch_all) != bool(new.catch_all):
+        raise InputError("A reload cannot go from options to a config, or back. Start anew.")
+    if flags:
+        advice = "cannot change in a reload, so nothing was changed. Restart the server."
+        raise InputError(*(f"{flag} {advice}" for flag in flags))
+
+
+def _refuse_a_withdrawal_that_grants_more(old: Access, new: Access) -> None:
+    if old.named_keys and not new.has_keys:
+        raise InputError(
+            "Without its last key the server would be open to everyone, so nothing was changed. "
+            "Add another key, or restart the server."
+        )
+    named = {one.digest for one in new.named_keys}
+    unnamed = {digest_of(key.encode()) for key in new.keys}
+    for name in (one.name for one in old.named_keys if one.digest in unnamed - named):
+        raise InputError(
+            f"The key {name} is also in the server's LLAMA_API_KEY or api-key, and would keep "
+            "every right without its table, so nothing was changed. Restart the server without it."
+        )
+
+
+def _url(access: Access, listener: socket.socket) -> str:
+    scheme = "https" if access.tls else "http"
+    if listener.family == socket.AF_UNIX:
+        return f"{scheme}://localhost{access.prefix}"
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(access.hosts[0], access.hosts[0])  # to call
+    authority = f"[{host}]" if ":" in host else host
+    return f"{scheme}://{authority}:{listener.getsockname()[1]}{access.prefix}"

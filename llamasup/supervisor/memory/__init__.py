@@ -1,0 +1,1 @@
+"""Reading what memory is free, and measuring what a model needs."""

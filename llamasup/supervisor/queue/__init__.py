@@ -1,0 +1,1 @@
+"""Where requests wait, and which of them goes next to which worker."""

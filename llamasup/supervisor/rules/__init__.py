@@ -1,0 +1,1 @@
+"""The reconciler: pure functions that decide what must happen next."""

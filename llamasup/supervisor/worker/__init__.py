@@ -1,0 +1,1 @@
+"""One llama-server process, from its start until it is reaped."""

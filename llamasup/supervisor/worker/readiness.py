@@ -1,0 +1,69 @@
+"""Following a worker's load until it can serve."""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from llamasup.supervisor.worker.connection import request_head
+from llamasup.supervisor.worker.pool import ConnectionPool
+
+POLL_SECONDS = 0.01
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """What the server reports of itself; None where it does not say."""
+
+    slots: int | None
+    context: int | None  # for one request
+    report: dict[str, Any] | None  # of its buffers, as a dry run gives it
+    listing: dict[str, Any]  # its own /v1/models
+    has_heartbeat: bool  # which our patch adds to /health
+    has_tools: bool  # Its chat template can show tools, or it does not say.
+
+
+async def wait_until_loaded(pool: ConnectionPool, on_progress: Callable[[float], None]) -> Loaded:
+    """This never gives up: the caller watches for the worker's exit, and for a stall."""
+    while True:
+        with contextlib.suppress(OSError):  # it is exiting; or it is older, and still loading
+            event = await _follow_events(pool, on_progress)
+            health = await pool.request_json("/health", None)
+            props = await pool.request_json("/props", None)
+            return Loaded(
+                slots=props.get("total_slots"),
+                context=props.get("default_generation_settings", {}).get("n_ctx"),
+                report=event.get("placement") or event.get("memory"),
+                listing=await pool.request_json("/v1/models", None),
+                has_heartbeat="heartbeat" in health,
+                has_tools=props.get("chat_template_caps", {}).get("supports_tools", True),
+            )
+        await asyncio.sleep(POLL_SECONDS)
+
+
+async def _follow_events(
+    pool: ConnectionPool, on_progress: Callable[[float], None]
+) -> dict[str, Any]:
+    """Return the event that ends the load, or nothing if the binary is too old to send one."""
+    with contextlib.closing(
+        await pool.open([request_head("GET", b"/models/sse", 0)])
+    ) as connection:
+        rest = b""
+        while not connection.is_complete:
+            *lines, rest = (rest + await connection.read()).split(b"\n")
+            for line in filter(lambda line: line.startswith(b"data: "), lines):
+                data: dict[str, Any] = json.loads(line[6:]).get("data") or {}
+                if data.get("status") == "loaded":
+                    return data
+                if progress := data.get("progress"):
+                    on_progress(_overall(progress))
+    return {}
+
+
+def _overall(progress: dict[str, Any]) -> float:
+    """A draft model or a projector is a further stage, each counted from 0 to 1."""
+    stages, current = progress.get("stages") or [None], progress.get("current")
+    done = stages.index(current) if current in stages else 0
+    return (done + float(progress.get("value", 0))) / len(stages)
