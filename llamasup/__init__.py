@@ -36,9 +36,10 @@ if TYPE_CHECKING:
     from llamasup.client import replies
     from llamasup.client.chunks import ChatChunk, CompletionChunk
     from llamasup.client.client import Client
-    from llamasup.client.parameters import ChatParameters, CompletionParameters, image
+    from llamasup.client.parameters import image
     from llamasup.client.replies import ChatReply, Completion, Message, ToolCall
     from llamasup.client.stream import Stream
+    from llamasup.conversation.parameters import ChatParameters, CompletionParameters
     from llamasup.options.generated import (
         CacheType,
         DraftSampling,
@@ -122,7 +123,7 @@ __all__ = [
 
 # Where the rest is, with the lightest first.
 _PARTS = (
-    *("client.replies", "client.parameters", "client.client"),
+    *("conversation.parameters", "client.replies", "client.parameters", "client.client"),
     *("options.readers", "options.generated", "options.model", "plan.config.config", "api"),
 )
 

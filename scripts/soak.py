@@ -29,7 +29,7 @@ import llamasup
 from faults import freeze_inference
 from llamasup.binary.pin import load_pin
 from llamasup.binary.source import prepare_source
-from llamasup.proxy.relay.forward import COMPLETED
+from llamasup.proxy.relay.attempts import COMPLETED
 from llamasup.supervisor.worker.pool import IDLE_SECONDS
 from soak_requests import (
     CALL_MARKS,

@@ -9,7 +9,8 @@ class Capability(Flag):
     MANY_CONNECTIONS = auto()  # It adds threads, so idle connections cannot starve it.
     METRICS_WHILE_ASLEEP = auto()  # /metrics does not wake it.
     APPLIES_ALL_SAMPLING = auto()  # It drops no sampling option that it has parsed.
-    KNOWN_ROUTES = auto()  # It has only the routes that our dialects list, and no chat page.
+    KNOWN_ROUTES = auto()  # It has only the routes that the proxy knows, and no chat page.
+    WHOLE_STREAMS = auto()  # Its stream holds all that its plain answer does.
 
 
 def capabilities_of(manifest: Manifest | None) -> Capability:

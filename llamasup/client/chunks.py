@@ -1,10 +1,11 @@
 """The pieces of a streamed answer. One is made for each token, so nothing is validated early."""
 
-from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from llamasup.client.replies import ChatReply, Completion, Timings, TokenProbability, Usage
+from llamasup.conversation.events import ChatEvent
+from llamasup.conversation.fold import Fold
 
 
 class _Chunk:
@@ -80,14 +81,10 @@ class CompletionChunk(_Chunk):
 
 
 def joined_chat(chunks: Sequence[ChatChunk]) -> ChatReply:
-    by_choice: dict[int, list[ChatChunk]] = defaultdict(list)
-    fields: dict[str, Any] = {}
+    fold = Fold()
     for chunk in chunks:
-        fields |= chunk.data
-        if chunk.data.get("choices"):
-            by_choice[chunk.index].append(chunk)
-    choices = [_joined_choice(index, by_choice[index]) for index in sorted(by_choice)]
-    return ChatReply.model_validate(fields | {"object": "chat.completion", "choices": choices})
+        fold.add(cast(ChatEvent, chunk.data))
+    return ChatReply.model_validate(fold.whole())
 
 
 def joined_completion(chunks: Sequence[CompletionChunk]) -> Completion:
@@ -97,24 +94,3 @@ def joined_completion(chunks: Sequence[CompletionChunk]) -> Completion:
         "completion_probabilities": [one for chunk in chunks for one in chunk.probabilities],
     }
     return Completion.model_validate(chunks[-1].data | whole)
-
-
-def _joined_choice(index: int, chunks: Sequence[ChatChunk]) -> dict[str, Any]:
-    calls: dict[int, dict[str, Any]] = {}
-    for fragment in (fragment for chunk in chunks for fragment in chunk.tool_calls):
-        call = calls.setdefault(fragment["index"], {"function": {"name": "", "arguments": ""}})
-        call.update((key, fragment[key]) for key in ("id", "type") if fragment.get(key))
-        for key in call["function"]:
-            call["function"][key] += fragment.get("function", {}).get(key) or ""
-    probabilities = [one for chunk in chunks for one in chunk.probabilities]
-    return {
-        "index": index,
-        "message": {
-            "role": "assistant",
-            "content": "".join(chunk.text for chunk in chunks),
-            "reasoning_content": "".join(chunk.reasoning for chunk in chunks) or None,
-            "tool_calls": list(calls.values()) or None,
-        },
-        "finish_reason": next((one.finish_reason for one in chunks if one.finish_reason), None),
-        "logprobs": {"content": probabilities} if probabilities else None,
-    }

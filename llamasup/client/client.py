@@ -13,17 +13,10 @@ from pydantic import BaseModel, ValidationError
 from llamasup.client import replies
 from llamasup.client.chunks import ChatChunk, CompletionChunk, joined_chat, joined_completion
 from llamasup.client.connection import DEFAULT_TIMEOUT, DEFAULT_URL, Connection, Key
-from llamasup.client.parameters import (
-    ChatParameters,
-    CompletionParameters,
-    Messages,
-    Templating,
-    as_json,
-    checked,
-    one_answer,
-)
+from llamasup.client.parameters import Messages, as_json, checked, one_answer
 from llamasup.client.replies import ChatReply, Completion
 from llamasup.client.stream import Chunk, Stream, Whole
+from llamasup.conversation.parameters import ChatParameters, CompletionParameters, Templating
 from llamasup.errors import InputError, RequestError
 
 Result = TypeVar("Result")

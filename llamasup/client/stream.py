@@ -4,48 +4,13 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import Any, Generic, Self, TypeVar, cast
 
 import httpx
-from pydantic_core import from_json
 
 from llamasup.client.connection import error_from, status_in
+from llamasup.conversation.event_stream import EventParser
 from llamasup.errors import RequestError, StreamCutError
-
-MAX_LINE_BYTES = 64 << 20
 
 Chunk = TypeVar("Chunk")
 Whole = TypeVar("Whole")
-
-
-class EventParser:
-    """Bytes in, however they are split, and events out. llama-server writes each on one line."""
-
-    def __init__(self) -> None:
-        self.has_ended = False
-        self.error: object = None  # the event that ended it, if that was an error
-        self._rest = bytearray()
-
-    def feed(self, data: bytes) -> list[dict[str, Any]]:
-        lines = data.split(b"\n")
-        if self._rest and len(lines) > 1:
-            lines[0] = bytes(self._rest) + lines[0]
-            self._rest.clear()
-        self._rest += lines.pop()
-        if len(self._rest) > MAX_LINE_BYTES:
-            raise ValueError(f"an event is over {MAX_LINE_BYTES >> 20} MiB")
-        events = []
-        for line in lines:
-            if not line.startswith((b"data:", b"error:")) or self.has_ended:
-                continue
-            field, _, payload = line.partition(b":")
-            if payload.rstrip() in (b" [DONE]", b"[DONE]"):
-                self.has_ended = True
-            elif not isinstance(event := from_json(payload), dict):
-                continue  # a null marks the start of a further prompt
-            elif field == b"error" or "error" in event:
-                self.has_ended, self.error = True, event if "error" in event else {"error": event}
-            else:
-                self.has_ended = event.get("stop") is True
-                events.append(event)
-        return events
 
 
 class Stream(Generic[Chunk, Whole]):

@@ -1,35 +1,38 @@
 """The ASGI application. It checks access, and then answers a request itself or forwards it."""
 
 import asyncio
+import functools
 import time
 from collections.abc import Callable
 from urllib.parse import unquote
 
-import msgspec
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from llamasup.conversation.decoding import TOO_DEEP, InvalidRequest
+from llamasup.conversation.dialects.base import UNLOAD, encode
 from llamasup.events import Level, Listener, Notice, RequestEnded
 from llamasup.plan.access import Access
 from llamasup.proxy import paths
 from llamasup.proxy.backend.interface import Backend, Handler
-from llamasup.proxy.dialects.base import Role, Translation
 from llamasup.proxy.http.access import ForeignRequest, Guard
 from llamasup.proxy.http.response import HTTPError, ResponseWriter
 from llamasup.proxy.permissions import require_admin
-from llamasup.proxy.presets import with_preset
 from llamasup.proxy.records.history import Trace
-from llamasup.proxy.relay.forward import ProxiedRequest
+from llamasup.proxy.relay.detached_streams import DetachedStream
+from llamasup.proxy.relay.forward import Forwarder
 from llamasup.proxy.request import Request
 from llamasup.proxy.routes import listing
+from llamasup.proxy.routes.refusals import PULL, REMOVE, not_over_http
+from llamasup.proxy.routes.table import Role
 from llamasup.proxy.routing import ModelInfo
 from llamasup.proxy.traffic import Traffic
-from llamasup.proxy.translation import TranslatingWriter, reported, translate
-from llamasup.proxy.unsupported import PULL, REMOVE, not_over_http, refuse_unsupported
+from llamasup.proxy.worker_request import WorkerRequest, prepare
 from llamasup.supervisor.queue.request_queue import SHUTTING_DOWN, Unavailable
-from llamasup.system.tasks import cancel_on
+from llamasup.system.tasks import all_of, cancel_on
 
 MAX_WARNINGS = 100
+_FAILURES = (HTTPError, Unavailable, InvalidRequest, RecursionError)
 _MODEL_ADVICE = {"POST": PULL, "DELETE": REMOVE}
 
 
@@ -38,12 +41,13 @@ class _Warnings:
 
     def __init__(self, emit: Listener) -> None:
         self._emit = emit
-        self._subjects: set[str] = set()
+        self._subjects: set[tuple[str, str | None]] = set()
 
-    def warn(self, subject: str, text: str) -> None:
-        if subject not in self._subjects and len(self._subjects) < MAX_WARNINGS:
-            self._subjects.add(subject)
-            self._emit(Notice(text, Level.WARNING))
+    def warn(self, text: str, model: str | None = None, *, subject: str | None = None) -> None:
+        key = (subject or text, model)
+        if key not in self._subjects and len(self._subjects) < MAX_WARNINGS:
+            self._subjects.add(key)
+            self._emit(Notice(text, Level.WARNING, model=model))
 
 
 class ProxyApp:
@@ -70,19 +74,18 @@ class ProxyApp:
         request = Request(scope, receive, self._guard.access.prefix)
         request.key = self._guard.key_in(request.headers)
         cors = self._guard.cors_headers(request.method, request.headers)
-        writer = ResponseWriter(scope, send, request.dialect, cors)
+        writer = ResponseWriter(scope, send, request.route.error, cors)
         trace = Trace(request, writer)
         try:
             await self._answer(trace)
-        except (HTTPError, Unavailable) as error:
-            await self._fail(
-                trace, error if isinstance(error, HTTPError) else HTTPError(503, str(error))
-            )
+        except _FAILURES as error:
+            await self._fail(trace, _as_http_error(error))
         except ClientDisconnect:
             pass
         except asyncio.CancelledError:
             # The HTTP server is done waiting, and would answer a bare 500.
             if not writer.has_answer:
+                trace.writer = writer
                 await self._fail(trace, HTTPError(503, SHUTTING_DOWN))
             raise
         finally:
@@ -114,6 +117,10 @@ class ProxyApp:
             return self._models
         if reads and path.startswith(paths.MODEL_PREFIXES) and request.route.role is not Role.FEED:
             return self._model
+        if request.route.role is Role.STREAM and request.method in ("GET", "DELETE"):
+            return self._traffic.streams.read_or_end
+        if request.route.role is Role.LOOKUP and request.method == "POST":
+            return self._look_up_streams
         return self._backend.own_handler(request)
 
     async def _health(self, _: Request, writer: ResponseWriter) -> None:
@@ -134,6 +141,10 @@ class ProxyApp:
         model = catalog.named(unquote(request.path.partition("/models/")[2]))
         await writer.json(listing.model_entry(model, await self._backend.listing(request.key)))
 
+    async def _look_up_streams(self, request: Request, writer: ResponseWriter) -> None:
+        async with self._traffic.with_body(request):
+            await writer.json(self._traffic.streams.look_up(request))
+
     async def _forward(self, trace: Trace) -> None:
         request, traffic = trace.request, self._traffic
         trace.is_for_a_model = True
@@ -141,38 +152,63 @@ class ProxyApp:
             async with traffic.with_body(request):
                 trace.arrived = time.monotonic()
                 traffic.records.open[trace] = None
-                if request.is_resumable:
-                    await self._send_to_its_model(trace)
-                else:
-                    await cancel_on(request.wait_for_disconnect(), self._send_to_its_model(trace))
+                await self._send_to_its_model(trace)
         finally:
             traffic.records.open.pop(trace, None)
-            traffic.permissions.note_end(request)
 
     async def _send_to_its_model(self, trace: Trace) -> None:
-        request, backend, budget = trace.request, self._backend, self._traffic.budget
-        catalog = backend.catalog.seen_by(request.key)
+        request = trace.request
+        catalog = self._backend.catalog.seen_by(request.key)
         trace.model = model = catalog.route(request)
-        if rewrite := request.route.translate:
-            await self._translate(trace, translate(request, model, rewrite))
-            if request.path == paths.UNLOAD:
-                await self._unload(trace, model)
-                return
-            catalog.route(request)  # Only now is it known which kind of model it needs.
-        refuse_unsupported(request)
+        asked = prepare(request, model)
+        catalog.require_kind(model, asked.kind)
         self._traffic.permissions.check_ownership(request)
-        if model.preset and (request.kind or request.route.system):
-            await request.replace_body(with_preset(request, model.preset), budget)
-        upstream = await backend.connect(request, model)
-        trace.proxied = ProxiedRequest(request, trace.writer, model, upstream, backend.emit, budget)
-        await trace.proxied.run()
+        if asked.path == UNLOAD and asked.encoder:
+            await self._unload(trace, model)
+            await trace.writer.whole(200, encode(asked.encoder({}).whole()))
+        elif asked.streams and request.conversation:
+            with self._traffic.streams.start(request.conversation, request.key) as stream:
+                await self._relay_detached(trace, asked, model, stream)
+        else:
+            await cancel_on(request.wait_for_disconnect(), self._relay(trace, asked, model))
 
-    async def _translate(self, trace: Trace, translation: Translation) -> None:
-        for name, reason in reported(translation).items():
-            self._of_fields.warn(name, f"A request's {name} had no effect. {reason}")
-        trace.writer = TranslatingWriter(trace.writer, translation)
-        body = msgspec.json.encode(translation.body)
-        await trace.request.redirect(translation.path, body, self._traffic.budget)
+    async def _relay(self, trace: Trace, asked: WorkerRequest, model: ModelInfo) -> None:
+        report = functools.partial(self._report_ignored, trace.writer, model)
+        report(asked.ignored)
+        await Forwarder(trace, self._backend, model, report).forward(asked)
+
+    async def _relay_detached(
+        self, trace: Trace, asked: WorkerRequest, model: ModelInfo, stream: DetachedStream
+    ) -> None:
+        request, client = trace.request, trace.writer
+        trace.writer = ResponseWriter(request.scope, stream.send, request.route.error, [])
+
+        async def produce() -> None:
+            try:
+                await cancel_on(stream.is_withdrawn.wait(), self._relay(trace, asked, model))
+                if not trace.writer.is_finished:
+                    text = "A later request for its X-Conversation-Id ended this stream."
+                    raise HTTPError(409, text, final=True)
+            except _FAILURES as error:
+                await self._fail(trace, _as_http_error(error))
+            finally:
+                stream.end()
+
+        async def follow() -> None:
+            try:
+                await cancel_on(request.wait_for_disconnect(), stream.follow(client))
+            except HTTPError as error:
+                await client.fail(error)
+
+        await all_of(produce(), follow())
+
+    def _report_ignored(
+        self, writer: ResponseWriter, model: ModelInfo, reasons: dict[str, str]
+    ) -> None:
+        for name, reason in reasons.items():
+            shown = writer.note_ignored(name)
+            text = f"A request's {shown} had no effect. {reason}"
+            self._of_fields.warn(text, model.served_by)
 
     async def _unload(self, trace: Trace, model: ModelInfo) -> None:
         require_admin(trace.request.key, "unload a model")
@@ -180,13 +216,12 @@ class ProxyApp:
             text = f"{model.served_by} is pinned, which keep_alive does not override."
             raise HTTPError(400, f"{text} Use `llamasup unload`.")
         await self._backend.unload(model)
-        await trace.writer.json({})
 
     async def _fail(self, trace: Trace, error: HTTPError) -> None:
         trace.error, text = error.status, str(error)
         if isinstance(error, ForeignRequest):
             source = f" from {trace.request.client}" if trace.request.client else ""
-            self._of_strangers.warn(text, f"A request{source} was refused. {text}")
+            self._of_strangers.warn(f"A request{source} was refused. {text}", subject=text)
         await trace.writer.fail(error)
 
     def _record(self, trace: Trace) -> None:
@@ -201,6 +236,14 @@ class ProxyApp:
         if has_effects or (is_refused and not is_signing_in):
             record = self._traffic.records.add(trace)
             self._backend.emit(RequestEnded(record, model=record.model))
+
+
+def _as_http_error(error: Exception) -> HTTPError:
+    if isinstance(error, HTTPError):
+        return error
+    if isinstance(error, RecursionError):  # It could just be decoded, and no longer be encoded.
+        return HTTPError(400, TOO_DEEP)
+    return HTTPError(503 if isinstance(error, Unavailable) else 400, str(error))
 
 
 async def _refuse_to_manage_models(request: Request, _: ResponseWriter) -> None:

@@ -1,8 +1,7 @@
-"""The paths that llamasup answers itself. Those of a worker are in `dialects`."""
+"""The paths that llamasup answers itself. Those of a worker are in `routes/table.py`."""
 
 OWN_PREFIX = "/llamasup/"
 STATUS = "/llamasup/status"
-UNLOAD = "/models/unload"
 HEALTH = ("/health", "/v1/health")
 MODEL_LISTS = ("/v1/models", "/models")
 MODEL_PREFIXES = ("/v1/models/", "/models/")

@@ -8,6 +8,7 @@ from llamasup.proxy.http.response import HTTPError
 from llamasup.proxy.permissions import Permissions
 from llamasup.proxy.records.history import Records
 from llamasup.proxy.records.metrics import Metrics
+from llamasup.proxy.relay.detached_streams import DetachedStreams
 from llamasup.proxy.request import ByteBudget, Request
 from llamasup.supervisor.queue.request_queue import SHUTTING_DOWN
 from llamasup.system.descriptors import SHORTAGE
@@ -21,6 +22,7 @@ class Traffic:
         self.records = Records()
         self.metrics = Metrics(self.records)
         self.permissions = Permissions(self.records)
+        self.streams = DetachedStreams()
         self.open_requests = 0
         self.is_closed = False
         self._none_left = asyncio.Event()
@@ -48,7 +50,7 @@ class Traffic:
                 await request.read_body(self.budget)
                 yield
         finally:
-            self.budget.give_back(len(request.body))
+            self.budget.give_back(request.size)
 
     async def drain(self, seconds: float) -> None:
         """Admit no more requests, and give the open ones this long to finish."""

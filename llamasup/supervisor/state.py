@@ -197,7 +197,6 @@ class Model:
     restarts: int = 0
     last_error: str | None = None
     last_error_at: float | None = None  # in Unix time
-    ignored: set[str] = field(default_factory=set)  # the fields of requests that the log has named
     warnings: tuple[str, ...] = ()  # on where its last workers ran
     weights: Weights = field(default_factory=dict)  # those that it last served
 

@@ -17,7 +17,7 @@ import openai
 import psutil
 import pytest
 
-from llamasup.proxy.relay.forward import COMPLETED
+from llamasup.proxy.relay.attempts import COMPLETED
 from running import CHAT, ENDLESS, MESSAGES, chat, is_gone, until
 from tiny_model import TOOL_CALL_ID, write_tiny_adapter, write_tiny_model
 

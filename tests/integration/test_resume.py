@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 import faulty_server
-from llamasup.proxy.relay.forward import COMPLETED
+from llamasup.proxy.relay.attempts import COMPLETED
 from other_servers import older_server
 from running import CHAT, MESSAGES, chat, until
 from tiny_model import TOOL_CALL_ID, write_tiny_model, write_tiny_projector

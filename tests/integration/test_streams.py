@@ -7,7 +7,7 @@ import socket
 import pytest
 
 from llamasup import Options, serve
-from llamasup.proxy.relay.forward import COMPLETED, ProxiedRequest
+from llamasup.proxy.relay.attempts import COMPLETED, Attempts
 from llamasup.proxy.request import Request
 from llamasup.supervisor.queue.request_queue import Ticket
 from running import CHAT, MESSAGES, chat, eventually, until
@@ -58,9 +58,7 @@ async def test_requests_leave_no_cycles_for_the_collector_to_stall_on(tiny):
                 async with server.client.stream_chat(MESSAGES, max_tokens=3) as stream:
                     await stream.reply()
             await eventually(lambda: not server._service.http._state.tasks)
-            left = [
-                one for one in gc.get_objects() if type(one) in (Request, ProxiedRequest, Ticket)
-            ]
+            left = [one for one in gc.get_objects() if type(one) in (Request, Attempts, Ticket)]
         finally:
             gc.enable()
     assert not left

@@ -1,7 +1,6 @@
 """Reading an answer's counts where it has no timings, as a stock server's may not."""
 
 import pytest
-
 from llamasup.proxy.records.counts import read_counts
 
 

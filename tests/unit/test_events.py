@@ -3,7 +3,6 @@
 import json
 
 import pytest
-
 from llamasup.proxy.dialects import find_route
 from llamasup.proxy.relay.stream import WholeEvents
 

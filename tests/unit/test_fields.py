@@ -5,7 +5,6 @@ import json
 
 import httpx
 import pytest
-
 from llamasup.proxy.fields import NO_FIELDS, read_fields
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from llamasup.proxy.schemas import ignored_keywords
+from llamasup.conversation.schemas import ignored_keywords
 
 
 @pytest.mark.parametrize(

@@ -283,10 +283,10 @@ def test_a_failure_is_explained_whether_or_not_the_worker_lives(text, level, wor
         assert (found.kind, found.is_lasting) == (Cause[kind], False)
 
 
-def test_vulkans_error_is_found_in_an_answer_but_not_in_generated_text():
-    error = json.dumps({"message": "decode() failed: vk::Queue::submit: ErrorDeviceLost"})
-    assert COMPUTE_ERROR.search(error.encode())
-    assert not COMPUTE_ERROR.search(json.dumps({"content": error}).encode())
+def test_vulkans_error_is_recognised_but_not_where_another_error_quotes_it():
+    error = "decode() failed: vk::Queue::submit: ErrorDeviceLost"
+    assert COMPUTE_ERROR.match(error)
+    assert not COMPUTE_ERROR.match(f'Failed to parse input at pos 0: "{error}"')
 
 
 def test_the_unit_carries_the_drivers_variables_and_no_lookalike(monkeypatch):

@@ -11,19 +11,19 @@ from starlette.requests import Request as WebRequest
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from llamasup.conversation.decoding import Json
 from llamasup.integrations.ray.replica import log
 from llamasup.plan.access import Access
 from llamasup.plan.keys import Key
 from llamasup.proxy import paths
 from llamasup.proxy.app import ProxyApp
-from llamasup.proxy.backend.interface import Handler
-from llamasup.proxy.dialects import ollama
-from llamasup.proxy.dialects.base import Json
-from llamasup.proxy.fields import with_fields
-from llamasup.proxy.http.response import Headers, HTTPError, ResponseWriter
+from llamasup.proxy.backend.interface import Handler, Head, Report
+from llamasup.proxy.http.response import HTTPError, ResponseWriter
 from llamasup.proxy.request import OWNER_IN_SCOPE, Request
+from llamasup.proxy.routes.table import OLLAMA_PREFIX
 from llamasup.proxy.routing import Catalog, ModelInfo
 from llamasup.proxy.traffic import Traffic
+from llamasup.proxy.worker_request import WorkerRequest
 from llamasup.supervisor.worker.connection import Cut
 
 Handles = Mapping[str, DeploymentHandle[Any]]
@@ -53,14 +53,16 @@ class RayBackend:
 
     def own_handler(self, request: Request) -> Handler | None:
         is_ours = request.path in paths.PAGES or request.path.startswith(paths.OWN_PREFIX)
-        is_ollamas = request.path.startswith(ollama.PREFIX) and not request.route.translate
+        is_ollamas = request.path.startswith(OLLAMA_PREFIX) and not request.route.is_translated
         return _point_to_ray if is_ours or is_ollamas else None
 
     def worker_handler(self, request: Request) -> Handler | None:
         return None
 
-    async def connect(self, request: Request, model: ModelInfo) -> "RayUpstream":
-        return RayUpstream(request, model.served_by, self._handles[model.served_by])
+    async def connect(
+        self, asked: WorkerRequest, model: ModelInfo, report: Report
+    ) -> "RayUpstream":
+        return RayUpstream(asked, model.served_by, self._handles[model.served_by])
 
     async def unload(self, model: ModelInfo) -> None:
         raise HTTPError(501, "Under Ray, a model's replicas come and go as Ray decides.")
@@ -69,17 +71,18 @@ class RayBackend:
 class RayUpstream:
     """An `Upstream`."""
 
-    def __init__(self, request: Request, name: str, handle: Any) -> None:
+    def __init__(self, asked: WorkerRequest, name: str, handle: Any) -> None:
+        request = asked.client
         self.leased_at: float | None = None
         self._name = name
-        self._body = request.body
+        self._asked = asked
         self._handle = handle
         self._scope = {
             "type": "http",
             "method": request.method,
-            "raw_path": request.path.encode("latin-1"),
+            "raw_path": asked.path.encode("latin-1"),
             "query_string": request.query,
-            "headers": request.forwarded_headers,  # so that no key goes further
+            "headers": asked.headers,  # so that no key goes further
             OWNER_IN_SCOPE: request.owner,
         }
         self._batches: Any = None
@@ -90,20 +93,23 @@ class RayUpstream:
         """The waits are at the replica, where we do not see them."""
         return "running", 0, 0
 
-    async def send(self, fields: Json, tokens: Sequence[int] | None) -> tuple[int, Headers]:
+    async def send(self, fields: Json, tokens: Sequence[int] | None) -> Head:
         """There are never any tokens, since each replica's own proxy keeps those."""
-        body = with_fields(self._body, fields)
         self.leased_at = self.leased_at or time.monotonic()
-        self._batches = self._handle.answer.remote(self._scope, b"".join(body))
+        self._batches = self._handle.answer.remote(self._scope, self._asked.body(fields))
         self._messages, self._loss = [], None
         await self._fill()
         head = self._messages.pop(0)
-        return head["status"], head["headers"]
+        return Head(head["status"], head["headers"], defaults={}, is_resumed=False)
 
     async def read(self) -> tuple[bytes, bool]:
         await self._fill()
         messages, self._messages = self._messages, []
         return b"".join(one["body"] for one in messages), not messages[-1]["more_body"]
+
+    async def is_broken_by(self, error: str) -> bool:
+        """The replica has looked into that."""
+        return False
 
     async def explain_cut(self) -> str:
         if self._loss is None:

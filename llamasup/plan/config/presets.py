@@ -8,7 +8,10 @@ from typing import Any, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 
-from llamasup.client.parameters import OTHER_NAMES, ChatParameters
+from llamasup.conversation.decoding import InvalidRequest
+from llamasup.conversation.dialects.messages import requests as messages
+from llamasup.conversation.dialects.responses import requests as responses
+from llamasup.conversation.parameters import OTHER_NAMES, ChatParameters
 from llamasup.errors import Fault
 from llamasup.options.model import FIELD_BY_SPELLING, spelled
 from llamasup.plan.config.document import Document
@@ -46,6 +49,11 @@ def read_presets(document: Document, names: Mapping[str, str], faults: list[Faul
                 fields[field] = checked
             except ValueError as error:
                 faults.append(document.fault((*at, key), f"{key} {error}"))
+        try:  # A default holds in every API, whichever one's name it has.
+            messages.translate_parameters(fields)
+            responses.translate_parameters(fields)
+        except InvalidRequest as error:
+            faults.append(document.fault(at, str(error)))
         if name in names:
             text = f"The name {name!r} is taken by the model {names[name]}. Choose another."
             faults.append(document.fault(at, text))

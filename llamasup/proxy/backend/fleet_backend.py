@@ -6,26 +6,27 @@ import weakref
 from collections.abc import AsyncIterator
 
 from llamasup.binary.capabilities import Capability
+from llamasup.conversation.decoding import Json
 from llamasup.errors import ServerError
 from llamasup.events import Listener, State
 from llamasup.plan.access import Access
 from llamasup.plan.fleet import FleetSpec, ModelSpec
 from llamasup.plan.keys import Key
 from llamasup.plan.kinds import Kind, is_encoder
-from llamasup.proxy import oversize
-from llamasup.proxy.backend.interface import Handler
+from llamasup.proxy.backend import oversize
+from llamasup.proxy.backend.interface import Handler, Report
 from llamasup.proxy.backend.upstream import FleetUpstream
-from llamasup.proxy.dialects.base import Json, Role
 from llamasup.proxy.http.response import HTTPError, ResponseWriter
-from llamasup.proxy.relay.detached_streams import ResumableStreams
-from llamasup.proxy.relay.stream import Passthrough
+from llamasup.proxy.relay.passthrough import Passthrough
 from llamasup.proxy.relay.websocket import relay_websocket
 from llamasup.proxy.request import Request
 from llamasup.proxy.routes.admin import Admin, ReloadCommand
 from llamasup.proxy.routes.ollama import OllamaRoutes
 from llamasup.proxy.routes.router import RouterRoutes, router_entry
+from llamasup.proxy.routes.table import Role
 from llamasup.proxy.routing import Catalog, ModelInfo, with_presets
 from llamasup.proxy.traffic import Traffic
+from llamasup.proxy.worker_request import WorkerRequest
 from llamasup.supervisor.fleet import Fleet
 from llamasup.supervisor.log_buffer import LogBuffer
 from llamasup.supervisor.queue.fairness import Caller
@@ -53,7 +54,6 @@ class FleetBackend:
         self._admin = Admin(fleet, traffic, log, reload, self._catalog_for)
         self._router = RouterRoutes(fleet, traffic, self)
         self._ollama = OllamaRoutes(fleet, traffic, self._catalog_for)
-        self._streams = ResumableStreams()
         self._callers: weakref.WeakValueDictionary[object, Caller] = weakref.WeakValueDictionary()
         self._spec: FleetSpec | None = None  # the one that the catalog was made from
 
@@ -96,23 +96,21 @@ class FleetBackend:
             return self._websocket
         if request.route.role is Role.FEED:
             return self._feed
-        is_lookup = request.route.role is Role.LOOKUP and request.method == "POST"
-        if is_lookup and not self._fleet.spec.catch_all:
-            return self._look_up_streams
         if request.route.role is Role.SLOTS and request.method == "GET":
             found = self._catalog_for(request.key).find(request.parameter("model"))
             if found and self._a_request_would_load(self._models[found.served_by]):
                 return _no_slots
         return None
 
-    async def connect(self, request: Request, model: ModelInfo) -> FleetUpstream:
-        if request.stream_ids:
-            await self._streams.settle(model.served_by, request)
+    async def connect(
+        self, asked: WorkerRequest, model: ModelInfo, report: Report
+    ) -> FleetUpstream:
+        request = asked.client
         found = self._named(model.name, request.key)
         self._refuse_an_unwanted_load(request, found)
-        if oversize.is_large(request):
+        if oversize.is_large(asked):
             context = self._fleet.state.longest_context(found)
-            await oversize.refuse_if_too_long(request, found.spec.replicas[0].model, context)
+            await oversize.refuse_if_too_long(asked, found.spec.replicas[0].model, context)
             found = self._named(model.name, request.key)  # A reload may have removed it meanwhile.
         spec = found.spec.replicas[0]
         # --keep-cache gives the worker a folder for slots, which is not for clients to fill.
@@ -121,10 +119,7 @@ class FleetBackend:
             raise HTTPError(501, "This server does not support slot actions. Add --slot-save-path.")
         caller = self._caller(request)
         self._check_share(found, caller)
-        upstream = FleetUpstream(self._fleet, found, request, self.emit, caller)
-        if request.is_resumable:
-            self._streams.add(found.name, request, upstream)
-        return upstream
+        return FleetUpstream(self._fleet, found, asked, report, caller)
 
     async def unload(self, model: ModelInfo) -> None:
         try:
@@ -193,19 +188,6 @@ class FleetBackend:
             on_message = functools.partial(self._fleet.set_stalled, model, ticket, True)
             await relay_websocket(request, writer, ticket, on_message)
 
-    async def _look_up_streams(self, request: Request, writer: ResponseWriter) -> None:
-        """Ask the workers that run. One request lists the streams of any models, and loads none."""
-        names = {one.served_by for one in self._catalog_for(request.key).models}
-        models = [model for name, model in self._models.items() if name in names]
-
-        async def answer() -> None:
-            found = [await self._streams.look_up(model, request) for model in models]
-            await writer.json([stream for some in found for stream in some])
-
-        async with self._traffic.with_body(request):
-            self._traffic.permissions.check_ownership(request)
-            await cancel_on(request.wait_for_disconnect(), answer())
-
     async def _feed(self, request: Request, writer: ResponseWriter) -> None:
         """Pass on a worker's status events. They never end, so this holds no lease."""
         async with self._leased(request) as (_, ticket):
@@ -213,11 +195,11 @@ class FleetBackend:
             pool = ticket.worker.runner.process.pool
 
         async def follow() -> None:
-            head = request_head(request.method, request.target, 0)
+            head = request_head(request.method, request.target(request.path), 0)
             connection = await pool.open([head], below=descriptors.limit_for_requests())
             with contextlib.closing(connection):
                 await connection.head()
-                sink = Passthrough(writer, request.dialect)
+                sink = Passthrough(writer)
                 sink.start(connection.status, connection.headers)
                 while True:
                     await sink.write(await connection.read(), last=connection.is_complete)
@@ -251,4 +233,5 @@ def _info(model: ModelSpec) -> ModelInfo:
         catch_all=model.policy.catch_all,
         is_pinned=model.policy.pinned,
         can_think=spec.card.can_think,
+        is_patched=Capability.WHOLE_STREAMS in spec.binary.capabilities,
     )

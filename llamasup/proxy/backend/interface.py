@@ -1,17 +1,28 @@
 """What the proxy needs of whatever runs the models: a fleet of our own workers, or Ray."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+from llamasup.conversation.decoding import Json
 from llamasup.events import Event
 from llamasup.plan.access import Access
 from llamasup.plan.keys import Key
-from llamasup.proxy.dialects.base import Json
 from llamasup.proxy.http.response import Headers, ResponseWriter
 from llamasup.proxy.request import Request
 from llamasup.proxy.routing import Catalog, ModelInfo
+from llamasup.proxy.worker_request import WorkerRequest
 
 Handler = Callable[[Request, ResponseWriter], Awaitable[None]]
+Report = Callable[[dict[str, str]], None]  # It is told the fields that had no effect, and why.
+
+
+class Head(NamedTuple):
+    """The beginning of one attempt's answer."""
+
+    status: int
+    headers: Headers
+    defaults: Json  # the worker's, for the sampling fields that a request leaves out
+    is_resumed: bool  # The worker was handed tokens.
 
 
 class Upstream(Protocol):
@@ -22,7 +33,7 @@ class Upstream(Protocol):
     def waits(self) -> tuple[str, float, float]:
         """Return its phase, and its seconds so far of waiting for a slot and for a load."""
 
-    async def send(self, fields: Json, tokens: Sequence[int] | None) -> tuple[int, Headers]:
+    async def send(self, fields: Json, tokens: Sequence[int] | None) -> Head:
         """Wait for a worker, and return the head of its answer. Raise `Cut` if none comes.
 
         The `fields` are added to the request's own. With `tokens`, a worker that can is to resume
@@ -31,6 +42,9 @@ class Upstream(Protocol):
 
     async def read(self) -> tuple[bytes, bool]:
         """Return more of the answer, and whether that was the last; or raise `Cut`."""
+
+    async def is_broken_by(self, error: str) -> bool:
+        """Whether this error of the worker's showed it to be broken, so that it was killed."""
 
     async def explain_cut(self) -> str:
         """Say what died. Raise HTTPError if nothing did, as another attempt would not help."""
@@ -61,7 +75,7 @@ class Backend(Protocol):
     def worker_handler(self, request: Request) -> Handler | None:
         """Return the handler of a worker's route that cannot simply be forwarded."""
 
-    async def connect(self, request: Request, model: ModelInfo) -> Upstream:
+    async def connect(self, asked: WorkerRequest, model: ModelInfo, report: Report) -> Upstream:
         """Raise HTTPError if the model cannot take the request."""
 
     async def unload(self, model: ModelInfo) -> None:

@@ -1,35 +1,27 @@
 """A request's way through the fleet: a ticket in the queue, then a connection to a worker."""
 
-import asyncio
-import contextlib
 import time
 from collections.abc import Sequence
-from urllib.parse import urlencode
 
-from llamasup.events import Level, Listener, Notice
+from llamasup.conversation.decoding import Json
+from llamasup.conversation.ignored import unseen_tools
 from llamasup.plan.kinds import Kind
-from llamasup.proxy.dialects.base import Json, Role
-from llamasup.proxy.fields import with_fields
-from llamasup.proxy.http.response import Headers, HTTPError
-from llamasup.proxy.request import OWNER_HEADER, RESUME_HEADER, Request
-from llamasup.proxy.routing import hint_for
-from llamasup.proxy.unsupported import IGNORED_HEADER, RESUME_FIELD, ignored
+from llamasup.proxy.backend.hints import hint_for
+from llamasup.proxy.backend.interface import Head, Report
+from llamasup.proxy.http.response import HTTPError
+from llamasup.proxy.request import OWNER_HEADER, RESUME_HEADER
+from llamasup.proxy.routes.table import Role
+from llamasup.proxy.worker_request import RESUME_FIELD, WorkerRequest
 from llamasup.supervisor.fleet import Fleet
 from llamasup.supervisor.queue.affinity import NO_HINT
 from llamasup.supervisor.queue.fairness import Caller
-from llamasup.supervisor.queue.request_queue import Ticket, Unavailable
+from llamasup.supervisor.queue.request_queue import Ticket
 from llamasup.supervisor.state import Model, Worker
 from llamasup.supervisor.worker.connection import LOCALHOST, Connection, Cut, NotSent, request_head
 from llamasup.supervisor.worker.health import COMPUTE_ERROR
 from llamasup.system import descriptors
 
-END_SECONDS = 5
 JOINED_BYTES = 64 << 10  # A smaller body is sent in one piece with its head.
-
-
-class _Withdrawn(Unavailable):
-    def __init__(self) -> None:
-        super().__init__("A later request for its X-Conversation-Id ended this stream's wait.")
 
 
 class FleetUpstream:
@@ -41,34 +33,36 @@ class FleetUpstream:
         self,
         fleet: Fleet,
         model: Model,
-        request: Request,
-        emit: Listener,
+        asked: WorkerRequest,
+        report: Report,
         caller: Caller,
     ) -> None:
         self.leased_at: float | None = None
-        self._begun = asyncio.Event()
         self._waiting_since: float | None = fleet.now()
         self._queued = self._loading = 0.0  # the seconds of the waits that are over
         self._fleet = fleet
         self._model = model
-        self._request = request
-        self._emit = emit
+        self._asked = asked
+        self._report = report
         self._weights: object = None  # those of every worker so far, or False if they differed
         self._connection: Connection | None = None
-        fields = request.fields
-        prompts = fields.prompts if request.route.takes_prompts else 1
-        # Inputs pass so quickly that their request counts as one, or the worker would run dry.
-        inputs = fields.inputs if request.kind in (Kind.EMBEDDING, Kind.RERANK) else 1
-        uses_a_slot = request.route.uses_a_slot and request.method == "POST"
+        is_a_post, prompts, slot = (
+            asked.client.method == "POST",
+            asked.prompts,
+            asked.number("id_slot"),
+        )
         self._ticket = Ticket(
-            slots=request.choices * prompts if request.kind else int(uses_a_slot),
+            # Inputs pass so quickly that their request counts as one, or the worker would run dry.
+            slots=asked.choices * prompts
+            if asked.kind
+            else int(asked.route.uses_a_slot and is_a_post),
             caller=caller,
-            id_slot=request.slot if request.kind is Kind.CHAT else None,
-            items=prompts * inputs,
-            is_read_only=request.method != "POST",
-            counts_as_use=request.route.role is not Role.SLOTS,
-            size=len(request.body),
-            hint=hint_for(request) if len(model.spec.replicas) > 1 else NO_HINT,
+            id_slot=slot if asked.kind is Kind.CHAT and slot != -1 else None,
+            items=prompts * asked.inputs,
+            is_read_only=not is_a_post,
+            counts_as_use=asked.route.role is not Role.SLOTS,
+            size=asked.client.size,
+            hint=hint_for(asked) if len(model.spec.replicas) > 1 else NO_HINT,
             on_revoked=self._disconnect,
         )
         fleet.submit(model, self._ticket)
@@ -83,41 +77,33 @@ class FleetUpstream:
         phase = "queued" if ready else "loading"
         return phase, self._queued + now - loaded, self._loading + loaded - since
 
-    def withdraw(self) -> None:
-        """End its wait, if it waits, since a later request has ended or replaced its stream."""
-        if self._ticket.worker is None:
-            self._model.queue.remove(self._ticket, _Withdrawn())
-
-    async def end_at_its_worker(self, stream_id: str) -> None:
-        if worker := self._ticket.worker:
-            path = f"/v1/stream?{urlencode({'conv_id': stream_id})}"
-            with contextlib.suppress(OSError):
-                await worker.runner.process.pool.request(path, END_SECONDS, method="DELETE")
-
-    async def until_begun(self) -> None:
-        """Wait until its worker knows of it, or never will."""
-        await self._begun.wait()
-
-    async def send(self, fields: Json, tokens: Sequence[int] | None) -> tuple[int, Headers]:
+    async def send(self, fields: Json, tokens: Sequence[int] | None) -> Head:
         if self.leased_at:
             self._disconnect()
             self._fleet.retry(self._model, self._ticket, after_a_death=True)
         while True:
             self._worker = await self._lease()
             self.leased_at = self.leased_at or time.monotonic()
-            notes = self._note_what_is_ignored()
+            if (
+                (chat := self._asked.chat)
+                and self._asked.kind
+                and not self._worker.runner.has_tools
+            ):
+                self._report(unseen_tools(chat))
+            handed = self._resumable(tokens)
             try:
-                self._connection = connection = await self._open(fields, self._resumable(tokens))
+                self._connection = connection = await self._open(fields, handed)
                 break
             except NotSent:
                 self._fleet.retry(self._model, self._ticket, after_a_death=False)
         connection.on_ahead = self._note_lag
         await connection.head()
-        self._begun.set()
-        return connection.status, connection.headers + notes
+        return Head(
+            connection.status, connection.headers, self._worker.runner.defaults, bool(handed)
+        )
 
     async def read(self) -> tuple[bytes, bool]:
-        connection, runner, request = self._connection, self._worker.runner, self._request
+        connection, runner = self._connection, self._worker.runner
         if connection is None:
             raise Cut("its lease was revoked")
         self._fleet.set_stalled(self._model, self._ticket, False)
@@ -125,18 +111,22 @@ class FleetUpstream:
         is_last = connection.is_complete
         if not self._ticket.is_read_only:
             runner.check_weights()
-            if COMPUTE_ERROR.search(data):
-                await runner.check_computation()
-                if runner.has_ended:
-                    raise Cut("the worker fails every request")
             if runner.is_corrupt:
                 raise Cut("its weights changed")
         if is_last:
             self._note_lag()
+            request = self._asked.client
             sets_scales = request.route.role is Role.ADAPTERS and request.method == "POST"
             if sets_scales and connection.status == 200:
                 self._fleet.set_adapter_scales(self._model, self._ticket, request.body)
         return data, is_last
+
+    async def is_broken_by(self, error: str) -> bool:
+        runner = self._worker.runner
+        if self._ticket.is_read_only or not COMPUTE_ERROR.match(error):
+            return False
+        await runner.check_computation()
+        return runner.has_ended
 
     async def explain_cut(self) -> str:
         if self._ticket.error:
@@ -149,12 +139,11 @@ class FleetUpstream:
 
     def blame(self) -> None:
         if self._ticket.is_quarantined:
-            self._fleet.blame(self._worker, hash(self._request.body))
+            self._fleet.blame(self._worker, hash(self._asked.body({})))
 
     def close(self, *, answered: bool) -> None:
-        request, connection = self._request, self._connection
-        self._begun.set()
-        if connection and answered and request.kind and connection.status == 200:
+        request, connection = self._asked.client, self._connection
+        if connection and answered and self._asked.kind and connection.status == 200:
             self._fleet.note_success(self._worker)
         # llama-server reads a body only on a POST, and would take another for the next request.
         is_read = request.method == "POST" or (request.method == "GET" and not request.body)
@@ -169,8 +158,6 @@ class FleetUpstream:
         self._waiting_since = self._waiting_since or self._fleet.now()
         try:
             return await self._ticket.lease()
-        except _Withdrawn as error:
-            raise HTTPError(409, str(error), final=True) from None
         finally:
             _, self._queued, self._loading = self.waits()
             self._waiting_since = None
@@ -185,28 +172,18 @@ class FleetUpstream:
         self._weights = is_the_same and weights
         return tokens if is_the_same else None
 
-    def _note_what_is_ignored(self) -> Headers:
-        if not (found := ignored(self._request, has_tools=self._worker.runner.has_tools)):
-            return []
-        for name in found.keys() - self._model.ignored:
-            self._model.ignored.add(name)
-            text = f"A request's {name} had no effect. {found[name]}"
-            self._emit(Notice(text, Level.WARNING, model=self._model.name))
-        return [(IGNORED_HEADER, ", ".join(found).encode())]
-
     async def _open(self, fields: Json, tokens: Sequence[int] | None) -> Connection:
-        request = self._request
-        body = with_fields(request.body, fields | {RESUME_FIELD: tokens} if tokens else fields)
-        size = sum(map(len, body))
+        asked, request = self._asked, self._asked.client
         self._worker.runner.check_weights(own_leases=1)
         if self._worker.runner.is_stale:
             raise NotSent("the worker is being replaced")
-        headers = [LOCALHOST, *request.forwarded_headers, (OWNER_HEADER, request.owner)]
+        headers = [LOCALHOST, *asked.headers, (OWNER_HEADER, request.owner)]
         if tokens is not None:
             headers.append((RESUME_HEADER, b"%d" % len(tokens)))
-        pieces = [request_head(request.method, request.target, size, headers), *body]
+        body = asked.body(fields | {RESUME_FIELD: tokens} if tokens else fields)
+        head = request_head(request.method, request.target(asked.path), len(body), headers)
         try:
-            pieces = pieces if size > JOINED_BYTES else [b"".join(pieces)]
+            pieces = [head, body] if len(body) > JOINED_BYTES else [head + body]
             return await self._worker.runner.process.pool.open(
                 pieces, below=descriptors.limit_for_requests()
             )

@@ -14,8 +14,9 @@ from typing import Any, cast
 
 import httptools
 
-from llamasup.proxy.dialects import find_route
+from llamasup.conversation.dialects.base import encode
 from llamasup.proxy.http.response import HTTPError
+from llamasup.proxy.routes.table import find_route
 
 MAX_HEAD_BYTES = 64 << 10
 HEAD_SECONDS = 60
@@ -143,8 +144,8 @@ class ClientConnection(asyncio.Protocol):
         if self.task and self.unanswered > 0:
             self.transport.abort()  # An earlier request's answer may be half written.
         elif not self.transport.is_closing():
-            dialect, _ = find_route(self._url.decode("latin-1").partition("?")[0])
-            body = HTTPError(status, message).body(dialect)
+            route = find_route(self._url.decode("latin-1").partition("?")[0])
+            body = encode(HTTPError(status, message).body(route.error))
             head = (
                 f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nconnection: close\r\n"
                 f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"

@@ -2,18 +2,24 @@
 
 import json
 import time
-from collections import deque
 from collections.abc import Sequence
+from urllib.parse import quote
 
 from starlette.types import Scope, Send
 
-from llamasup.proxy.dialects.base import Dialect, Json
+from llamasup.conversation.decoding import Json
+from llamasup.conversation.dialects.base import Encoder, ErrorFormat, encode
 
 Headers = list[tuple[bytes, bytes]]
 
-COMMENT = b":\n\n"  # llama-server's own ping
-ENDING_WRITES = 4
 JSON = "application/json; charset=utf-8"
+IGNORED_HEADER = b"x-llamasup-ignored"
+MAX_IGNORED = 32  # A client chooses these names, and they go into a header.
+HOP_BY_HOP = {
+    *(b"connection", b"keep-alive", b"proxy-authorization", b"proxy-connection"),
+    *(b"te", b"trailer", b"transfer-encoding", b"upgrade"),
+}
+_UNBUFFERED = {b"x-accel-buffering": b"no"}  # Otherwise nginx would hold a stream back.
 
 
 class HTTPError(Exception):
@@ -36,20 +42,35 @@ class HTTPError(Exception):
         if final:
             self.headers.append((b"x-should-retry", b"false"))
 
-    def body(self, dialect: Dialect) -> bytes:
-        return json.dumps(dialect.error(self.status, str(self), self._details)).encode()
+    def body(self, error_format: ErrorFormat) -> Json:
+        return error_format(self.status, str(self), self._details)
 
 
 class WorkerRefusal(HTTPError):
-    """A worker's error, for a stream whose headers have gone. It may quote the prompt."""
+    """A worker's own error. It may quote the prompt, so it is never logged."""
 
-    def __init__(self, status: int, body: bytes) -> None:
+    def __init__(self, status: int | None, reply: object) -> None:
+        """An error inside a stream has no `status`."""
+        error = reply.get("error") if isinstance(reply, dict) else None
+        details = error if isinstance(error, dict) else {}
+        status = status or (code if type(code := details.get("code")) is int else 500)
+        text = details.get("message") or f"llama-server answered status {status}."
+        super().__init__(status if 400 <= status < 600 else 502, str(text), details=details)
+
+    @classmethod
+    def of(cls, status: int, body: bytes, headers: Headers) -> "WorkerRefusal":
         try:
-            details = dict(json.loads(body)["error"])
-        except (ValueError, KeyError, TypeError):
-            details = {}
-        text = details.get("message") or f"llama-server answered status {status} without a stream."
-        super().__init__(status if status >= 400 else 502, text, details=details)
+            refusal = cls(status, json.loads(body))
+        except ValueError:
+            refusal = cls(status, None)
+        refusal.headers += [one for one in headers if not one[0].startswith(b"content-")]
+        return refusal
+
+
+def passed_on(headers: Headers) -> Headers:
+    """Keep those of a worker's headers that concern neither its connection nor CORS."""
+    kept = (one for one in headers if one[0] not in HOP_BY_HOP)
+    return [one for one in kept if not one[0].startswith(b"access-control-")]
 
 
 def is_event_stream(headers: Sequence[tuple[bytes, bytes]]) -> bool:
@@ -59,20 +80,22 @@ def is_event_stream(headers: Sequence[tuple[bytes, bytes]]) -> bool:
 class ResponseWriter:
     """One response on its way to a client. It can be made to fail at any point."""
 
-    def __init__(self, scope: Scope, send: Send, dialect: Dialect, extra_headers: Headers) -> None:
+    def __init__(
+        self, scope: Scope, send: Send, error_format: ErrorFormat, extra_headers: Headers
+    ) -> None:
         self.send = send
         self.status = 0
         self.answered_at = self.written_at = 0.0  # on the monotonic clock
         self.is_finished = False
-        # The answer's two ends, which have its id, its counts and its timings.
-        self.opening = b""
-        self.ending: deque[bytes] = deque(maxlen=ENDING_WRITES)
-        self.dialect = dialect
+        self.encoder = Encoder()  # It writes a stream's pings, and its error.
+        self._error_format = error_format
         self._extra_headers = extra_headers
         # A WebSocket's handshake is refused with "websocket.http" messages.
         self._kind = "http" if scope["type"] == "http" else "websocket.http"
+        self._body_type = f"{self._kind}.response.body"
         self._headers: Headers = []
-        self._ends_an_event = True
+        self._ignored: list[bytes] = []
+        self._latest = b"\n"
 
     @property
     def started(self) -> bool:
@@ -86,30 +109,38 @@ class ResponseWriter:
     @property
     def is_between_events(self) -> bool:
         kind = dict(self._headers).get(b"content-type", b"")
-        return self._ends_an_event and kind.startswith(self.dialect.stream_type)
+        is_open = self._latest.endswith(b"\n") and not self.is_finished
+        return is_open and kind.startswith(self.encoder.content_type)
+
+    def note_ignored(self, name: str) -> str:
+        """Have the head name a field that had no effect. Return the name as it is safe to show."""
+        shown = quote(name[:40], safe=" ", errors="replace")
+        self._ignored.append(shown.encode())
+        return shown
 
     async def start(self, status: int, headers: Headers) -> None:
         self.status = status
-        self._headers = headers + self._extra_headers
+        self._headers = self._with_ignored(headers) + self._extra_headers
         head = {"status": status, "headers": self._headers}
         await self.send({"type": f"{self._kind}.response.start", **head})
 
+    async def start_stream(self, headers: Sequence[tuple[bytes, bytes]] = ()) -> None:
+        own = _UNBUFFERED | {b"content-type": self.encoder.content_type}
+        await self.start(200, list((dict(headers) | own).items()))
+
     async def write(self, data: bytes, *, last: bool = False) -> None:
         """Return when the client can take more, which is what slows the worker down."""
-        self._ends_an_event = data.endswith(self.dialect.separator) and not last
         self.written_at = time.monotonic()
-        if not (self.answered_at or data in (self.dialect.ping, COMMENT)):
-            self.answered_at, self.opening = self.written_at, data
-        self.ending.append(data)
-        self.is_finished = last
-        await self.send(
-            {"type": f"{self._kind}.response.body", "body": data, "more_body": not last}
-        )
+        self.answered_at = self.answered_at or self.written_at
+        self._latest, self.is_finished = data, last
+        await self.send({"type": self._body_type, "body": data, "more_body": not last})
 
     async def ping(self) -> None:
-        """Send what keeps a stream's connection open, and what its clients ignore."""
         if self.is_between_events:
-            await self.write(self.dialect.ping)
+            self.written_at = time.monotonic()
+            await self.send(
+                {"type": self._body_type, "body": self.encoder.ping(), "more_body": True}
+            )
 
     async def whole(
         self, status: int, body: bytes, headers: Headers | None = None, kind: str = JSON
@@ -123,8 +154,18 @@ class ResponseWriter:
 
     async def fail(self, error: HTTPError) -> None:
         """Never let a cut answer pass for a whole one: the SDKs accept a stream that just ends."""
+        body = error.body(self._error_format)
         if not self.started:
-            await self.whole(error.status, error.body(self.dialect), error.headers)
+            await self.whole(error.status, encode(body), error.headers)
         elif self.is_between_events:
-            await self.write(self.dialect.error_event % error.body(self.dialect), last=True)
+            await self.write(self.encoder.fail(body), last=True)
         # Otherwise the response stays unfinished, and the HTTP server breaks the transfer.
+
+    def _with_ignored(self, headers: Headers) -> Headers:
+        if not self._ignored:
+            return headers
+        # Under Ray, a replica's proxy has named some too.
+        theirs = dict(headers).get(IGNORED_HEADER, b"").split(b", ")
+        names = list(dict.fromkeys(filter(None, self._ignored + theirs)))[:MAX_IGNORED]
+        others = [one for one in headers if one[0] != IGNORED_HEADER]
+        return [*others, (IGNORED_HEADER, b", ".join(names))]

@@ -1,14 +1,15 @@
 """A record of each request: those that are open, the last that ended, and totals by key."""
 
 import itertools
-import json
 import time
 from collections import Counter, deque
 
+from llamasup.conversation.usage import Counts
 from llamasup.plan.keys import Key
 from llamasup.proxy.http.response import ResponseWriter
-from llamasup.proxy.records.counts import Counts, cache_note, read_counts
-from llamasup.proxy.relay.forward import ProxiedRequest
+from llamasup.proxy.records.cache_note import cache_note
+from llamasup.proxy.relay.answer import Answer
+from llamasup.proxy.relay.attempts import Attempts
 from llamasup.proxy.request import Request
 from llamasup.proxy.routing import ModelInfo
 from llamasup.request_record import CLIENT_LEFT, KeyUsage, RequestRecord
@@ -22,12 +23,11 @@ class Trace:
     def __init__(self, request: Request, writer: ResponseWriter) -> None:
         self.request = request
         self.writer = writer
-        self.path, self.route = request.path, request.route  # as they were before any translation
         self.time = time.time()
         self.is_for_a_model = False
         self.model: ModelInfo | None = None
         self.arrived = 0.0  # when its body was whole, on the monotonic clock
-        self.proxied: ProxiedRequest | None = None
+        self.attempts: Attempts | None = None
         self.error = 0  # the status of the error that ended it
 
     @property
@@ -36,20 +36,20 @@ class Trace:
 
     def record(self, number: int | None = None) -> RequestRecord:
         """Describe it as it stands. With a number, it has ended."""
-        request, writer, proxied, model = self.request, self.writer, self.proxied, self.model
+        request, writer, attempts, model = self.request, self.writer, self.attempts, self.model
         phase, counts, note = "queued", Counts(), None
         queued = loading = prompt = generating = 0.0
-        if proxied:
-            phase, queued, loading = proxied.upstream.waits()
-            if (request.kind or request.route.uses_a_slot) and writer.status == 200:
-                counts = read_counts(writer.opening, writer.ending)
-                note = cache_note(counts, request.fields, len(request.body))
-            if leased_at := proxied.upstream.leased_at:
+        if attempts:
+            phase, queued, loading = attempts.upstream.waits()
+            if writer.status == 200:
+                counts = attempts.sink.counts
+                note = cache_note(counts, attempts.asked.chat, request.size)
+            if leased_at := attempts.upstream.leased_at:
                 working = max(time.monotonic() - self.arrived - queued - loading, 0)
                 # A worker's timings are only of its own attempt.
-                if counts.generating_seconds is not None and not proxied.resumes:
+                if counts.generating_seconds is not None and not attempts.resumes:
                     generating = min(counts.generating_seconds, working)
-                elif request.streams and writer.has_answer:
+                elif attempts.asked.streams and writer.has_answer:
                     generating = max(working - (writer.answered_at - leased_at), 0)
                 prompt = working - generating
         return RequestRecord(
@@ -59,7 +59,7 @@ class Trace:
             client=request.client,
             model=model.served_by if model else None,
             preset=model.name if model and model.preset else None,
-            route=self.path[:100],
+            route=request.path[:100],
             status=self.status if number else None,
             phase="ended" if number else phase,
             queued_seconds=round(queued, 4),
@@ -68,9 +68,9 @@ class Trace:
             generating_seconds=round(generating, 4),
             input_tokens=counts.input,
             cached_tokens=counts.cached,
-            output_tokens=(proxied and proxied.sent_tokens) or counts.output,
-            retries=proxied.retries if proxied else 0,
-            resumes=proxied.resumes if proxied else 0,
+            output_tokens=(attempts and attempts.sent_tokens) or counts.output,
+            retries=attempts.retries if attempts else 0,
+            resumes=attempts.resumes if attempts else 0,
             note=note,
         )
 
@@ -101,7 +101,7 @@ class Records:
         counts: Counter[str | None] = Counter()
 
         def rank(trace: Trace) -> int:
-            if trace.proxied and trace.proxied.upstream.leased_at:
+            if trace.attempts and trace.attempts.upstream.leased_at:
                 return 0
             counts[trace.request.key.name] += 1
             return counts[trace.request.key.name]
@@ -114,9 +114,9 @@ class Records:
         return sorted(seen, key=lambda one: (one.key is None, one.key))
 
     def is_answering(self, key: str | None, answer_id: object) -> bool:
-        mark = b'"id":%b' % json.dumps(answer_id).encode()
-        own = (one for one in self.open if one.request.key.name == key)
-        return isinstance(answer_id, str) and any(mark in one.writer.opening for one in own)
+        own = (one.attempts for one in self.open if one.request.key.name == key)
+        ids = (one.sink.id for one in own if one and isinstance(one.sink, Answer))
+        return isinstance(answer_id, str) and answer_id in ids
 
 
 def _may_see(viewer: Key, owner: str | None) -> bool:

@@ -45,7 +45,7 @@ class Metrics:
             self._loads.labels(event.model).observe(event.seconds)
 
     def count(self, trace: Trace) -> None:
-        route, writer = trace.route, trace.writer
+        route, writer = trace.request.route, trace.writer
         requests, waits, first_bytes = self._series(
             trace.model.served_by if trace.model else "",
             route.path.removeprefix("/v1") if route.is_pure else "other",
@@ -53,7 +53,7 @@ class Metrics:
             trace.error or (writer.status if writer.has_answer else CLIENT_LEFT),
         )
         requests.inc()
-        if trace.proxied and (leased_at := trace.proxied.upstream.leased_at):
+        if trace.attempts and (leased_at := trace.attempts.upstream.leased_at):
             waits.observe(leased_at - trace.arrived)
         if writer.has_answer and not (trace.error and trace.error == writer.status):
             first_bytes.observe(writer.answered_at - trace.arrived)

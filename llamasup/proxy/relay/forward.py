@@ -1,132 +1,70 @@
-"""One request, from its first attempt to its whole answer or an error that says why."""
+"""Sending a prepared request to its model, and the answer to its client."""
 
-import random
+import dataclasses
+from typing import cast
 
-from llamasup.events import Level, Listener, Notice
-from llamasup.plan.kinds import Kind
-from llamasup.proxy.backend.interface import Upstream
-from llamasup.proxy.dialects.base import Json
-from llamasup.proxy.http.response import HTTPError, ResponseWriter, WorkerRefusal
-from llamasup.proxy.relay.keepalive import Keepalive
-from llamasup.proxy.relay.replay import Replay
-from llamasup.proxy.relay.stream import Passthrough
-from llamasup.proxy.relay.transcript import Transcript
-from llamasup.proxy.request import ByteBudget, Request
+from llamasup.conversation.decoding import Json
+from llamasup.conversation.dialects.base import COUNT_TOKENS, Encoder, Rewriter, encode
+from llamasup.proxy.backend.interface import Backend, Report
+from llamasup.proxy.http.response import HTTPError, WorkerRefusal
+from llamasup.proxy.records.history import Trace
+from llamasup.proxy.relay.answer import Answer
+from llamasup.proxy.relay.attempts import Attempts
+from llamasup.proxy.routes.table import find_route
 from llamasup.proxy.routing import ModelInfo
-from llamasup.supervisor.queue.request_queue import QUARANTINE_DEATHS
-from llamasup.supervisor.worker.connection import Cut
-
-PING_SECONDS = 30  # --sse-ping-interval's own
-RANDOM_SEEDS = (None, -1, 2**32 - 1)  # what llama-server takes for "pick one"
-COMPLETED = "A stream that a crash had cut was completed"
-_SEEDS = random.Random()  # A host program may have seeded the shared one.
+from llamasup.proxy.worker_request import WorkerRequest
 
 
-class ProxiedRequest:
-    def __init__(
-        self,
-        request: Request,
-        writer: ResponseWriter,
-        model: ModelInfo,
-        upstream: Upstream,
-        emit: Listener,
-        budget: ByteBudget,
-    ) -> None:
-        self._request = request
-        self._writer = writer
+class Forwarder:
+    def __init__(self, trace: Trace, backend: Backend, model: ModelInfo, report: Report) -> None:
+        self._trace = trace
+        self._backend = backend
         self._model = model
-        self.upstream = upstream
-        self._emit = emit
-        self.retries = self.resumes = 0
-        self.sent_tokens: int | None = None  # known only for a stream that did not end
-        self._fields: Json = {}  # what the worker gets besides the client's own
-        self._transcript: Transcript | None = None
-        # A client of a resumable stream counts the worker's bytes, so it has to get just those.
-        self._is_ours = request.streams and not request.is_resumable
-        if self._is_ours and model.replay:
-            self._transcript = Transcript(budget)
-        self._place_the_seed()
+        self._report = report
 
-    async def run(self) -> None:
-        answered = was_cut = False
-        keepalive = Keepalive(self._writer, self._ping_seconds()) if self._is_ours else None
+    async def forward(self, asked: WorkerRequest) -> None:
         try:
-            deaths = 0
-            while not await self._attempt():
-                deaths += 1
-                self._check_for_another_attempt(await self.upstream.explain_cut(), deaths)
-                was_cut = self._writer.has_answer
-                self.resumes, self.retries = self.resumes + was_cut, self.retries + (not was_cut)
-                if keepalive and was_cut:
-                    keepalive.hurry()
-            answered = True
-            if was_cut:
-                self._emit(Notice(COMPLETED, model=self._model.served_by))
-        except HTTPError as error:
-            if error.status >= 500 and not isinstance(error, WorkerRefusal):
-                text = f"A request failed: {error}"
-                self._emit(Notice(text, Level.WARNING, model=self._model.served_by))
-            raise
-        finally:
-            self.upstream.close(answered=answered)
-            if keepalive:
-                keepalive.close()
-            if self._transcript:
-                self.sent_tokens = None if answered else len(self._transcript.tokens()) or None
-                self._transcript.close()
+            answer = await self._ask(asked)
+        except WorkerRefusal as error:
+            if not (error.status == 404 and asked.path == COUNT_TOKENS and asked.encoder):
+                raise
+            encoder = asked.encoder(asked.fields)
+            encoder.add({"input_tokens": await self._count_in_two_steps(asked)})
+            await self._trace.writer.whole(200, _whole(encoder))
+            return
+        if answer and not asked.streams:
+            await self._trace.writer.whole(200, _whole(answer.encoder), answer.headers)
 
-    def _ping_seconds(self) -> float:
-        choices = (self._request.fields.sse_ping_interval, self._model.ping_seconds)
-        return next((one for one in choices if type(one) is int and one < 1 << 31), PING_SECONDS)
+    async def _ask(self, asked: WorkerRequest) -> Answer | None:
+        trace, backend = self._trace, self._backend
+        upstream = await backend.connect(asked, self._model, self._report)
+        trace.attempts = attempts = Attempts(
+            asked, trace.writer, self._model, upstream, backend.emit
+        )
+        await attempts.run()
+        return attempts.sink if isinstance(attempts.sink, Answer) else None
 
-    def _place_the_seed(self) -> None:
-        """Put the seed where the worker reads it. We choose a random one, for a replay's sake."""
-        request, fields = self._request, self._request.fields
-        seed = fields.seed
-        is_random = (self._model.seed if seed is None else seed) in RANDOM_SEEDS
-        # One seed would give equal prompts equal answers.
-        has_several = request.route.takes_prompts and fields.prompts > 1
-        if is_random and self._transcript and not has_several:
-            seed = _SEEDS.getrandbits(31)
-        if not request.dialect.plain_fields:
-            self._fields = {} if seed is fields.seed else {"seed": seed}
-        elif seed is not None and isinstance(extra := fields.extra_params or {}, dict):
-            self._fields = {"extra_params": {"seed": seed} | extra}
+    async def _count_in_two_steps(self, asked: WorkerRequest) -> int:
+        """An older server has no route that counts a chat's tokens."""
 
-    async def _attempt(self) -> bool:
-        """Return whether the client now has its whole answer."""
-        sink = await self._sink()
-        tokens = self._transcript.tokens() if self._transcript else None
-        try:
-            sink.start(*await self.upstream.send(self._fields, tokens))
-            # The answer to a HEAD has the length of a body that never comes.
-            if is_last := self._request.method == "HEAD":
-                await sink.write(b"", last=True)
-            while not is_last:
-                data, is_last = await self.upstream.read()
-                await sink.write(data, last=is_last)
-        except Cut:
-            return False
-        return True
+        async def post(path: str, fields: Json) -> Json:
+            step = dataclasses.replace(
+                asked,
+                path=path,
+                route=find_route(path),
+                fields=fields,
+                encoder=lambda _: Rewriter(dict),
+            )
+            answer = await self._ask(step)
+            assert answer is not None
+            return cast(Json, answer.encoder.whole())
 
-    async def _sink(self) -> Passthrough | Replay:
-        request = self._request
-        if self._writer.has_answer:
-            assert self._transcript is not None
-            replay = Replay(self._writer, request.dialect, self._transcript)
-            await replay.read_transcript()
-            return replay
-        must_end_well = request.kind is Kind.CHAT and not request.is_resumable
-        return Passthrough(self._writer, request.dialect, self._transcript, must_end_well)
+        prompt = (await post("/apply-template", asked.fields))["prompt"]
+        return len((await post("/tokenize", {"content": prompt, "add_special": True}))["tokens"])
 
-    def _check_for_another_attempt(self, death: str, deaths: int) -> None:
-        if deaths > QUARANTINE_DEATHS:
-            self.upstream.blame()
-            text = f"{death}, {deaths} times during this request, which may be the cause."
-            raise HTTPError(502, text, final=True)
-        if self._writer.has_answer or (self._writer.started and not self._is_ours):
-            if self._transcript is None or self._transcript.data is None:
-                raise HTTPError(502, f"{death}, and this stream cannot be replayed. Ask again.")
-        elif not self._request.is_repeatable:
-            text = f"{death}. The request may have had its effect, so it was not repeated."
-            raise HTTPError(502, text, final=True)
+
+def _whole(encoder: Encoder) -> bytes:
+    try:
+        return encode(encoder.whole())
+    except ValueError as error:
+        raise HTTPError(502, str(error), final=True) from None

@@ -5,9 +5,8 @@ import time
 
 from llamasup.proxy.http.response import ResponseWriter
 
+PING_SECONDS = 30  # --sse-ping-interval's own
 AFTER_A_CUT_SECONDS = 2
-# Without the second, which llama-server sends too, nginx would hold the stream back.
-STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"x-accel-buffering", b"no")]
 
 
 class Keepalive:
@@ -47,7 +46,7 @@ class Keepalive:
     async def _ping(self) -> None:
         if self._left <= 0:
             if not self._writer.started:
-                await self._writer.start(200, STREAM_HEADERS)
+                await self._writer.start_stream()
             await self._writer.ping()
             self._since = time.monotonic()
         self._wait()

@@ -27,7 +27,7 @@ async def relay_websocket(
     try:
         upstream = await unix_connect(
             process.pool.path,
-            f"ws://localhost{request.target.decode('latin-1')}",
+            f"ws://localhost{request.target(request.path).decode('latin-1')}",
             additional_headers=headers,
             subprotocols=request.scope["subprotocols"] or None,
             user_agent_header=None,

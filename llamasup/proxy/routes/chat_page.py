@@ -82,7 +82,7 @@ async def _show_life(_: Request, writer: ResponseWriter) -> None:
 async def _add_slash(request: Request, writer: ResponseWriter) -> None:
     """The page's links are relative, and would otherwise miss the prefix."""
     last = quote(request.scope["path"].rpartition("/")[2]).encode()
-    await writer.whole(307, b"", [(b"location", b"./" + last + request.target)])
+    await writer.whole(307, b"", [(b"location", b"./" + last + request.target(request.path))])
 
 
 async def _turned_off(_: Request, __: ResponseWriter) -> None:

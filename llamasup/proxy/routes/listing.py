@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 
-from llamasup.proxy.dialects.base import Json
+from llamasup.conversation.decoding import Json
 from llamasup.proxy.routing import ModelInfo
 
 _STARTED = int(time.time())

@@ -10,19 +10,19 @@ from datetime import UTC, datetime
 
 import msgspec
 
+from llamasup.conversation.decoding import Json, read
 from llamasup.errors import InputError
 from llamasup.models.vocabulary import can_infill
 from llamasup.placement import CPU
 from llamasup.plan.keys import Key
 from llamasup.plan.kinds import Kind
 from llamasup.proxy.backend.interface import Handler
-from llamasup.proxy.dialects import ollama
-from llamasup.proxy.dialects.base import Json
 from llamasup.proxy.http.response import HTTPError, ResponseWriter
 from llamasup.proxy.request import Request
+from llamasup.proxy.routes.refusals import PULL, REMOVE, not_over_http
+from llamasup.proxy.routes.table import OLLAMA_PREFIX
 from llamasup.proxy.routing import LATEST, Catalog, ModelInfo
 from llamasup.proxy.traffic import Traffic
-from llamasup.proxy.unsupported import PULL, REMOVE, not_over_http
 from llamasup.supervisor.fleet import Fleet
 from llamasup.supervisor.state import Model
 from llamasup.system.tasks import ask_in_thread
@@ -58,7 +58,7 @@ class OllamaRoutes:
         }
 
     def handler(self, request: Request) -> Handler | None:
-        if request.dialect is not ollama.DIALECT or request.route.translate:
+        if request.route.is_translated or not request.route.path.startswith(OLLAMA_PREFIX):
             return None
         return self._handlers.get(_verb(request), _unknown)
 
@@ -109,10 +109,7 @@ class OllamaRoutes:
 
     async def _name_in(self, request: Request) -> str:
         async with self._traffic.with_body(request):
-            try:
-                naming = msgspec.json.decode(request.body, type=_Naming)
-            except ValueError as error:
-                raise HTTPError(400, f'POST a JSON object with "model" ({error}).') from None
+            naming = read(request.fields, _Naming)
         return naming.model or naming.name or ""
 
     def _model(self, info: ModelInfo) -> Model:
@@ -180,7 +177,7 @@ async def _unknown(request: Request, _: ResponseWriter) -> None:
 
 
 def _verb(request: Request) -> str:
-    return request.path.partition(ollama.PREFIX)[2].partition("/")[0]
+    return request.path.partition(OLLAMA_PREFIX)[2].partition("/")[0]
 
 
 def _is_json(value: object) -> bool:

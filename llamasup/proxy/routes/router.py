@@ -3,17 +3,17 @@
 import contextlib
 import json
 
+from llamasup.conversation.decoding import Json
+from llamasup.conversation.dialects.base import UNLOAD
 from llamasup.errors import ServerError
 from llamasup.events import State
 from llamasup.plan.keys import Key
-from llamasup.proxy import paths
 from llamasup.proxy.backend.interface import Backend, Handler
-from llamasup.proxy.dialects.base import Json, Role
 from llamasup.proxy.http.response import HTTPError, ResponseWriter
 from llamasup.proxy.permissions import require_admin
-from llamasup.proxy.relay.forward import PING_SECONDS
-from llamasup.proxy.relay.keepalive import STREAM_HEADERS, Keepalive
+from llamasup.proxy.relay.keepalive import PING_SECONDS, Keepalive
 from llamasup.proxy.request import Request
+from llamasup.proxy.routes.table import Role
 from llamasup.proxy.routing import ModelInfo
 from llamasup.proxy.traffic import Traffic
 from llamasup.supervisor.fleet import Fleet
@@ -69,7 +69,7 @@ class RouterRoutes:
         self._fleet = fleet
         self._traffic = traffic
         self._backend = backend
-        self._posts: dict[str, Handler] = {"/models/load": self._load, paths.UNLOAD: self._unload}
+        self._posts: dict[str, Handler] = {"/models/load": self._load, UNLOAD: self._unload}
 
     def handler(self, request: Request) -> Handler | None:
         if request.method == "POST":
@@ -121,7 +121,7 @@ class RouterRoutes:
 
     async def _feed(self, request: Request, writer: ResponseWriter) -> None:
         with self._traffic.admit(request):  # It never ends, so a stop must not wait for it.
-            await writer.start(200, STREAM_HEADERS)
+            await writer.start_stream()
         await writer.ping()
         with contextlib.closing(Keepalive(writer, PING_SECONDS)):
             await cancel_on(request.wait_for_disconnect(), self._follow(request, writer))

@@ -1,11 +1,11 @@
 """What /llamasup/status and /llamasup/logs say. Looking touches no worker."""
 
+from llamasup.conversation.decoding import Json
 from llamasup.events import Notice
 from llamasup.options.settings import HOST
 from llamasup.plan.fleet import ModelSpec
 from llamasup.plan.memory.budget import MODELS, in_bytes, total
 from llamasup.plan.memory.needs import Memory, is_in_host_memory
-from llamasup.proxy.dialects.base import Json
 from llamasup.proxy.routing import Catalog
 from llamasup.supervisor.fleet import Fleet
 from llamasup.supervisor.log_buffer import Entry

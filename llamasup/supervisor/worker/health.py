@@ -29,9 +29,9 @@ LONGEST_INTERVAL = 2
 WORKING_SHARE = 0.05  # of a core; answering our probes takes far less
 TRIAL_SECONDS = 60  # for our own smallest request
 
-# Generated text cannot match this, since its quotes are escaped. Vulkan's errors are exceptions,
-# which llama-server catches and passes on, as in "decode() failed: vk::Queue::submit: Error...".
-COMPUTE_ERROR = re.compile(rb'"message": ?"(?:Compute error\."|[\w() ]+: (?:vk::|ggml_vulkan: ))')
+# It matches the message of an error. Vulkan's errors are exceptions, which llama-server catches
+# and passes on, as in "decode() failed: vk::Queue::submit: Error...".
+COMPUTE_ERROR = re.compile(r"Compute error\.$|[\w() ]+: (?:vk::|ggml_vulkan: )")
 _SMALLEST_REQUESTS = {
     Kind.CHAT: ("/completion", b'{"prompt":"a","n_predict":1}'),
     Kind.EMBEDDING: ("/embedding", b'{"content":"a"}'),
@@ -113,7 +113,7 @@ async def fails_to_compute(process: WorkerProcess) -> bool:
     try:
         await process.pool.request(path, TRIAL_SECONDS, body)
     except Refused as error:
-        return COMPUTE_ERROR.search(str(error).encode()) is not None
+        return COMPUTE_ERROR.match(error.message) is not None
     except OSError:
         await process.death()  # If this request killed it, the caller is to see that it has ended.
     return False

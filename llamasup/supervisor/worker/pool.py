@@ -27,6 +27,13 @@ CLOSED_SOCKET_SECONDS = 1 if sys.platform == "linux" else 30
 class Refused(OSError):
     """The worker answered one of our own requests with an error."""
 
+    def __init__(self, answer: bytes) -> None:
+        try:
+            self.message = str(json.loads(answer)["error"]["message"])
+        except (ValueError, LookupError, TypeError):
+            self.message = answer[:200].decode(errors="replace")
+        super().__init__(f"llama-server answered: {self.message}")
+
 
 class ConnectionPool:
     def __init__(self, path: Path, on_socket_closed: Callable[[], None], *, reuses: bool) -> None:
@@ -91,7 +98,7 @@ class ConnectionPool:
             with contextlib.closing(await self.open([head + (body or b"")])) as connection:
                 answer = await connection.read_all()
         if connection.status not in (200, 204):
-            raise Refused(f"llama-server answered {answer[:200].decode(errors='replace')}")
+            raise Refused(answer)
         return answer
 
     async def request_json(self, path: str, seconds: float | None, body: object = None) -> Any:

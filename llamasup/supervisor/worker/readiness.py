@@ -23,6 +23,7 @@ class Loaded:
     listing: dict[str, Any]  # its own /v1/models
     has_heartbeat: bool  # which our patch adds to /health
     has_tools: bool  # Its chat template can show tools, or it does not say.
+    defaults: dict[str, Any]  # for a request's sampling fields
 
 
 async def wait_until_loaded(pool: ConnectionPool, on_progress: Callable[[float], None]) -> Loaded:
@@ -32,13 +33,15 @@ async def wait_until_loaded(pool: ConnectionPool, on_progress: Callable[[float],
             event = await _follow_events(pool, on_progress)
             health = await pool.request_json("/health", None)
             props = await pool.request_json("/props", None)
+            settings = props.get("default_generation_settings", {})
             return Loaded(
                 slots=props.get("total_slots"),
-                context=props.get("default_generation_settings", {}).get("n_ctx"),
+                context=settings.get("n_ctx"),
                 report=event.get("placement") or event.get("memory"),
                 listing=await pool.request_json("/v1/models", None),
                 has_heartbeat="heartbeat" in health,
                 has_tools=props.get("chat_template_caps", {}).get("supports_tools", True),
+                defaults=_numbers(settings.get("params") or {}),
             )
         await asyncio.sleep(POLL_SECONDS)
 
@@ -67,3 +70,8 @@ def _overall(progress: dict[str, Any]) -> float:
     stages, current = progress.get("stages") or [None], progress.get("current")
     done = stages.index(current) if current in stages else 0
     return (done + float(progress.get("value", 0))) / len(stages)
+
+
+def _numbers(parameters: dict[str, Any]) -> dict[str, float]:
+    """The server keeps them as 32-bit floats, so it reports 0.8 as 0.800000011920929."""
+    return {name: round(one, 6) for name, one in parameters.items() if isinstance(one, float)}

@@ -78,6 +78,7 @@ class WorkerRunner:
         self.placement = worker.replica.layout.placement
         self.warning: str | None = None  # on where it runs
         self.listing: dict[str, Any] = {}
+        self.defaults: dict[str, Any] = {}
         self._worker = worker
         self._spec = worker.replica.spec
         self._listener = listener
@@ -278,7 +279,7 @@ class WorkerRunner:
             return
         self.device, self.slots = device_in_use(self._spec, usage), loaded.slots or 1
         self.listing, self._has_heartbeat = loaded.listing, loaded.has_heartbeat
-        self.has_tools = loaded.has_tools
+        self.has_tools, self.defaults = loaded.has_tools, loaded.defaults
         self.placement = await placement_of(self._spec, usage, loaded, process.pid)
         self.warning = fit.warning(usage)
         dropped = await dropped_sampling(self._spec, process.pool)

@@ -4,33 +4,30 @@ llama-server tokenizes all of a prompt first, which for 10 MiB takes seconds and
 """
 
 import asyncio
-import codecs
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-
-import msgspec
 
 from llamasup.errors import InputError
 from llamasup.models.vocabulary import token_size
 from llamasup.plan.kinds import Kind
 from llamasup.proxy.http.response import HTTPError
-from llamasup.proxy.request import Request
+from llamasup.proxy.worker_request import WorkerRequest
 
 SMALL_BYTES = 256 << 10  # llama-server refuses so little at once itself, and with the exact count.
 MAX_TOKENS_TO_CUT = 250_000  # `truncate` too tokenizes all of an input first.
 # Images and audio lie under other keys.
-_TEXT_KEYS = ("content", "text", "output", "prompt_string")
+_TEXT_KEYS = ("content", "text", "prompt_string")
 
 
-def is_large(request: Request) -> bool:
-    return len(request.body) > SMALL_BYTES and bool(request.kind)
+def is_large(request: WorkerRequest) -> bool:
+    return request.client.size > SMALL_BYTES and bool(request.kind)
 
 
-async def refuse_if_too_long(request: Request, model: Path, context: int) -> None:
+async def refuse_if_too_long(request: WorkerRequest, model: Path, context: int) -> None:
     """Raise the error that the worker would give. Its count is a lower bound."""
     counts = await asyncio.to_thread(_fewest_tokens, request, model)
-    may_be_cut = request.fields.truncate is True and request.kind is not Kind.CHAT
+    may_be_cut = request.fields.get("truncate") is True and request.kind is not Kind.CHAT
     limit = max(context, MAX_TOKENS_TO_CUT) if may_be_cut else context
     if (tokens := max(counts, default=0)) > limit and context:
         subject = "request" if request.kind is Kind.CHAT else f"input {counts.index(tokens)}"
@@ -51,15 +48,12 @@ async def refuse_if_too_long(request: Request, model: Path, context: int) -> Non
         )
 
 
-def _fewest_tokens(request: Request, model: Path) -> list[int]:
+def _fewest_tokens(request: WorkerRequest, model: Path) -> list[int]:
     """Return one count for each prompt that is evaluated by itself."""
     # Whatever else is wrong with the request or the model, the worker says it.
     with contextlib.suppress(ValueError, RecursionError, InputError, OSError):
-        body = msgspec.json.decode(request.body.removeprefix(codecs.BOM_UTF8), type=dict)
-        values, size = (
-            [body[field] for field in request.route.texts if field in body],
-            token_size(model),
-        )
+        values = [request.fields[name] for name in request.route.texts if name in request.fields]
+        size = token_size(model)
         prompts: list[object] = [values]
         if request.route.takes_prompts or request.kind is not Kind.CHAT:
             prompts = [
@@ -76,5 +70,5 @@ def _texts(value: object) -> Iterator[str]:
     elif isinstance(value, list):
         for item in value:
             yield from _texts(item)
-    elif isinstance(value, dict) and value.get("type") != "reasoning":
+    elif isinstance(value, dict):
         yield from _texts([value.get(key) for key in _TEXT_KEYS])

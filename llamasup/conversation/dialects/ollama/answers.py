@@ -2,14 +2,19 @@
 
 import json
 import time
-from abc import ABC, abstractmethod
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from datetime import UTC, datetime
 
-from llamasup.proxy.dialects.base import Json
+from llamasup.conversation.decoding import Json
+from llamasup.conversation.dialects.base import Encoder, encode
+from llamasup.conversation.events import ChatEvent, probabilities
+from llamasup.conversation.fold import Fold
 
 Shape = Callable[[str, str, list[Json]], Json]  # from the text, the thinking and the tool calls
+
+
+def error(status: int, message: str, details: Json) -> Json:
+    return {"error": message}
 
 
 def as_message(text: str, thinking: str, calls: list[Json]) -> Json:
@@ -22,32 +27,34 @@ def as_response(text: str, thinking: str, _: list[Json]) -> Json:
 
 
 def head(model: str) -> Json:
-    return {"model": model, "created_at": datetime.now(UTC).isoformat().replace("+00:00", "Z")}
+    return {"model": model, "created_at": datetime.now(UTC).isoformat()[:-6] + "Z"}
 
 
-class Text(ABC):
+class Text(Encoder):
     """A generated text, whole or as a stream."""
 
-    def __init__(self, model: str, shape: Shape, top_logprobs: int | None) -> None:
+    content_type = b"application/x-ndjson"
+
+    def __init__(
+        self, model: str, shape: Shape, top_logprobs: int | None, began: int, settings: Json
+    ) -> None:
         self._model = model
         self._shape = shape
         self._top_logprobs = top_logprobs
-        self._began = time.monotonic_ns()
+        self._began = began
+        self._streams = bool(settings.get("stream"))
         self._reason = "stop"
         self._timings: Json = {}
 
-    @abstractmethod
-    def whole(self, body: Json) -> Json: ...
+    def end(self) -> bytes:
+        return _line(self._chunk() | self._ending())
 
-    @abstractmethod
-    def event(self, event: Json) -> Iterator[Json]: ...
-
-    def ping(self) -> Json:
+    def ping(self) -> bytes:
         """Clients take no blank line and no comment, so a ping is a chunk without text."""
-        return self._chunk()
+        return _line(self._chunk())
 
-    def end(self) -> Json:
-        return self._chunk() | self._ending()
+    def fail(self, error: Json) -> bytes:
+        return _line(error)
 
     def _chunk(
         self,
@@ -82,48 +89,51 @@ class Text(ABC):
 
 
 class Chat(Text):
-    """From a chat completion. Ollama gives each tool call whole, so its parts are collected."""
+    """From a chat's events. Ollama gives each tool call whole, so the calls come from the fold."""
 
-    def __init__(self, model: str, shape: Shape, top_logprobs: int | None) -> None:
-        super().__init__(model, shape, top_logprobs)
-        self._calls: dict[int, dict[str, str]] = defaultdict(lambda: defaultdict(str))
+    def __init__(
+        self, model: str, shape: Shape, top_logprobs: int | None, began: int, settings: Json
+    ) -> None:
+        super().__init__(model, shape, top_logprobs, began, settings)
+        self._fold = Fold()
 
-    def whole(self, body: Json) -> Json:
-        self._timings = body.get("timings") or {}
-        return self._said(body["choices"][0], "message") | self._ending()
-
-    def event(self, event: Json) -> Iterator[Json]:
+    def add(self, event: ChatEvent) -> bytes:
         self._timings = event.get("timings") or self._timings
-        # Even a chunk that says nothing is sent, since a long call would leave the stream silent.
-        return (self._said(choice, "delta") for choice in event.get("choices") or ())
-
-    def _said(self, choice: Json, key: str) -> Json:
-        part, reason = choice.get(key) or {}, choice.get("finish_reason")
-        for number, call in enumerate(part.get("tool_calls") or ()):
-            so_far = self._calls[call.get("index", number)]
-            for name, piece in {"id": call.get("id"), **call.get("function", {})}.items():
-                so_far[name] += piece or ""
+        if not event["choices"]:
+            return b""
+        choice = event["choices"][0]
+        delta, reason = choice["delta"], choice.get("finish_reason")
         if reason == "length":
             self._reason = "length"
-        calls = [_whole_call(*pair) for pair in self._calls.items()] if reason else []
-        tokens = (choice.get("logprobs") or {}).get("content")
-        return self._chunk(part.get("content"), part.get("reasoning_content"), calls, tokens)
+        if not self._streams or reason or "tool_calls" in delta:
+            self._fold.add(event)
+        if not self._streams:
+            return b""
+        # Even a chunk that says nothing is sent, since a long call would leave the stream silent.
+        calls = _whole_calls(self._fold.whole()["choices"][0]) if reason else None
+        said = delta.get("content"), delta.get("reasoning_content")
+        return _line(self._chunk(*said, calls, probabilities(choice)))
+
+    def whole(self) -> Json:
+        choice = self._fold.whole()["choices"][0]
+        said = choice["message"]["content"], choice["message"].get("reasoning_content")
+        return self._chunk(*said, _whole_calls(choice), probabilities(choice)) | self._ending()
 
 
 class Completion(Text):
     """From one of llama-server's own completions."""
 
-    def whole(self, body: Json) -> Json:
-        return self._said(body) | self._ending()
+    _said: Json
 
-    def event(self, event: Json) -> Iterator[Json]:
-        yield self._said(event)
-
-    def _said(self, part: Json) -> Json:
-        self._timings = part.get("timings") or self._timings
-        if part.get("stop_type") == "limit":
+    def add(self, event: Json) -> bytes:
+        self._timings = event.get("timings") or self._timings
+        if event.get("stop_type") == "limit":
             self._reason = "length"
-        return self._chunk(part.get("content"), tokens=part.get("completion_probabilities"))
+        self._said = self._chunk(event.get("content"), tokens=event.get("completion_probabilities"))
+        return _line(self._said) if self._streams else b""
+
+    def whole(self) -> Json:
+        return self._said | self._ending()
 
 
 def embeddings(model: str) -> Callable[[Json], Json]:
@@ -140,7 +150,16 @@ def embedding(body: Json) -> Json:
     return {"embedding": body["data"][0]["embedding"]}
 
 
-def _whole_call(index: int, call: dict[str, str]) -> Json:
+def _line(chunk: Json) -> bytes:
+    return encode(chunk) + b"\n"
+
+
+def _whole_calls(choice: Json) -> list[Json]:
+    calls = enumerate(choice["message"].get("tool_calls", ()))
+    return [_whole_call(index, one.get("id", ""), one["function"]) for index, one in calls]
+
+
+def _whole_call(index: int, call_id: str, call: dict[str, str]) -> Json:
     try:
         arguments = dict(json.loads(call["arguments"]))
     except (ValueError, TypeError):
@@ -149,7 +168,7 @@ def _whole_call(index: int, call: dict[str, str]) -> Json:
             "for half a call. Raise num_predict or the context."
         ) from None
     function = {"index": index, "name": call["name"], "arguments": arguments}
-    return {"id": call["id"], "function": function}
+    return {"id": call_id, "function": function}
 
 
 def _token(token: Json) -> Json:

@@ -1,19 +1,23 @@
 """Ollama's requests, as those that a worker takes. Each field is carried, refused or reported."""
 
-import codecs
+import functools
 import itertools
 import json
 import re
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import msgspec
 
-from llamasup.proxy import paths
-from llamasup.proxy.dialects.base import Json, Translation
-from llamasup.proxy.dialects.ollama import answers
+from llamasup.conversation.decoding import InvalidRequest, Json, take, unsupported, without_nulls
+from llamasup.conversation.dialects.base import CHAT, UNLOAD, Encoder, Rewriter, Translation
+from llamasup.conversation.dialects.ollama import answers
+from llamasup.conversation.schemas import drop_null_keywords
 
+# The engine has no value for "the whole context", and allocates 4 bytes for each of these tokens.
+_LONGEST_CONTEXT = 1 << 20
 _SAMPLING = {
     **{
         name: name
@@ -67,20 +71,13 @@ class _Message(msgspec.Struct):
 class _Body:
     """A request's fields. Those that nobody takes are reported, so none is dropped in silence."""
 
-    def __init__(self, data: bytes) -> None:
-        try:
-            self._fields = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=Json)
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"The body is not a JSON object ({error}). Check it.") from None
+    def __init__(self, fields: Json) -> None:
+        self._fields = fields
         self.model: str = self.take("model", str) or ""
-        options = self.take("options", Json) or {}
-        self._options = {name: value for name, value in options.items() if value is not None}
+        self._options = without_nulls(self.take("options", Json) or {})
 
     def take(self, name: str, kind: Any) -> Any:
-        try:
-            return msgspec.convert(self._fields.pop(name, None), kind | None)
-        except msgspec.ValidationError as error:
-            raise ValueError(f'"{name}" is malformed: {error}.') from None
+        return take(self._fields, name, kind)
 
     def take_messages(self) -> list[_Message]:
         given = self._fields.get("messages")
@@ -98,7 +95,7 @@ class _Body:
 
     def refuse(self, name: str, advice: str) -> None:
         if self._fields.get(name):
-            raise ValueError(f'"{name}" is not supported. {advice}')
+            raise unsupported(name, advice)
 
     def sampling(self) -> Json:
         """Take what every request for text has."""
@@ -106,7 +103,10 @@ class _Body:
         fields = {_SAMPLING[name]: self._options.pop(name) for name in own}
         if isinstance(limit := fields.get("max_tokens"), int) and limit <= 0:
             fields["max_tokens"] = -1  # To Ollama, each of these means no limit.
-        return fields | {"stream": self.take("stream", bool) is not False}
+        if fields.get("repeat_last_n") == -1:
+            fields["repeat_last_n"] = _LONGEST_CONTEXT
+        # A preset's default must not add choices.
+        return fields | {"stream": self.take("stream", bool) is not False, "n": 1}
 
     def schema(self) -> Json | None:
         match wanted := self.take("format", Json | str):
@@ -115,18 +115,21 @@ class _Body:
             case "json":
                 return {"type": "object"}
             case dict():
+                drop_null_keywords(wanted)
                 return wanted
-        raise ValueError('"format" must be "json" or a JSON schema.')
+        raise InvalidRequest('"format" must be "json" or a JSON schema.')
 
     def top_logprobs(self) -> int | None:
         """Return None if it wants no probabilities at all."""
         return (self.take("top_logprobs", int) or 0) if self.take("logprobs", bool) else None
 
-    def to(self, path: str, body: Json, answer: Callable[[Json], Json]) -> Translation:
+    def to(self, path: str, body: Json, encoder: Callable[[Json], Encoder]) -> Translation:
         asked = [name for name, value in self._fields.items() if _asks(name, value)]
         ignored = {name: _REASONS.get(name, _NOT_HERE) for name in (*asked, *self._options)}
-        given = {name: value for name, value in body.items() if value is not None}
-        return Translation(path, {"model": self.model, **given}, answer, ignored=ignored)
+        return Translation(without_nulls(body), encoder, path, ignored)
+
+    def to_one_reply(self, path: str, body: Json, rewrite: Callable[[Json], Json]) -> Translation:
+        return self.to(path, body, lambda _: Rewriter(rewrite))
 
 
 def _asks(name: str, value: object) -> bool:
@@ -134,22 +137,23 @@ def _asks(name: str, value: object) -> bool:
     return value is not None if name == "keep_alive" else bool(value)
 
 
-def chat(data: bytes) -> Translation:
-    body = _Body(data)
+def chat(fields: Json) -> Translation:
+    body = _Body(fields)
     if not (messages := body.take_messages()):
         return _load_or_unload(body, answers.as_message)
     tools = [{"type": "function"} | tool for tool in body.take("tools", list[Json]) or ()]
+    drop_null_keywords(tools)  # Go's clients write a null for each list or map that is empty.
     return _chat(body, messages, answers.as_message, tools or None)
 
 
-def generate(data: bytes) -> Translation:
-    body = _Body(data)
+def generate(fields: Json) -> Translation:
+    body = _Body(fields)
     body.refuse("template", 'It is a Go template. Fill it in yourself, and set "raw".')
     body.refuse("context", "Send the whole conversation to /api/chat.")
     prompt, suffix = body.take("prompt", str) or "", body.take("suffix", str)
     is_raw = body.take("raw", bool)
     if suffix and is_raw:
-        raise ValueError('"raw" leaves no place for "suffix". Leave one of them out.')
+        raise InvalidRequest('"raw" leaves no place for "suffix". Leave one of them out.')
     if suffix:
         return _complete(body, "/infill", {"input_prefix": prompt, "input_suffix": suffix})
     if is_raw and prompt:
@@ -160,22 +164,26 @@ def generate(data: bytes) -> Translation:
     return _chat(body, [*system, _Message("user", prompt, images=images)], answers.as_response)
 
 
-def embed(data: bytes) -> Translation:
-    body = _Body(data)
+def embed(fields: Json) -> Translation:
+    body = _Body(fields)
     if not (texts := body.take("input", str | list[str])):
         return _load(body, {"model": body.model, "embeddings": []})
     # Ollama cuts a long input unless it is told not to. We do so only if we are told to.
-    fields = {"truncate": body.take("truncate", bool), "dimensions": body.take("dimensions", int)}
-    wanted = {name: value for name, value in fields.items() if value}
-    return body.to("/v1/embeddings", {"input": texts, **wanted}, answers.embeddings(body.model))
+    given = {"truncate": body.take("truncate", bool), "dimensions": body.take("dimensions", int)}
+    wanted = {name: value for name, value in given.items() if value}
+    return body.to_one_reply(
+        "/v1/embeddings", {"input": texts, **wanted}, answers.embeddings(body.model)
+    )
 
 
-def embeddings(data: bytes) -> Translation:
+def embeddings(fields: Json) -> Translation:
     """The older route takes one text, and does not normalise its vector."""
-    body = _Body(data)
+    body = _Body(fields)
     if not (text := body.take("prompt", str)):
         return _load(body, {"embedding": []})
-    return body.to("/v1/embeddings", {"input": text, "embd_normalize": -1}, answers.embedding)
+    return body.to_one_reply(
+        "/v1/embeddings", {"input": text, "embd_normalize": -1}, answers.embedding
+    )
 
 
 def _chat(
@@ -192,9 +200,8 @@ def _chat(
         fields["reasoning_effort"] = think if think and isinstance(think, str) else None
     if top is not None:
         fields |= {"logprobs": True, "top_logprobs": top or 1}
-    answer = answers.Chat(body.model, shape, top)
-    translation = body.to("/v1/chat/completions", fields, answer.whole)
-    return replace(translation, stream=answer, wants_thinking=bool(think))
+    encoder = functools.partial(answers.Chat, body.model, shape, top, time.monotonic_ns())
+    return replace(body.to(CHAT, fields, encoder), thinking_field="think" if think else None)
 
 
 def _complete(body: _Body, path: str, prompt: Json) -> Translation:
@@ -203,8 +210,10 @@ def _complete(body: _Body, path: str, prompt: Json) -> Translation:
     top = body.top_logprobs()
     fields = body.sampling() | prompt | {"json_schema": body.schema()}
     fields["n_probs"] = None if top is None else top or 1
-    answer = answers.Completion(body.model, answers.as_response, top)
-    return replace(body.to(path, fields, answer.whole), stream=answer)
+    shape, began = answers.as_response, time.monotonic_ns()
+    return body.to(
+        path, fields, functools.partial(answers.Completion, body.model, shape, top, began)
+    )
 
 
 def _load_or_unload(body: _Body, shape: answers.Shape) -> Translation:
@@ -212,13 +221,13 @@ def _load_or_unload(body: _Body, shape: answers.Shape) -> Translation:
     body.take("stream", bool)
     done = answers.head(body.model) | shape("", "", []) | {"done": True}
     if body.take_if_zero("keep_alive"):
-        return body.to(paths.UNLOAD, {}, lambda _: done | {"done_reason": "unload"})
+        return body.to_one_reply(UNLOAD, {}, lambda _: done | {"done_reason": "unload"})
     return _load(body, done | {"done_reason": "load"})
 
 
 def _load(body: _Body, answer: Json) -> Translation:
     """Any request loads its model, and this is the least that a worker can be asked."""
-    return body.to("/tokenize", {"content": ""}, lambda _: answer)
+    return body.to_one_reply("/tokenize", {"content": ""}, lambda _: answer)
 
 
 def _messages(messages: list[_Message]) -> list[Json]:

@@ -1,0 +1,70 @@
+"""A conversation as the engine takes it. Each dialect is decoded into this form.
+
+The types name only what llamasup reads. The values are the client's own objects, so every other
+field stays in them, at every depth.
+"""
+
+from typing import Any, NotRequired, Required, TypedDict, cast
+
+from llamasup.conversation.decoding import Json, read
+
+SYSTEM_ROLES = ("system", "developer")
+
+
+class Part(TypedDict, total=False):
+    type: Required[str]
+    text: str
+    image_url: Any
+    input_audio: Any
+    name: str  # of a tool_reference
+
+
+class Function(TypedDict):
+    name: str
+    arguments: NotRequired[Any]
+
+
+class ToolCall(TypedDict, total=False):
+    id: str
+    type: str
+    function: Required[Function]
+
+
+class Message(TypedDict, total=False):
+    role: Required[str]
+    content: str | list[Part] | None
+    reasoning_content: str
+    tool_calls: list[ToolCall]
+    tool_call_id: str
+    name: str
+
+
+class Tool(TypedDict):
+    type: str
+    function: Function
+
+
+class ChatRequest(TypedDict, total=False):
+    messages: Required[list[Message]]
+    tools: list[Tool]
+    tool_choice: str | Json
+    parallel_tool_calls: bool
+    response_format: Json
+    json_schema: Any
+    chat_template_kwargs: Json
+    stream: bool
+    stream_options: Json
+
+
+def as_chat(body: Json) -> ChatRequest:
+    """Check the fields that have types, and return the same object."""
+    read(body, ChatRequest)
+    return cast(ChatRequest, body)
+
+
+def text_part(text: str) -> Part:
+    return {"type": "text", "text": text}
+
+
+def image_part(url: str) -> Part:
+    return {"type": "image_url", "image_url": {"url": url}}

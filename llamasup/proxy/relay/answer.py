@@ -1,0 +1,145 @@
+"""A generated answer on its way: from the worker's bytes to events, and on to the client."""
+
+from collections.abc import Callable
+
+import msgspec
+
+from llamasup.conversation.decoding import Json
+from llamasup.conversation.dialects.base import Encoder
+from llamasup.conversation.event_stream import EventParser
+from llamasup.conversation.events import as_events, choice_of, is_final
+from llamasup.conversation.usage import Counts, Tally
+from llamasup.proxy.http.response import (
+    Headers,
+    HTTPError,
+    ResponseWriter,
+    WorkerRefusal,
+    is_event_stream,
+    passed_on,
+)
+from llamasup.proxy.relay.transcript import Diverged, Transcript
+from llamasup.supervisor.worker.connection import Cut
+
+MAX_ANSWER_BYTES = 256 << 20  # of one that is not streamed; some 12,000 embeddings of 1,024 values
+
+
+class Answer:
+    """It lasts over all attempts. A stream is written as it comes, and any other is kept."""
+
+    def __init__(
+        self,
+        writer: ResponseWriter,
+        new_encoder: Callable[[Json], Encoder],
+        fields: Json,
+        *,
+        streams: bool,
+        may_resume: bool,
+    ) -> None:
+        self.id: str | None = None  # the one that the first worker gave it
+        self.headers: Headers = []
+        self._writer = writer
+        self._new_encoder = new_encoder
+        self._fields = fields
+        self._streams = streams
+        self._transcript = Transcript() if streams and may_resume else None
+        self._earlier_tokens: list[int] = []
+        self._parser, self._tally = EventParser(), Tally()
+        self.encoder = writer.encoder = new_encoder(fields)  # Pings and errors may come first.
+
+    @property
+    def counts(self) -> Counts:
+        return self._tally.counts
+
+    @property
+    def tokens(self) -> list[int]:
+        return self._earlier_tokens + self._parser.tokens
+
+    @property
+    def can_go_on(self) -> bool:
+        """Whether another attempt could give the client its whole answer."""
+        return not self._writer.has_answer or bool(self._transcript and self._transcript.is_whole)
+
+    def start(self, status: int, headers: Headers, defaults: Json, *, is_resumed: bool) -> None:
+        """Begin an attempt. The `defaults` are its worker's."""
+        self._is_a_repeat = self._writer.has_answer
+        if self._is_a_repeat and self._transcript:
+            self._transcript.rewind(is_resumed=is_resumed)
+        else:
+            self.encoder = self._writer.encoder = self._new_encoder(defaults | self._fields)
+        self._earlier_tokens = self.tokens
+        self._parser, self._tally = EventParser(), Tally()
+        self._status = status
+        self.headers = [one for one in passed_on(headers) if not one[0].startswith(b"content-")]
+        self._held = None if is_event_stream(headers) else bytearray()
+        self._size = self._index = 0
+        self._usage_event: Json | None = None
+        self._has_finished = self._held is not None
+
+    async def write(self, data: bytes, *, last: bool) -> None:
+        pieces: list[bytes] = []
+        try:
+            for event in self._events(data, last=last):
+                if self._is_to_be_sent(event):
+                    pieces.append(self.encoder.add(event))
+            if error := self._parser.error:
+                raise WorkerRefusal(None, error)
+            if last:
+                pieces += self._ending()
+        except (HTTPError, Cut, Diverged, ValueError) as failure:
+            await self._send(b"".join(pieces), last=False)
+            if isinstance(failure, Diverged):
+                text = f"llama-server died before it finished the answer, and {failure}."
+                raise HTTPError(502, f"{text} Ask again.") from None
+            if isinstance(failure, ValueError):
+                raise HTTPError(502, str(failure), final=True) from None
+            raise
+        await self._send(b"".join(pieces), last=last)
+
+    def _events(self, data: bytes, *, last: bool) -> list[Json]:
+        if not self._streams:
+            self._size += len(data)
+            if self._size > MAX_ANSWER_BYTES:
+                text = f"The answer is over {MAX_ANSWER_BYTES >> 20} MiB. Ask for less at once."
+                raise HTTPError(413, text)
+        if self._held is None:
+            return self._parser.feed(data)
+        self._held += data
+        if not last:
+            return []
+        if self._status != 200:
+            raise WorkerRefusal.of(self._status, bytes(self._held), self.headers)
+        if not self._held:
+            raise Cut
+        return as_events(msgspec.json.decode(self._held))
+
+    def _is_to_be_sent(self, event: Json) -> bool:
+        self.id = self.id or event.get("id")
+        if "prompt_progress" in event:
+            return not self._is_a_repeat
+        choice = choice_of(event)
+        self._index = choice.get("index", self._index)
+        if "timings" in event or "usage" in event:
+            self._tally.add(self._index, event)
+            if choice is event and "choices" in event:
+                self._usage_event = event  # Each choice has one, and the client gets their total.
+                return False
+        self._has_finished = self._has_finished or is_final(choice)
+        return self._transcript is None or self._transcript.take(self._index, event)
+
+    def _ending(self) -> list[bytes]:
+        # A server that is told to stop can end an answer as if it were whole.
+        if not (self._has_finished and (self._parser.has_ended or self._held)):
+            raise Cut
+        if self._transcript:
+            self._transcript.check_end()
+        pieces = []
+        if event := self._usage_event:
+            timings = {"timings": self._tally.timings} if "timings" in event else {}
+            pieces.append(self.encoder.add(event | timings))
+        return [*pieces, self.encoder.end()] if self._streams else []
+
+    async def _send(self, data: bytes, *, last: bool) -> None:
+        if self._streams and (data or last):
+            if not self._writer.started:
+                await self._writer.start_stream(self.headers)
+            await self._writer.write(data, last=last)
