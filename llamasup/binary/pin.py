@@ -37,7 +37,7 @@ class Pin:
 
     @property
     def patch_hashes(self) -> dict[str, str]:
-        return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in self.patches}
+        return {path.name: _patch_hash(path) for path in self.patches}
 
     @property
     def folder(self) -> Path:
@@ -45,6 +45,23 @@ class Pin:
         identity = json.dumps([self.commit, self.tree, self.patch_hashes])
         digest = hashlib.sha256(identity.encode()).hexdigest()[:8]
         return cache_folder() / "llama.cpp" / f"{self.short_commit}-{digest}"
+
+
+def sources_of(patch: Path) -> dict[str, Path]:
+    """The whole files that a patch adds, by their place in the tree.
+
+    Those of NAME.patch lie in the folder NAME. Hidden files are the Finder's or an editor's.
+    """
+    folder = patch.with_suffix("")
+    files = sorted(path for path in folder.rglob("[!.]*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path for path in files}
+
+
+def _patch_hash(patch: Path) -> str:
+    digest = hashlib.sha256(patch.read_bytes())
+    for name, path in sources_of(patch).items():
+        digest.update(b"\0" + name.encode() + b"\0" + path.read_bytes())
+    return digest.hexdigest()
 
 
 def load_pin(folder: Path = VENDOR_BUILD) -> Pin:

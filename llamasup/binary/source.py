@@ -7,7 +7,7 @@ from pathlib import Path
 
 from llamasup.binary.fetch import copy_source, download_source
 from llamasup.binary.git import git, tree_hash
-from llamasup.binary.pin import Pin
+from llamasup.binary.pin import Pin, sources_of
 from llamasup.errors import BuildError, InputError
 from llamasup.events import Level, Listener, Notice
 from llamasup.system.folders import exclusive
@@ -70,6 +70,13 @@ def _verify(pin: Pin, tree: Path, source: Path | None) -> None:
 
 
 def apply_patch(patch: Path, tree: Path) -> None:
+    """Apply its hunks, and add its plain sources."""
+    sources = sources_of(patch)
+    if taken := [name for name in sources if (tree / name).exists()]:
+        raise BuildError(
+            f"The patch {patch.name} adds {', '.join(taken)}, which this source already has.\n"
+            "No patch was kept. Rename the patch's file."
+        )
     try:
         git(tree, "apply", "--whitespace=nowarn", patch)
     except ToolError as error:
@@ -79,3 +86,6 @@ def apply_patch(patch: Path, tree: Path) -> None:
             f"The patch {patch.name} does not apply{f' ({hunks})' if hunks else ''}; {error}\n"
             "No patch was kept. Rebase it on this source."
         ) from error
+    for name, path in sources.items():
+        (tree / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, tree / name)

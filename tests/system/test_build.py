@@ -178,6 +178,28 @@ def test_a_changed_patch_gets_a_build_of_its_own(pin):
     assert "revised" in output(build(pin, CPU, print))
 
 
+def write_source(pin, name, text):
+    path = pin.patches[0].with_suffix("") / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+
+
+def test_a_patchs_sources_are_copied_and_count_in_the_builds_identity(pin):
+    folders = {pin.folder}
+    for text in ("first", "second"):
+        write_source(pin, "new/store.c", text)
+        assert (prepare_source(pin, print) / "new" / "store.c").read_text() == text
+        folders.add(pin.folder)
+    write_source(pin, ".DS_Store", "no source")
+    assert len(folders) == 3 and pin.folder in folders
+
+
+def test_a_patchs_source_replaces_no_file_of_upstreams(pin):
+    write_source(pin, "step.sh", "ours")
+    with pytest.raises(BuildError, match=r"0001-first\.patch adds step\.sh"):
+        prepare_source(pin, print)
+
+
 def test_a_build_that_fails_verification_leaves_the_old_one(pin, monkeypatch):
     binary = build(pin, CPU, print)
     make_default(binary, print)

@@ -13,7 +13,7 @@ import pytest
 import bump
 from generate_options import OPTIONS_MODULE, generated_files
 from live_contract import live_contract
-from llamasup.binary.pin import load_pin
+from llamasup.binary.pin import load_pin, sources_of
 from llamasup.binary.source import prepare_source
 from llamasup.errors import InputError
 from llamasup.options.flags import Flag, Flags
@@ -71,6 +71,8 @@ def test_a_bump_to_the_pin_itself_runs_every_step_and_changes_nothing(tmp_path):
     source = shutil.copytree(prepare_source(REAL_PIN, print), tmp_path / "source")
     for patch in reversed(REAL_PIN.patches):
         git(source, "apply", "--reverse", patch)
+        for name in sources_of(patch):
+            (source / name).unlink()
     project = shutil.copytree(
         SCRIPTS.parent, tmp_path / "project", ignore=shutil.ignore_patterns(".*")
     )
