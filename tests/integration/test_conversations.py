@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 import llamasup
+from llamasup.binary import manifest
 from llamasup.system import memory_folder
 from running import CHAT, until, workers
 from running import llamasup as command
@@ -320,6 +321,38 @@ def test_on_disk_they_survive_a_stop_and_the_oldest_go_first(launch, tiny, disk)
     replies = [ask(second, text(number)) for number in (4, 3, 2, 1)]
     assert [cached == TOKENS for cached, _ in replies] == [True, True, True, False]
     assert [answer for _, answer in replies] == answers[:0:-1]
+
+
+def copy_build(server, folder, **changes):
+    """Another build of ours, whose manifest has these changes."""
+    folder.mkdir(parents=True)
+    manifest.write(
+        manifest.read_manifest(server).model_copy(update=changes), folder / manifest.FILE_NAME
+    )
+    return shutil.copy(server, folder)
+
+
+def test_on_disk_they_survive_new_patches_but_no_new_commit(launch, tiny, server, tmp_path):
+    def cached(name, **changes):
+        binary = copy_build(server, tmp_path / name, **changes)
+        running = launch(tiny, "--keep-cache", "1G", "--server", binary)
+        tokens, _ = ask(running, text(1))
+        stop(running)
+        return tokens
+
+    assert [cached("old", patches={}), cached("new"), cached("next", commit="1")] == [0, TOKENS, 0]
+
+
+def test_a_folder_that_is_named_after_an_earlier_builds_file_is_read(launch, tiny, server, disk):
+    """Earlier releases named it so for our builds too, as for any binary without a manifest."""
+    folder = disk.parent / "llama.cpp" / "earlier" / "cpu"
+    binary = copy_build(server, folder, patches={})
+    hidden = (folder / manifest.FILE_NAME).rename(folder / "hidden")
+    first = launch(tiny, "--keep-cache", "1G", "--server", binary)
+    _, answer = ask(first, text(1))
+    stop(first)
+    hidden.rename(folder / manifest.FILE_NAME)
+    assert ask(launch(tiny, "--keep-cache", "1G"), text(1)) == (TOKENS, answer)
 
 
 @pytest.mark.parametrize("change", ["weights", "rope"])

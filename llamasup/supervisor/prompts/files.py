@@ -45,6 +45,12 @@ def set_limit(folder: Path, limit: int) -> None:
         staged.unlink(missing_ok=True)
 
 
+def move_all(source: Path, target: Path) -> None:
+    for path in source.glob("*.bin"):
+        with contextlib.suppress(FileNotFoundError):  # Another server was quicker.
+            path.rename(target / path.name)
+
+
 def _oldest_first(root: Path) -> list[tuple[os.stat_result, Path]]:
     files = []
     with contextlib.suppress(OSError):

@@ -16,7 +16,7 @@ from llamasup.plan.memory.budget import total
 from llamasup.plan.memory.layout import Layout
 from llamasup.plan.worker_spec import WorkerSpec, has_prompt_store
 from llamasup.supervisor.prompts import files
-from llamasup.supervisor.prompts.identity import store_folder_name
+from llamasup.supervisor.prompts.identity import former_folder_names, store_folder_name
 from llamasup.supervisor.state import FleetState
 from llamasup.system import machine
 from llamasup.system.memory_folder import MemoryFolder
@@ -56,7 +56,7 @@ class PromptStore:
         if has_prompt_store(spec.binary) and not _why_unused(spec):
             name = store_folder_name(layout)
             if size := spec.settings.keep_cache:
-                folder = await asyncio.to_thread(self._open_on_disk, name, size)
+                folder = await asyncio.to_thread(self._open_on_disk, layout, name, size)
             elif not self._memory.obstacle():
                 self._folders.add((name, model))
                 folder = self._memory.path / name
@@ -96,10 +96,12 @@ class PromptStore:
                 self._upkeep = None
                 await asyncio.to_thread(self._memory.close)
 
-    def _open_on_disk(self, name: str, limit: int) -> Path | None:
+    def _open_on_disk(self, layout: Layout, name: str, limit: int) -> Path | None:
         try:
             root = files.make_disk_root()
             files.set_limit(root / name, limit)
+            for former in former_folder_names(layout):
+                files.move_all(root / former, root / name)
             files.evict(root, limit)
         except OSError as error:
             self._faults["disk"] = f"no folder can be made in {files.disk_root()}: {error.strerror}"
