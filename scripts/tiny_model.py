@@ -20,7 +20,10 @@ def write_tiny_model(
     architecture: str = "llama",
     tensors_per_shard: int = 0,
     seed: int = 0,
+    byte_copies: int = 0,
 ) -> Path:
+    """With `byte_copies`, each byte has that many further tokens, for `recital`."""
+    copies = [f"<0x{byte:02X}>{copy}" for copy in range(byte_copies) for byte in range(256)]
     tokens = [
         "<unk>",
         "<s>",
@@ -28,6 +31,7 @@ def write_tiny_model(
         *(f"<0x{byte:02X}>" for byte in range(256)),
         TOOL_CALL,
         *WORDS,
+        *copies,
     ]
     kind = gguf.TokenType
     kinds = [kind.UNKNOWN, kind.CONTROL, kind.CONTROL, *[kind.BYTE] * 256, kind.NORMAL]
@@ -42,7 +46,7 @@ def write_tiny_model(
     writer.add_tokenizer_model("llama")
     writer.add_token_list(tokens)
     writer.add_token_scores([0.0] * len(tokens))
-    writer.add_token_types(kinds + [kind.NORMAL] * len(WORDS))
+    writer.add_token_types(kinds + [kind.NORMAL] * len(WORDS) + [kind.BYTE] * len(copies))
     writer.add_bos_token_id(1)
     writer.add_eos_token_id(2)
     for part, token in FILL_IN_IDS.items():
@@ -56,7 +60,7 @@ def write_tiny_model(
 
     # Only words can win: each word's opposite is a word too, so one always scores far above 0.
     half = weights(len(WORDS) // 2, WIDTH, scale=5)
-    output = np.concatenate([np.zeros((len(kinds), WIDTH), np.float32), half, -half])
+    output = np.pad(np.concatenate([half, -half]), ((len(kinds), len(copies)), (0, 0)))
     ones = np.ones(WIDTH, np.float32)
     writer.add_tensor("token_embd.weight", weights(len(tokens), WIDTH))
     writer.add_tensor("output_norm.weight", ones)
@@ -74,6 +78,18 @@ def write_tiny_model(
             writer.add_tensor(f"blk.{layer}.{name}.weight", tensor)
     _write(writer)
     return path
+
+
+def recital(text: str) -> dict[str, object]:
+    """The request fields that make it say this text, where tools rule out a grammar.
+
+    Each byte gets a token of its own. The earlier ones are favoured, and none may come twice.
+    """
+    data, first = text.encode(), TOOL_CALL_ID + 1 + len(WORDS)
+    tokens = [first + 256 * data[:at].count(byte) + byte for at, byte in enumerate(data)]
+    biases = [[token, 10_000 - at] for at, token in enumerate([*tokens, 2])]
+    penalty = {"repeat_penalty": 1000, "repeat_last_n": len(tokens)}
+    return {"logit_bias": biases, "temperature": 0, **penalty}
 
 
 def write_tiny_adapter(path: Path) -> Path:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import math
 import os
@@ -23,7 +24,7 @@ import pytest
 from faults import freeze_inference
 from llamasup.binary.devices import parse_devices
 from llamasup.binary.pin import load_pin
-from running import MESSAGES, is_gone, until
+from running import CHAT, MESSAGES, is_gone, until
 from shaped_model import TINY, write_random_model
 from tiny_model import TOOL_CALL_ID, write_tiny_projector
 
@@ -198,8 +199,8 @@ def test_a_generation_resumes_from_its_tokens(server, tiny):
 
     with bare_server(server, tiny) as (_, http):
         text, events = ask([100, 101, 102])
-        assert "".join(event["content"] for event in events[:3]) == "abc"
-        assert re.findall(r": tokens (\d+)", text) == [str(one["tokens"][0]) for one in events[3:5]]
+        assert (events[0]["content"], events[0]["tokens"]) == ("abc", [100, 101, 102])
+        assert re.findall(r": tokens (\d+)", text) == [str(one["tokens"][0]) for one in events[1:3]]
         assert (events[-1]["tokens_evaluated"], events[-1]["tokens_predicted"]) == (2, 5)
         assert events[-1]["prompt"] == "<s>a"
         for wrong in (-1, 268, 1.5, "a", None, 2**40):
@@ -210,32 +211,89 @@ def test_a_generation_resumes_from_its_tokens(server, tiny):
         assert ask([100])[1][-1]["stop"]
 
 
-def test_a_stream_begins_once_and_opens_each_block_once(server, tiny):
-    # The first token gives no text, and the last one is held back until the end.
-    request = {"max_tokens": 99, "grammar": 'root ::= "é <"', "stop": ["<x"]}
+def test_a_seeded_generation_resumes_as_if_uncut(server, tiny):
+    """Each resumed token must draw its random number, whatever upstream does to its samplers."""
+
+    def generate(tokens, seed=1):
+        body = {"prompt": "a", "n_predict": 40, "temperature": 100, "seed": seed}
+        header = {"x-resume-tokens": str(len(tokens))}
+        _, events = streamed(http, "/completion", body | {"resume_tokens": tokens}, **header)
+        return [event["tokens"] for event in events[:-1]]
+
     with bare_server(server, tiny) as (_, http):
-        body = {"messages": MESSAGES, "max_tokens": 99, "extra_params": request}
-        types = [event["type"] for event in streamed(http, "/v1/messages", body)[1]]
-        assert (types[:2], types.count("content_block_start")) == (
-            ["message_start", "content_block_start"],
-            1,
-        )
-        types = [
-            event["type"] for event in streamed(http, "/v1/responses", request | {"input": "a"})[1]
-        ]
-        assert types.count("response.created") == 1
+        uncut = list(itertools.chain(*generate([])))
+        assert list(itertools.chain(*generate([], seed=2))) != uncut
+        for cut in (2, 7, 20):
+            resumed, *rest = generate(uncut[:cut])
+            assert (resumed, list(itertools.chain(*rest))) == (uncut[:cut], uncut[cut:])
 
 
-def test_an_answer_says_why_it_stopped(server, tiny):
+def saying(text, **more):
+    """A request whose answer is this text, which the tiny model spells byte by byte."""
+    grammar = f"root ::= {json.dumps(text, ensure_ascii=False)}"
+    return {"messages": MESSAGES, "prompt": "a", "grammar": grammar, **more}
+
+
+def choices(http, body):
+    return [one for event in streamed(http, CHAT, body)[1] for one in event["choices"]]
+
+
+def test_a_chat_stream_gives_its_role_once(server, tiny):
     with bare_server(server, tiny) as (_, http):
-        body = {"input": "a", "max_output_tokens": 4}
-        last = streamed(http, "/v1/responses", body)[1][-1]
-        assert last["type"] == "response.incomplete"
-        for response in (last["response"], http.post("/v1/responses", json=body).json()):
-            assert response["status"] == response["output"][0]["status"] == "incomplete"
-            assert response["incomplete_details"] == {"reason": "max_output_tokens"}
-        body = {"messages": MESSAGES, "max_tokens": 99, "stop_sequences": [" "]}
-        assert http.post("/v1/messages", json=body).json()["stop_reason"] == "stop_sequence"
+        for progress in (False, True):
+            first, *rest = choices(http, saying("é", return_progress=progress))
+            assert first["delta"] == {"role": "assistant", "content": None}
+            assert [one["delta"] for one in rest if one["delta"]] == [{"content": "é"}]
+        _, events = streamed(http, CHAT, saying("é", return_progress=True))
+        *_, last = (event["prompt_progress"] for event in events if "prompt_progress" in event)
+        assert last["processed"] == last["total"] > 0
+
+
+def test_a_stream_has_every_token(server, tiny):
+    body = saying("🙂 User: hi", stop=[" User:"], max_tokens=9)
+    said = "🙂 User".encode()
+    with bare_server(server, tiny) as (_, http):
+        _, events = streamed(http, "/completion", body)
+        assert "".join(event["content"] for event in events) == said.decode()
+        assert [token - 3 for event in events for token in event["tokens"]] == list(said)
+        tools = [{"type": "function", "function": {"name": "weather"}}]
+        body |= {"logprobs": True, "tools": tools, "tool_choice": "none"}
+        entries = [one["logprobs"]["content"] for one in choices(http, body) if "logprobs" in one]
+        assert [one["bytes"] for one in itertools.chain(*entries)] == [[byte] for byte in said]
+
+
+def test_probabilities_end_where_the_text_does(server, tiny):
+    # " green" is one token, which the stop string begins in.
+    body = saying("é green sea", stop=["een s"], logprobs=True, temperature=0)
+    body["logit_bias"] = [[ord(" ") + 3, -1000]]
+    with bare_server(server, tiny) as (_, http):
+        (choice,) = http.post(CHAT, json=body).json()["choices"]
+    assert choice["message"]["content"] == "é gr"
+    pieces = [bytes(one["bytes"]) for one in choice["logprobs"]["content"]]
+    assert pieces == [b"\xc3", b"\xa9", b" gr"]
+
+
+def test_a_chat_stream_has_the_raw_text(server, tiny, templates):
+    template = templates / "Qwen-Qwen3-0.6B.jinja"
+    body = saying("<think>", verbose=True, return_tokens=True)
+    with bare_server(server, tiny, "--chat-template-file", template) as (_, http):
+        plain = http.post(CHAT, json=body).json()
+        _, events = streamed(http, CHAT, body)
+    text = "".join(event["choices"][0]["delta"].get("content") or "" for event in events)
+    assert text == plain["choices"][0]["message"]["content"] == "<think>"
+    (verbose,) = (event["__verbose"] for event in events if "__verbose" in event)
+    assert (verbose["content"], verbose["tokens"]) == ("<think>", plain["__verbose"]["tokens"])
+
+
+def test_a_chat_choice_names_its_stop_string(server, tiny):
+    with bare_server(server, tiny) as (_, http):
+        for stops, word in ((["x", "bc"], "bc"), (["x", "de"], None)):
+            body = saying("abcd", stop=stops)
+            for choice in (
+                http.post(CHAT, json=body).json()["choices"][0],
+                choices(http, body)[-1],
+            ):
+                assert (choice["finish_reason"], choice.get("stopping_word")) == ("stop", word)
 
 
 def test_tool_choice_is_obeyed(server, tiny, templates):
@@ -245,70 +303,28 @@ def test_tool_choice_is_obeyed(server, tiny, templates):
         "logit_bias": {str(TOOL_CALL_ID): 1000, "2": 2000, str(ord("w") + 3): 500},
         "max_tokens": 200,
     }
-    flat = [{"type": "function", "name": name, "parameters": schema} for name in names]
-    named = {"type": "function", "name": "send_email"}
-    nested = {"type": "function", "function": {"name": "send_email"}}
-    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [nested]}}
-    chat = {"messages": MESSAGES, "tools": [{"type": "function", "function": one} for one in flat]}
-    messages = {
-        "messages": MESSAGES,
-        "tools": [{"name": name, "input_schema": schema} for name in names],
-    }
+    tools = [{"type": "function", "function": {"name": one, "parameters": schema}} for one in names]
+    named = {"type": "function", "function": {"name": "send_email"}}
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [named]}}
     template = templates / "Qwen-Qwen2.5-7B-Instruct.jinja"
     with bare_server(server, tiny, "--chat-template-file", template) as (_, http):
 
-        def called(path, body, choice):
-            body = body | forced | {"tool_choice": choice, "extra_params": forced}
-            return set(
-                re.findall(r'"name":"(\w+)"', http.post(path, json=body).raise_for_status().text)
-            )
+        def ask(choice, **more):
+            body = {"messages": MESSAGES, "tools": tools, "tool_choice": choice}
+            return http.post(CHAT, json=body | forced | more)
 
-        assert called("/v1/chat/completions", chat, "required") == {"weather"}
-        assert called("/v1/chat/completions", chat, nested) == {"send_email"}
-        assert called("/v1/chat/completions", chat, allowed) == {"send_email"}
-        assert called("/v1/responses", {"input": "a", "tools": flat}, named) == {"send_email"}
-        assert called("/v1/messages", messages, named | {"type": "tool"}) == {"send_email"}
+        def called(choice, **more):
+            message = ask(choice, **more).json()["choices"][0]["message"]
+            return [call["function"]["name"] for call in message.get("tool_calls", [])]
+
+        assert called("required") == ["weather"]
+        assert called(named) == called(allowed) == ["send_email"]
         forced["logit_bias"].pop("2")  # Now it would rather call again than end.
-        body = chat | forced | {"tool_choice": "required", "parallel_tool_calls": False}
-        (choice,) = http.post("/v1/chat/completions", json=body).json()["choices"]
-        assert len(choice["message"]["tool_calls"]) == 1
-        assert called("/v1/messages", messages, {"type": "none"}) == set()
-        body = messages | {"tool_choice": {"type": "tool", "name": "other"}}
-        assert http.post("/v1/messages", json=body).status_code == 400
+        assert called("required", parallel_tool_calls=False) == ["weather"]
+        assert called("none") == []
+        assert ask({"type": "function", "function": {"name": "other"}}).status_code == 400
         allowed["allowed_tools"]["tools"] = []
-        body = chat | {"tool_choice": allowed}
-        assert http.post("/v1/chat/completions", json=body).status_code == 400
-
-
-def test_messages_drops_nothing_that_was_asked_for(server, tiny, templates):
-    schema = {
-        "type": "object",
-        "properties": {"a": {"const": 1}},
-        "required": ["a"],
-        "additionalProperties": False,
-    }
-    body = {"messages": MESSAGES, "max_tokens": 200, "thinking": {"type": "disabled"}}
-    with bare_server(server, tiny, "--chat-template-file", templates / "Qwen-Qwen3-0.6B.jinja") as (
-        _,
-        http,
-    ):
-        config = {"output_config": {"format": {"type": "json_schema", "schema": schema}}}
-        (block,) = http.post("/v1/messages", json=body | config).json()["content"]
-        assert json.loads(block["text"]) == {"a": 1}
-        # This template closes an empty thought when thinking is off.
-        counts = [
-            http.post("/v1/messages/count_tokens", json=body | {"thinking": {"type": kind}}).json()[
-                "input_tokens"
-            ]
-            for kind in ("enabled", "disabled")
-        ]
-        assert counts[0] < counts[1]
-        built_in = {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}
-        count = http.post("/v1/messages/count_tokens", json=body | built_in).json()
-        assert count["input_tokens"] == counts[1]
-        document = {"type": "document", "source": {"type": "text", "data": "a"}}
-        body["messages"] = [{"role": "user", "content": [document]}]
-        assert http.post("/v1/messages", json=body).status_code == 400
+        assert ask(allowed).status_code == 400
 
 
 def test_an_input_that_is_too_long_is_named_or_cut(server, embedder, reranker):
@@ -350,14 +366,6 @@ def test_an_embedding_has_the_dimensions_that_were_asked_for(server, embedder):
                 http.post("/v1/embeddings", json={"input": "a", "dimensions": wrong}).status_code
                 == 400
             )
-
-
-@pytest.mark.parametrize("path", ["/v1/messages", "/v1/responses"])
-def test_every_answer_ends_with_its_timings(server, tiny, path):
-    body = {"messages": MESSAGES, "input": "a", "max_tokens": 3}
-    with bare_server(server, tiny) as (_, http):
-        assert http.post(path, json=body).json()["timings"]["predicted_n"] == 3
-        assert '"predicted_n":3' in streamed(http, path, body)[0]
 
 
 def test_a_request_passes_a_list_of_prompts(server, tiny):
@@ -415,6 +423,27 @@ def test_a_prompt_outlives_its_server(server, tiny, tmp_path):
             http.post("/prompt-store", json={}).raise_for_status()
     assert [reply["timings"]["cache_n"] for reply in replies] == [0, 1000]
     assert replies[0]["content"] == replies[1]["content"]
+
+
+def test_the_prompt_that_spares_the_most_tokens_is_restored(server, tiny, tmp_path):
+    """The other one shares its start, and comes from a server that is many times slower."""
+    (folder := tmp_path / "prompts").mkdir()
+    (folder / "limit").write_text("100000000")
+
+    def cached(prompts, *options):
+        with bare_server(server, tiny, "--prompt-store", folder, *options) as (_, http):
+            until(lambda: http.get("/health").is_success)
+            for prompt in prompts:
+                reply = http.post("/completion", json={"prompt": prompt, "n_predict": 1})
+                http.post("/prompt-store", json={}).raise_for_status()
+        return reply.json()["timings"]["cache_n"]
+
+    right, other = "a" * 1500 + "b" * 500, "a" * 1500 + "c" * 500
+    cached([right])
+    cached([other], "-ub", "1")
+    assert len(list(folder.glob("*.bin"))) == 2
+    assert cached([right]) == 2000
+    assert cached(["d" * 500, right]) == 2000  # By now this server knows its own speed.
 
 
 def chances(http, prompt, tokens=1, **more):
