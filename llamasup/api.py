@@ -18,7 +18,7 @@ from llamasup.client.replies import Changes
 from llamasup.errors import InputError, ServerError
 from llamasup.events import Event, Level, Listener, Notice, log_event
 from llamasup.models.names import looks_like_a_name
-from llamasup.models.resolve import Revisions
+from llamasup.models.revision import Revisions
 from llamasup.options.model import Options, flag_name
 from llamasup.options.readers import HUB_PREFIX
 from llamasup.options.roles import PROXY

@@ -12,7 +12,7 @@ from llamasup.events import Level, Listener, Notice
 from llamasup.models import hub_cache, selection
 from llamasup.models.convert import Source, cached_conversions, convert
 from llamasup.models.hub_download import METADATA_SECONDS, download_files
-from llamasup.models.resolve import Revision, Revisions
+from llamasup.models.revision import Revision, Revisions
 from llamasup.models.shards import shard_names
 from llamasup.models.transfer import summary
 

@@ -15,7 +15,7 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from llamasup.errors import DownloadError
 from llamasup.events import Level, Listener, Notice, Progress
 from llamasup.models.hub_cache import repository_folder
-from llamasup.models.resolve import Revision
+from llamasup.models.revision import Revision
 from llamasup.models.transfer import RemoteFile, Report, size_of, summary, transfer
 from llamasup.system.folders import exclusive
 from llamasup.units import shown_size

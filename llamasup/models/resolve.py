@@ -1,12 +1,11 @@
 """Replacing each way of naming a remote model with the path of a local file."""
 
 import functools
-from collections.abc import MutableMapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from llamasup.events import Listener
+from llamasup.models.revision import Revisions
 from llamasup.models.selection import spec_type_of
 from llamasup.models.shards import first_shard
 from llamasup.options.generated import SpecType
@@ -16,19 +15,6 @@ from llamasup.options.roles import DOWNLOAD
 
 if TYPE_CHECKING:
     from llamasup.models.hub import Hub
-
-
-@dataclass(frozen=True)
-class Revision:
-    """One commit of a repository on the hub."""
-
-    repository: str
-    commit: str
-    files: tuple[str, ...]
-    cached_main: str | None = None  # the commit that the cache called main, when we looked
-
-
-Revisions = MutableMapping[object, Revision]  # by what was asked of the hub
 
 
 def fetch_models(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from llamasup.errors import LlamasupError
 from llamasup.events import Level, Notice
-from llamasup.models.resolve import Revision
+from llamasup.models.revision import Revision
 from llamasup.options.model import Options
 from llamasup.options.roles import PROXY
 from llamasup.options.settings import HOST, NAMES, OF_A_MODEL, Settings

@@ -14,7 +14,7 @@ from pathlib import Path
 from llamasup.binary.locate import Binary, describe, find_server, obtain_server
 from llamasup.errors import DownloadError, Fault, InputError, LlamasupError, ServerError
 from llamasup.events import Event, Level, Listener, Notice
-from llamasup.models.resolve import Revision, Revisions
+from llamasup.models.revision import Revision, Revisions
 from llamasup.options.argv import NO_MODEL
 from llamasup.options.model import Options, given
 from llamasup.options.roles import LOG, PROXY

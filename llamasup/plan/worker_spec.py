@@ -14,7 +14,8 @@ from llamasup.errors import Fault, InputError, ServerError
 from llamasup.events import Level, Listener, Notice
 from llamasup.models.gguf import Header, file_version, read_header
 from llamasup.models.names import with_stored_models
-from llamasup.models.resolve import Revisions, fetch_models
+from llamasup.models.resolve import fetch_models
+from llamasup.models.revision import Revisions
 from llamasup.models.shards import shard_paths
 from llamasup.options.argv import NO_MODEL, parse_words
 from llamasup.options.flags import Flags

@@ -26,7 +26,7 @@ from llamasup.proxy.routing import ModelInfo
 from llamasup.proxy.traffic import Traffic
 from llamasup.proxy.translation import TranslatingWriter, reported, translate
 from llamasup.proxy.unsupported import PULL, REMOVE, not_over_http, refuse_unsupported
-from llamasup.supervisor.queue.request_queue import SHUTTING_DOWN, Unavailable
+from llamasup.supervisor.queue.unavailable import SHUTTING_DOWN, Unavailable
 from llamasup.system.tasks import cancel_on
 
 MAX_WARNINGS = 100

@@ -9,7 +9,7 @@ from llamasup.proxy.permissions import Permissions
 from llamasup.proxy.records.history import Records
 from llamasup.proxy.records.metrics import Metrics
 from llamasup.proxy.request import ByteBudget, Request
-from llamasup.supervisor.queue.request_queue import SHUTTING_DOWN
+from llamasup.supervisor.queue.unavailable import SHUTTING_DOWN
 from llamasup.system.descriptors import SHORTAGE
 
 OVERFLOW = "llamasup.overflow"  # in a scope, if its connection has a descriptor from the reserve

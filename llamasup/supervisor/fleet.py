@@ -18,12 +18,13 @@ from llamasup.supervisor.loop import Loop, MakeRunner
 from llamasup.supervisor.memory.measurer import Measurer
 from llamasup.supervisor.prompts.slot_files import CacheOwner
 from llamasup.supervisor.prompts.store import PromptStore
-from llamasup.supervisor.queue.request_queue import SHUTTING_DOWN, Ticket, Unavailable
+from llamasup.supervisor.queue import request_queue
+from llamasup.supervisor.queue.unavailable import SHUTTING_DOWN, Unavailable
 from llamasup.supervisor.reload import Changes, compare
 from llamasup.supervisor.rules import eviction
 from llamasup.supervisor.rules.reconcile import STALLED_LOAD_SECONDS
-from llamasup.supervisor.state import FleetState, Model, Reload, Worker
-from llamasup.supervisor.worker.runner import WorkerRunner
+from llamasup.supervisor.state import FleetState, Model, Reload, Ticket, Worker
+from llamasup.supervisor.worker.lifecycle import runner_for
 from llamasup.system.tasks import all_of
 
 
@@ -42,7 +43,7 @@ class Fleet:
         self._cache_owner = CacheOwner(spec.access)
         dry_runs = DryRuns()
         make_runner = make_runner or functools.partial(
-            WorkerRunner, store=self.prompts, owner=self._cache_owner, dry_runs=dry_runs
+            runner_for, store=self.prompts, owner=self._cache_owner, dry_runs=dry_runs
         )
         self._measurer = make_measurer(self.state, dry_runs, self.prompts)
         self._loop = Loop(self.state, listener, make_runner, self._measurer)
@@ -76,7 +77,7 @@ class Fleet:
         if self.state.is_stopped:
             raise Unavailable(SHUTTING_DOWN)
         ticket.arrived = self.now()
-        model.queue.add(ticket)
+        request_queue.add(model.queue, ticket)
         self._loop.dispatch(model)
 
     def retry(self, model: Model, ticket: Ticket, *, after_a_death: bool) -> None:
@@ -85,7 +86,7 @@ class Fleet:
             raise Unavailable(SHUTTING_DOWN)
         if ticket.worker:
             ticket.deaths += after_a_death
-            model.queue.put_back(ticket)
+            request_queue.put_back(model.queue, ticket)
             self._loop.dispatch(model)
 
     def set_stalled(self, model: Model, ticket: Ticket, is_stalled: bool) -> None:
@@ -100,7 +101,7 @@ class Fleet:
             model.last_used = self.now()
         if ticket.worker and not ticket.is_read_only:
             ticket.worker.used_at = self.now()
-        model.queue.remove(ticket)
+        request_queue.remove(model.queue, ticket)
         if (caller := ticket.caller).max_running:
             # Its oldest request is next, or a long queue for one model would starve the others.
             for one in sorted(self.state.models, key=lambda one: one.queue.first_place_of(caller)):

@@ -11,7 +11,9 @@ from llamasup.events import Level, Listener, Notice
 from llamasup.plan.fleet import ModelSpec
 from llamasup.plan.memory.needs import keeps_prompts
 from llamasup.supervisor.memory.measurer import Measurer
-from llamasup.supervisor.queue.request_queue import SHUTTING_DOWN, Unavailable
+from llamasup.supervisor.queue import request_queue
+from llamasup.supervisor.queue.dispatch import dispatch
+from llamasup.supervisor.queue.unavailable import SHUTTING_DOWN, Unavailable
 from llamasup.supervisor.reload import ReloadError, commit
 from llamasup.supervisor.reporter import Reporter
 from llamasup.supervisor.rules import actions as do
@@ -60,7 +62,7 @@ class Loop:
     def dispatch(self, model: Model) -> None:
         """Hand out leases. In a settled fleet, that is all that a request's start or end needs."""
         if model.queue.waiting and model.deployment and model.deployment.has_loaded:
-            model.queue.dispatch(model.deployment)
+            dispatch(model.deployment)
         if model.queue.waiting or not self._is_settled:
             self.wake()
 
@@ -164,14 +166,16 @@ class Loop:
                 worker.is_updating = True
                 self._tasks.start(self._set_scales(worker, scales))
             case do.Reject(model, reason):
-                model.queue.reject_waiting(reason, model.failure)
+                request_queue.reject_waiting(model.queue, reason, model.failure)
             case do.Refuse(model, reason):
                 model.note_error(reason)
                 model.pinned_since = None
                 emit(model, Notice(reason, Level.WARNING))
-                model.queue.reject_waiting(f"The model {model.name} cannot be loaded. {reason}")
+                request_queue.reject_waiting(
+                    model.queue, f"The model {model.name} cannot be loaded. {reason}"
+                )
             case do.Revoke(model, ticket, reason):
-                model.queue.remove(ticket, Unavailable(reason))
+                request_queue.remove(model.queue, ticket, Unavailable(reason))
                 if ticket.on_revoked:
                     ticket.on_revoked()
             case do.Swap(reload, model):
@@ -240,7 +244,7 @@ class Loop:
         self.abort_reload(ServerError(f"It was not reloaded. {reason}"))
         for model in self._state.models:
             model.deployment = model.pinned_since = None
-            model.queue.reject_waiting(reason)
+            request_queue.reject_waiting(model.queue, reason)
         for worker in self._state.workers():
             if worker.state is not STOPPING:
                 worker.move(STOPPING, self.now())

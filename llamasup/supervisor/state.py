@@ -5,12 +5,13 @@ A `Model` is a name with a queue. A `Deployment` is one load of it, and holds it
 """
 
 import asyncio
+import itertools
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from llamasup.errors import ServerError
 from llamasup.events import State
@@ -23,14 +24,17 @@ from llamasup.plan.memory.needs import Memory, asked_cache
 from llamasup.plan.memory.sizing import Sizing, estimated_sizing
 from llamasup.plan.worker_spec import WorkerSpec
 from llamasup.supervisor.memory.capacity import Capacity
-from llamasup.supervisor.queue.request_queue import RequestQueue, Ticket
+from llamasup.supervisor.queue.affinity import NO_HINT, Affinity, Hint
+from llamasup.supervisor.queue.fairness import Caller, FairShare
+from llamasup.supervisor.queue.unavailable import Unavailable
 from llamasup.supervisor.rules.restarts import Restarts
+from llamasup.supervisor.worker.runner import WorkerRunner
 from llamasup.supervisor.worker.weights import Weights
 
-if TYPE_CHECKING:
-    from llamasup.supervisor.worker.runner import WorkerRunner
-
 RETRY_SECONDS = 30
+QUARANTINE_DEATHS = 2
+
+next_place = itertools.count().__next__
 
 
 class WorkerState(Enum):
@@ -63,6 +67,71 @@ class Measurement:
 
 
 @dataclass(eq=False)
+class Ticket:
+    """One request, from its arrival to its last byte. While it has a `worker`, it is a lease."""
+
+    slots: int = 0  # how many of a worker's slots it takes
+    is_read_only: bool = True  # It changes nothing, so it may join a quarantined request.
+    counts_as_use: bool = True  # It keeps its model from idling.
+    size: int = 0  # of its body
+    hint: Hint = NO_HINT
+    caller: Caller = field(default_factory=Caller)
+    id_slot: int | None = None  # the slot that it names
+    items: int = 1  # its prompts or inputs; the worker lets other requests in between them
+
+    arrived: float = 0
+    place: int = field(default_factory=next_place)
+    deaths: int = 0  # of the workers that it was running on
+    worker: "Worker | None" = None
+    error: Unavailable | None = None  # why it was rejected, or lost its lease
+    has_lagged: bool = False  # The worker got ahead of its client, and may well have finished.
+    stalled_since: float | None = None  # Only its client keeps it from going on.
+    on_revoked: Callable[[], None] | None = None
+    decided: asyncio.Event = field(default_factory=asyncio.Event)  # It has a worker or an error.
+
+    @property
+    def is_quarantined(self) -> bool:
+        return self.deaths >= QUARANTINE_DEATHS and not self.is_read_only
+
+    @property
+    def holds_slots(self) -> int:
+        return 0 if self.has_lagged else self.slots
+
+    async def lease(self) -> "Worker":
+        """Wait for a worker, or raise `Unavailable`."""
+        await self.decided.wait()
+        if self.error:
+            raise self.error
+        assert self.worker is not None
+        return self.worker
+
+
+@dataclass(eq=False)
+class RequestQueue:
+    """One model's requests."""
+
+    tickets: set[Ticket] = field(default_factory=set)  # waiting or leased
+    waiting: list[Ticket] = field(default_factory=list)  # by their place
+    in_slots: set[Ticket] = field(default_factory=set)  # the leases that take slots
+    size: int = 0  # of all their bodies
+    affinity: Affinity = field(default_factory=Affinity)
+    shares: FairShare = field(default_factory=FairShare)
+    charged_at: float = 0  # `shares` counts the slots that were held up to this time.
+
+    def first_place_of(self, caller: Caller) -> float:
+        return next((one.place for one in self.waiting if one.caller is caller), math.inf)
+
+    def counts(self) -> tuple[int, int]:
+        """Return how many requests run and how many wait, here or at a worker."""
+        leased = {ticket.worker for ticket in self.tickets if ticket.worker}
+        waiting = len(self.waiting) + sum(
+            max(sum(bool(one.holds_slots) for one in worker.leases) - worker.runner.slots, 0)
+            for worker in leased
+        )
+        return len(self.tickets) - waiting, waiting
+
+
+@dataclass(eq=False)
 class Worker:
     replica: "Replica"
     since: float  # when it came to its present state
@@ -72,7 +141,7 @@ class Worker:
     adapter_scales: bytes | None = None  # what it was last given
     is_updating: bool = False  # It is being given other adapter scales.
     stopping: asyncio.Event = field(default_factory=asyncio.Event)
-    runner: "WorkerRunner" = field(init=False)  # It does the I/O, and observes the process.
+    runner: WorkerRunner = field(init=False)  # It does the I/O, and observes the process.
 
     def move(self, state: WorkerState, now: float) -> None:
         if state not in MOVES[self.state]:
@@ -89,6 +158,15 @@ class Worker:
     def is_stale(self) -> bool:
         """Whether its model files may have changed, or a sibling has loaded newer ones."""
         return self.runner.is_stale or self.runner.weights != self.replica.deployment.weights
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether no request runs that may change a slot."""
+        return all(ticket.is_read_only for ticket in self.leases)
+
+    @property
+    def is_superseded(self) -> bool:
+        return self.replica.deployment.is_superseded
 
     @property
     def wanted_scales(self) -> bytes | None:

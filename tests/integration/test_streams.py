@@ -9,7 +9,7 @@ import pytest
 from llamasup import Options, serve
 from llamasup.proxy.relay.forward import COMPLETED, ProxiedRequest
 from llamasup.proxy.request import Request
-from llamasup.supervisor.queue.request_queue import Ticket
+from llamasup.supervisor.state import Ticket
 from running import CHAT, MESSAGES, chat, eventually, until
 
 

@@ -21,7 +21,8 @@ from llamasup.plan.memory.sizing import estimated_sizing
 from llamasup.plan.memory.usage import Usage
 from llamasup.supervisor.fleet import Fleet
 from llamasup.supervisor.memory.measurer import Measurer
-from llamasup.supervisor.queue.request_queue import QUARANTINE_DEATHS, Ticket, Unavailable
+from llamasup.supervisor.queue.unavailable import Unavailable
+from llamasup.supervisor.state import QUARANTINE_DEATHS, Ticket
 from llamasup.supervisor.worker.diagnosis import Diagnosis, WorkerError
 from llamasup.system import machine
 

@@ -29,8 +29,7 @@ from llamasup.proxy.traffic import Traffic
 from llamasup.supervisor.fleet import Fleet
 from llamasup.supervisor.log_buffer import LogBuffer
 from llamasup.supervisor.queue.fairness import Caller
-from llamasup.supervisor.queue.request_queue import Ticket
-from llamasup.supervisor.state import Model
+from llamasup.supervisor.state import Model, Ticket
 from llamasup.supervisor.worker.connection import request_head
 from llamasup.system import descriptors
 from llamasup.system.tasks import cancel_on

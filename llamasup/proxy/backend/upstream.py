@@ -15,10 +15,11 @@ from llamasup.proxy.request import OWNER_HEADER, RESUME_HEADER, Request
 from llamasup.proxy.routing import hint_for
 from llamasup.proxy.unsupported import IGNORED_HEADER, RESUME_FIELD, ignored
 from llamasup.supervisor.fleet import Fleet
+from llamasup.supervisor.queue import request_queue
 from llamasup.supervisor.queue.affinity import NO_HINT
 from llamasup.supervisor.queue.fairness import Caller
-from llamasup.supervisor.queue.request_queue import Ticket, Unavailable
-from llamasup.supervisor.state import Model, Worker
+from llamasup.supervisor.queue.unavailable import Unavailable
+from llamasup.supervisor.state import Model, Ticket, Worker
 from llamasup.supervisor.worker.connection import LOCALHOST, Connection, Cut, NotSent, request_head
 from llamasup.supervisor.worker.health import COMPUTE_ERROR
 from llamasup.system import descriptors
@@ -86,7 +87,7 @@ class FleetUpstream:
     def withdraw(self) -> None:
         """End its wait, if it waits, since a later request has ended or replaced its stream."""
         if self._ticket.worker is None:
-            self._model.queue.remove(self._ticket, _Withdrawn())
+            request_queue.remove(self._model.queue, self._ticket, _Withdrawn())
 
     async def end_at_its_worker(self, stream_id: str) -> None:
         if worker := self._ticket.worker:

@@ -13,7 +13,7 @@ from llamasup.proxy.relay.stream import Passthrough
 from llamasup.proxy.relay.transcript import Transcript
 from llamasup.proxy.request import ByteBudget, Request
 from llamasup.proxy.routing import ModelInfo
-from llamasup.supervisor.queue.request_queue import QUARANTINE_DEATHS
+from llamasup.supervisor.state import QUARANTINE_DEATHS
 from llamasup.supervisor.worker.connection import Cut
 
 PING_SECONDS = 30  # --sse-ping-interval's own

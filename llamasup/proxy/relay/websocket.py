@@ -10,7 +10,7 @@ from websockets.frames import CloseCode
 
 from llamasup.proxy.http.response import HTTPError, ResponseWriter
 from llamasup.proxy.request import Request
-from llamasup.supervisor.queue.request_queue import Ticket
+from llamasup.supervisor.state import Ticket
 from llamasup.supervisor.worker.process import WorkerProcess
 from llamasup.system.tasks import first_of
 

@@ -8,16 +8,14 @@ import contextlib
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from llamasup.events import Level, Listener, Notice
 from llamasup.supervisor.prompts.slot_files import SlotFiles
+from llamasup.supervisor.worker.assignment import Use
 from llamasup.supervisor.worker.connection import NotSent
 from llamasup.supervisor.worker.pool import Refused
 from llamasup.supervisor.worker.process import WorkerProcess
-
-if TYPE_CHECKING:
-    from llamasup.supervisor.state import Worker
 
 IDLE_SECONDS = 1.0
 SLOT_SECONDS = 120  # to write or read one slot
@@ -27,15 +25,15 @@ class SlotCache:
     """One worker's slots, and their files."""
 
     def __init__(
-        self, worker: "Worker", process: WorkerProcess, store: SlotFiles, listener: Listener
+        self, use: Use, process: WorkerProcess, store: SlotFiles, listener: Listener
     ) -> None:
-        self._worker = worker
+        self._use = use
         self._process = process
         self._store = store
         self._listener = listener
         self._slot_count = 0
         self._saved: dict[int, object] = {}  # each slot as it looked when its file was made
-        self._saved_use = worker.used_at  # the last use that a save of all slots has covered
+        self._saved_use = use.used_at  # the last use that a save of all slots has covered
         self._saving = asyncio.Lock()
 
     async def restore(self, slot_count: int) -> None:
@@ -64,20 +62,20 @@ class SlotCache:
         quiet = min(IDLE_SECONDS, sleep / 3) if sleep > 0 else IDLE_SECONDS
         while True:
             await asyncio.sleep(quiet / 2)
-            is_quiet = asyncio.get_running_loop().time() - self._worker.used_at >= quiet
-            if is_quiet and self._is_idle():
+            is_quiet = asyncio.get_running_loop().time() - self._use.used_at >= quiet
+            if is_quiet and self._use.is_idle:
                 await self.save()
 
     async def save(self) -> None:
         """Save the idle slots that changed. With no request since the last save, ask nothing."""
-        if self._worker.replica.deployment.is_superseded:
+        if self._use.is_superseded:
             return  # It would overwrite its successor's files.
         async with self._saving:
-            idle = self._is_idle()
-            if (idle and self._saved_use == self._worker.used_at) or self._process.has_ended:
+            idle = self._use.is_idle
+            if (idle and self._saved_use == self._use.used_at) or self._process.has_ended:
                 return
             if idle:
-                self._saved_use = self._worker.used_at
+                self._saved_use = self._use.used_at
             with self._survivable("saved"):
                 for slot, state in (await self._changed_slots(idle)).items():
                     with self._survivable("saved"):
@@ -119,9 +117,6 @@ class SlotCache:
             )
         finally:
             self._process.is_saving = False
-
-    def _is_idle(self) -> bool:
-        return all(ticket.is_read_only for ticket in self._worker.leases)
 
     @contextlib.contextmanager
     def _staged(self) -> Iterator[Path]:

@@ -1,13 +1,8 @@
-"""Which replica gets a request: the one that has its prefix in the cache, or the least busy."""
+"""Remembering which replica has a request's prefix in its cache."""
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from llamasup.supervisor.state import Deployment, Replica, Worker
 
 MAX_MARKS = 16384
 
@@ -32,33 +27,20 @@ class Affinity:
         self._turns = itertools.count()
         self._last_turn: dict[int, int] = {}
 
-    def choose(
-        self, hint: Hint, deployment: "Deployment", choices: Sequence["Worker"], may_move: bool
-    ) -> "Worker | None":
-        """Return one of the choices, or None if the request should wait for another worker."""
-        replicas = deployment.replicas
-        if len(replicas) == 1:
-            return choices[0]
-        index = next((self._holders[mark] for mark in hint.marks if mark in self._holders), None)
-        holder = replicas[index] if index is not None and index < len(replicas) else None
-        if holder and holder.worker and holder.worker in choices:
-            chosen = holder.worker
-        elif holder and _is_worth_waiting_for(holder) and (hint.binding or not may_move):
-            return None
-        else:
-            chosen = min(choices, key=self._load)
-            self._last_turn[chosen.replica.index] = next(self._turns)
+    def holder(self, hint: Hint) -> int | None:
+        """Return the replica that last had the longest of these prefixes."""
+        return next((self._holders[mark] for mark in hint.marks if mark in self._holders), None)
+
+    def remember(self, hint: Hint, replica: int) -> None:
         for mark in hint.marks:
-            self._holders[mark] = chosen.replica.index
+            self._holders[mark] = replica
             self._holders.move_to_end(mark)
         while len(self._holders) > MAX_MARKS:
             self._holders.popitem(last=False)
-        return chosen
 
-    def _load(self, worker: "Worker") -> tuple[float, int]:
-        share = len(worker.leases) / worker.runner.slots
-        return share, self._last_turn.get(worker.replica.index, -1)
+    def last_turn(self, replica: int) -> int:
+        """Of equally busy replicas, the one with the lowest number gets a new conversation."""
+        return self._last_turn.get(replica, -1)
 
-
-def _is_worth_waiting_for(replica: "Replica") -> bool:
-    return not (replica.is_down or (replica.worker and replica.worker.runner.obstacle))
+    def note_turn(self, replica: int) -> None:
+        self._last_turn[replica] = next(self._turns)

@@ -4,15 +4,11 @@ A higher priority goes first. Among equals, it is the caller that has had the fe
 while requests were waiting, so a long queue of one caller's own holds up nobody else.
 """
 
-from collections import Counter, deque
-from collections.abc import Collection, Hashable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from llamasup.plan.keys import Priority
-
-if TYPE_CHECKING:
-    from llamasup.supervisor.queue.request_queue import Ticket
 
 MAX_PASSED_OVER = 8  # A priority that has no slot gets one after this many went to higher ones.
 MAX_DEBTORS = 1000
@@ -48,35 +44,16 @@ class FairShare:
     def is_overdue(self, priority: Priority) -> bool:
         return self._passed_over[priority] >= MAX_PASSED_OVER
 
-    def in_turn(
-        self, tickets: Iterable["Ticket"], leases: Collection["Ticket"]
-    ) -> Iterator["Ticket"]:
-        """Yield the tickets, each when it is next. Those that then get a lease join `leases`."""
-        waiting: dict[Caller, deque[Ticket]] = {}
-        for ticket in tickets:
-            waiting.setdefault(ticket.caller, deque()).append(ticket)
+    def rank(self, caller: Caller) -> tuple[bool, int, float]:
+        """The caller with the lowest rank is next."""
+        debt = self._debts[caller.priority].get(caller.identity, 0)
+        return not self.is_overdue(caller.priority), -caller.priority, debt
 
-        def rank(caller: Caller) -> tuple[bool, int, float, int, int]:
-            return (
-                not self.is_overdue(caller.priority),
-                -caller.priority,
-                self._debts[caller.priority].get(caller.identity, 0),
-                sum(one.caller is caller for one in leases),
-                waiting[caller][0].place,
-            )
-
-        while ready := [one for one, own in waiting.items() if own and not one.is_at_its_limit]:
-            caller = min(ready, key=rank)
-            ticket = waiting[caller].popleft()
-            yield ticket
-            if ticket in leases:
-                starved = {one.priority for one in ready} - {one.caller.priority for one in leases}
-                self._passed_over.update(one for one in starved if one < caller.priority)
-                self._note_turn(caller)
-
-    def _note_turn(self, caller: Caller) -> None:
-        """Count all debts from this caller's, so that a newcomer has no credit to hog with."""
+    def note_turn(self, caller: Caller, starved: Iterable[Priority]) -> None:
+        """Note that a caller got a slot, while the `starved` priorities waited and had none."""
+        self._passed_over.update(one for one in starved if one < caller.priority)
         del self._passed_over[caller.priority]
+        # All debts now count from this caller's, so that a newcomer has no credit to hog with.
         debts = self._debts[caller.priority]
         if least := debts.get(caller.identity):
             self._debts[caller.priority] = {

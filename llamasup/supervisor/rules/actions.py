@@ -7,13 +7,13 @@ from llamasup.errors import ServerError
 from llamasup.plan.fleet import ModelSpec
 from llamasup.plan.memory.layout import Layout
 from llamasup.plan.memory.needs import Memory
-from llamasup.supervisor.queue.request_queue import Ticket
 from llamasup.supervisor.state import (
     Deployment,
     Measurement,
     Model,
     Reload,
     Replica,
+    Ticket,
     Worker,
     WorkerState,
 )

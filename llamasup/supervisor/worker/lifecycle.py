@@ -3,15 +3,53 @@
 import asyncio
 import functools
 from collections.abc import Callable
+from pathlib import Path
 
 from llamasup.errors import ServerError
-from llamasup.events import Cause, Level, Notice, WorkerReady
+from llamasup.events import Cause, Level, Listener, Notice, WorkerReady
+from llamasup.plan.memory.dry_run import DryRuns
 from llamasup.plan.memory.needs import needs_of
+from llamasup.supervisor.prompts.slot_files import CacheOwner
+from llamasup.supervisor.prompts.store import PromptStore
 from llamasup.supervisor.reporter import Reporter
 from llamasup.supervisor.rules.restarts import MAX_FAILURES
 from llamasup.supervisor.state import EXITED, READY, STARTING, STOPPING, FleetState, Worker
+from llamasup.supervisor.worker.assignment import Assignment
 from llamasup.supervisor.worker.diagnosis import WorkerError, unexpected
+from llamasup.supervisor.worker.runner import WorkerRunner
 from llamasup.system.tasks import first_of
+
+
+def runner_for(
+    worker: Worker,
+    listener: Listener,
+    wake: Callable[[], None],
+    store: PromptStore,
+    owner: CacheOwner,
+    dry_runs: DryRuns,
+) -> WorkerRunner:
+    replica, deployment = worker.replica, worker.replica.deployment
+
+    async def open_prompt_folder() -> Path | None:
+        """In a reload, the old workers first save their conversations there."""
+        folder = await store.folder_for(deployment.model.name, replica.layout)
+        serving = deployment.model.deployment
+        for old in serving.workers if serving and serving is not deployment else ():
+            if old.runner.prompt_folder == folder:
+                await old.runner.save_prompts()
+        return folder
+
+    assignment = Assignment(
+        model=deployment.spec,
+        replica=replica.index,
+        layout=replica.layout,
+        sizing=deployment.sizing,
+        cache_ram=replica.cache_ram,
+        is_first_load=not deployment.has_loaded,
+        restarts=replica.restarts,
+        open_prompt_folder=open_prompt_folder,
+    )
+    return WorkerRunner(assignment, worker, listener, wake, owner, dry_runs)
 
 
 class Lifecycle:

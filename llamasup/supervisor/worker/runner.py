@@ -9,7 +9,7 @@ import contextlib
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import psutil
 
@@ -18,12 +18,14 @@ from llamasup.options.settings import HOST
 from llamasup.plan.kinds import Kind, kind_of
 from llamasup.plan.memory.advice import Fit, judge, spilled
 from llamasup.plan.memory.dry_run import DryRuns
+from llamasup.plan.memory.needs import needs_of
 from llamasup.plan.memory.sizing import weight_versions
 from llamasup.plan.memory.usage import Usage
 from llamasup.plan.worker_spec import has_prompt_store
 from llamasup.supervisor.prompts.slot_cache import SlotCache
 from llamasup.supervisor.prompts.slot_files import CacheOwner, SlotFiles
 from llamasup.supervisor.worker import health, rpc_peers, weights
+from llamasup.supervisor.worker.assignment import Assignment, Use
 from llamasup.supervisor.worker.comparison import (
     device_in_use,
     differences,
@@ -45,10 +47,6 @@ from llamasup.system import descriptors
 from llamasup.system.folders import cache_folder
 from llamasup.system.tasks import first_of
 
-if TYPE_CHECKING:
-    from llamasup.supervisor.prompts.store import PromptStore
-    from llamasup.supervisor.state import Worker
-
 POLL_SECONDS = 0.5  # for an obstacle to go, and for signs of a load's progress
 DESCRIPTORS_TO_START = 12
 SAVE_SECONDS = 20  # A stop or a successor waits so long for conversations to be saved.
@@ -60,37 +58,37 @@ class WorkerRunner:
 
     def __init__(
         self,
-        worker: "Worker",
+        assignment: Assignment,
+        use: Use,
         listener: Listener,
         wake: Callable[[], None],
-        store: "PromptStore",
         owner: CacheOwner,
         dry_runs: DryRuns,
     ) -> None:
+        self._now = asyncio.get_running_loop().time
         self.spawned_at: float | None = None
         self.obstacle: str | None = None  # why the process cannot be started yet
-        self.active_at = worker.since  # when its load last showed progress
+        self.active_at = self._now()  # when its load last showed progress
         self.weights: Weights = {}  # the files that it loaded
         self.is_stale = False  # It has to be replaced before it gets another request.
         self.is_corrupt = False  # Nothing that it has computed may be passed on any more.
+        self.prompt_folder: Path | None = None  # where the worker itself saves conversations
         # These are known once it has loaded.
         self.device, self.slots, self.has_tools = "", 0, True
-        self.placement = worker.replica.layout.placement
+        self.placement = assignment.layout.placement
         self.warning: str | None = None  # on where it runs
         self.listing: dict[str, Any] = {}
-        self._worker = worker
-        self._spec = worker.replica.spec
+        self._assignment = assignment
+        self._use = use
+        self._spec = assignment.layout.spec
         self._listener = listener
         self._wake = wake
-        self._store = store
         self._owner = owner
         self._dry_runs = dry_runs
-        self._layout = worker.replica.layout
-        self._now = asyncio.get_running_loop().time
+        self._layout = assignment.layout
         self._verdict: Diagnosis | None = None  # why it is not to be started at all
-        self._prompt_folder: Path | None = None  # where the worker itself saves conversations
         self._slot_cache: SlotCache | None = None  # for a binary that cannot
-        self._heard_at = worker.since  # when it last logged or reported progress
+        self._heard_at = self._now()  # when it last logged or reported progress
         self._has_heartbeat = False
         self._reported: set[Path] = set()
 
@@ -106,16 +104,12 @@ class WorkerRunner:
         """Return once the worker can serve, or raise with the cause."""
         await self._wait_for_obstacles()
         self._check_the_layout()
-        fit = await judge(self._dry_runs, self._layout, self._worker.replica.deployment.sizing.cut)
+        fit = await judge(self._dry_runs, self._layout, self._assignment.sizing.cut)
         if fit.refusal:
             refusal = Diagnosis(fit.refusal, fit.advice, is_lasting=True)
             raise WorkerError("was not started", refusal, self._spec.argv, ())
         self.warning, self.active_at = fit.warning(self._layout.usage), self._now()
-        model = self._worker.replica.deployment.model.name
-        self._prompt_folder = await self._store.folder_for(model, self._layout)
-        for predecessor in self._predecessors():
-            if predecessor._prompt_folder == self._prompt_folder:
-                await predecessor.save_prompts()
+        self.prompt_folder = await self._assignment.open_prompt_folder()
         self.process = process = self._spawn()
         self.spawned_at = self._now()
         await first_of(self._load(process, fit), self._watch_the_load(process), process.wait())
@@ -124,9 +118,9 @@ class WorkerRunner:
 
     async def watch(self) -> None:
         """Return once the worker has ended, by itself or because it was found faulty."""
-        process, worker = self.process, self._worker
+        process = self.process
         chores = [self._slot_cache.save_when_idle()] if self._slot_cache else []
-        hangs = health.watch(process, self._has_heartbeat, worker.leases, self.check_weights)
+        hangs = health.watch(process, self._has_heartbeat, self._use.leases, self.check_weights)
         await first_of(process.wait(), hangs, *chores)
 
     async def diagnose(self) -> WorkerError:
@@ -149,17 +143,19 @@ class WorkerRunner:
 
     def resident_bytes(self) -> int:
         """Return the host memory that its exit would free."""
-        return self.process.private_bytes() if psutil.LINUX else self._worker.replica.needs[HOST]
+        if psutil.LINUX:
+            return self.process.private_bytes()
+        return needs_of(self._spec, self.placement)[HOST]
 
     async def save_prompts(self) -> None:
         """Have its conversations saved now. Any trouble costs only those."""
-        if self._worker.used_at == -math.inf or self.has_ended:
+        if self._use.used_at == -math.inf or self.has_ended:
             return
         try:
             async with asyncio.timeout(SAVE_SECONDS):
                 if self._slot_cache:
                     await self._slot_cache.save()
-                elif self._prompt_folder:
+                elif self.prompt_folder:
                     await self.process.pool.request("/prompt-store", None, b"{}")
         except OSError as error:
             cause = str(error) or f"it took more than {SAVE_SECONDS} s"
@@ -192,7 +188,7 @@ class WorkerRunner:
                 self.process.kill(_changed(path))
             elif change is Change.REPLACED and self._spec.may_sleep:
                 # An idle server may be asleep, and would load the new file when it wakes.
-                if len(self._worker.leases) <= own_leases:
+                if len(self._use.leases) <= own_leases:
                     self.is_stale = True
                     self._wake()
             elif path not in self._reported:
@@ -218,7 +214,7 @@ class WorkerRunner:
             return descriptors.SHORTAGE
         # llama-server would wait for ever for an RPC worker that does not answer, and say nothing.
         if trouble := await rpc_peers.trouble(self._spec.options.rpc or ()):
-            if not self._worker.replica.deployment.has_loaded:
+            if self._assignment.is_first_load:
                 raise WorkerError("was not started", trouble, self._spec.argv, ())
             return trouble.cause
         try:
@@ -229,34 +225,25 @@ class WorkerRunner:
 
     def _check_the_layout(self) -> None:
         """Raise if its weights have changed since its GPUs were chosen. The next start measures."""
-        deployment = self._worker.replica.deployment
         is_placed = self._layout.gpus and not self._spec.options.rpc
-        if is_placed and deployment.sizing.files != weight_versions(deployment.spec):
+        if is_placed and self._assignment.sizing.files != weight_versions(self._assignment.model):
             cause, advice = "its files changed after they were measured", "It is measured again."
             changed = Diagnosis(cause, advice, is_transient=True, is_external=True)
             raise WorkerError("was not started", changed, self._spec.argv, ())
 
-    def _predecessors(self) -> list["WorkerRunner"]:
-        """Return the runners that a reload starts this one beside, and whose caches it takes."""
-        deployment = self._worker.replica.deployment
-        serving = deployment.model.deployment
-        return (
-            [one.runner for one in serving.workers if serving is not deployment] if serving else []
-        )
-
     def _spawn(self) -> WorkerProcess:
         if self._verdict:
             raise WorkerError("was not started", self._verdict, self._spec.argv, ())
-        replica, files, folder = self._worker.replica, None, self._prompt_folder
-        name = replica.deployment.model.name
+        assignment, files, folder = self._assignment, None, self.prompt_folder
+        name = assignment.model.name
         wants_the_disk = self._spec.settings.keep_cache and kind_of(self._spec.options) is Kind.CHAT
         if wants_the_disk and not has_prompt_store(self._spec.binary):
             with contextlib.suppress(OSError):
-                files = SlotFiles(self._spec, self._owner.name_for(name, replica.index))
+                files = SlotFiles(self._spec, self._owner.name_for(name, assignment.replica))
         root = files.root if files else None
-        process = WorkerProcess(self._layout, name, replica.cache_ram, folder, root, self._hear)
+        process = WorkerProcess(self._layout, name, assignment.cache_ram, folder, root, self._hear)
         if files and process.slot_folder:
-            self._slot_cache = SlotCache(self._worker, process, files, self._listener)
+            self._slot_cache = SlotCache(self._use, process, files, self._listener)
         elif wants_the_disk and not folder:
             text = f"Prompt caches cannot be kept: no folder can be made in {cache_folder()}"
             self._listener(Notice(text, Level.WARNING))
@@ -284,7 +271,7 @@ class WorkerRunner:
         dropped = await dropped_sampling(self._spec, process.pool)
         for difference in (*differences(self._layout, usage, loaded), *dropped):
             self._listener(Notice(difference, Level.WARNING))
-        if self._worker.replica.restarts.is_in_doubt:
+        if self._assignment.restarts.is_in_doubt:
             await self.check_computation()
         if self._slot_cache:
             await self._slot_cache.restore(self.slots)
