@@ -147,8 +147,8 @@ class Fleet:
     async def load(self, model: Model) -> None:
         """Have a model loaded now, however its last load ended; or raise the diagnosis."""
         model.retry_at = -math.inf
-        if model.spec.policy.pinned and model.pinned_since is None:
-            model.pinned_since = self.now()
+        if not model.is_pin_in_effect:
+            model.renew_pin(self.now())
         ticket = Ticket()
         try:
             self.submit(model, ticket)
@@ -160,7 +160,9 @@ class Fleet:
 
     async def unload(self, model: Model) -> None:
         """Unload a model once it has answered its requests. New ones wait, and load it again."""
-        pinned_since, model.pinned_since = model.pinned_since, None
+        command = object()  # If it fails, it takes back only what it did itself.
+        if model.spec.policy.pinned:
+            model.set_aside_by.add(command)
         model.unloaders += 1
         self._loop.wake()
         try:
@@ -170,7 +172,7 @@ class Fleet:
                     lambda: all(one.is_superseded for one in self.state.deployments_of(model))
                 )
         except BaseException as error:
-            model.pinned_since = pinned_since
+            model.set_aside_by.discard(command)
             if isinstance(error, TimeoutError):
                 raise ServerError(
                     f"Requests were still running after {eviction.DRAIN_SECONDS} s, so nothing "

@@ -209,7 +209,7 @@ class Loop:
         deployment = Deployment(model, load.spec, load.measurement, load.measurement.sizing)
         for index, (layout, needs) in enumerate(zip(load.layouts, load.needs, strict=True)):
             cache_ram = load.cache_ram if keeps_prompts(layout.spec) else 0
-            deployment.replicas.append(Replica(deployment, index, layout, needs, cache_ram))
+            deployment.replicas.append(Replica(deployment, index, layout, cache_ram, needs))
         self._state.deployments.append(deployment)
         model.progress = 0
         if load.staged and self._state.reload:

@@ -83,7 +83,7 @@ def commit(state: FleetState, reload: Reload, now: float) -> None:
         model.is_removed = model not in reload.specs
         model.spec = spec = reload.specs.get(model, model.spec)
         model.measurement = reload.measurements.get(model, model.measurement)
-        model.pinned_since = now if spec.policy.pinned and not model.is_removed else None
+        model.renew_pin(now)
         staged = reload.staged.get(model)
         if (staged or model in reload.changed) and model.deployment is not staged:
             if model.deployment:

@@ -1,7 +1,17 @@
 """All that the fleet knows, as plain data. The reconciler only reads it.
 
-A `Model` is a name with a queue. A `Deployment` is one load of it, and holds its memory. Each
-`Replica` of a deployment has one `Worker` at a time, which is one process with one life.
+A `Model` is a name with a queue of `Ticket`s. A `Deployment` is one load of it, and holds its
+memory. Each `Replica` of a deployment has one `Worker` at a time, which is one process with one
+life.
+
+Several tasks on one thread write to this state, so a comment above each group of fields names
+its owner. A value that was read before an `await` is stale after it, and is never written back.
+
+- "The loop" is `Loop`, with `reload.commit`. It never awaits within a step.
+- "The commands" are the methods of `Fleet`.
+- "The lifecycle" is each worker's `Lifecycle`.
+- "The measurer" is `Measurer`.
+- "The queue" is the functions of `request_queue` and `dispatch`.
 """
 
 import asyncio
@@ -59,17 +69,30 @@ MOVES = {
 class Measurement:
     """What a model needs under one config, and when free memory was last read for it."""
 
-    sizing: Sizing | None = None
-    is_final: bool = False  # It has loaded with this sizing, so its context stays.
-    is_running: bool = False
+    # The measurer owns these.
+    measured: Sizing | None = None
     read_at: float = -math.inf  # when the reading began
+    # The lifecycle owns this.
+    loaded: Sizing | None = None  # what the model last loaded with
+    # The loop owns these.
+    is_running: bool = False
     ended_at: float = -math.inf
+
+    @property
+    def is_final(self) -> bool:
+        """Whether the model has loaded from the files that were measured, so its context stays."""
+        return bool(self.loaded and self.measured and self.loaded.files == self.measured.files)
+
+    @property
+    def sizing(self) -> Sizing | None:
+        return self.loaded if self.is_final else self.measured
 
 
 @dataclass(eq=False)
 class Ticket:
     """One request, from its arrival to its last byte. While it has a `worker`, it is a lease."""
 
+    # The request's own task sets these.
     slots: int = 0  # how many of a worker's slots it takes
     is_read_only: bool = True  # It changes nothing, so it may join a quarantined request.
     counts_as_use: bool = True  # It keeps its model from idling.
@@ -78,15 +101,16 @@ class Ticket:
     caller: Caller = field(default_factory=Caller)
     id_slot: int | None = None  # the slot that it names
     items: int = 1  # its prompts or inputs; the worker lets other requests in between them
-
+    on_revoked: Callable[[], None] | None = None
+    # The commands own these. The queue clears the last two when a lease ends.
     arrived: float = 0
-    place: int = field(default_factory=next_place)
     deaths: int = 0  # of the workers that it was running on
-    worker: "Worker | None" = None
-    error: Unavailable | None = None  # why it was rejected, or lost its lease
     has_lagged: bool = False  # The worker got ahead of its client, and may well have finished.
     stalled_since: float | None = None  # Only its client keeps it from going on.
-    on_revoked: Callable[[], None] | None = None
+    # The queue owns these.
+    place: int = field(default_factory=next_place)
+    worker: "Worker | None" = None
+    error: Unavailable | None = None  # why it was rejected, or lost its lease
     decided: asyncio.Event = field(default_factory=asyncio.Event)  # It has a worker or an error.
 
     @property
@@ -108,7 +132,7 @@ class Ticket:
 
 @dataclass(eq=False)
 class RequestQueue:
-    """One model's requests."""
+    """One model's requests. The queue owns every field."""
 
     tickets: set[Ticket] = field(default_factory=set)  # waiting or leased
     waiting: list[Ticket] = field(default_factory=list)  # by their place
@@ -133,15 +157,20 @@ class RequestQueue:
 
 @dataclass(eq=False)
 class Worker:
+    # The loop sets these at the start.
     replica: "Replica"
+    runner: WorkerRunner = field(init=False)  # It does the I/O, and observes the process.
+    # The loop and the lifecycle change these only through `move`.
     since: float  # when it came to its present state
     state: WorkerState = STARTING
+    stopping: asyncio.Event = field(default_factory=asyncio.Event)
+    # The queue owns this.
     leases: set[Ticket] = field(default_factory=set)
+    # The commands own this.
     used_at: float = -math.inf  # when a request that may have changed a slot last ended
+    # The loop owns these, but a command records the scales that a client has set.
     adapter_scales: bytes | None = None  # what it was last given
     is_updating: bool = False  # It is being given other adapter scales.
-    stopping: asyncio.Event = field(default_factory=asyncio.Event)
-    runner: WorkerRunner = field(init=False)  # It does the I/O, and observes the process.
 
     def move(self, state: WorkerState, now: float) -> None:
         if state not in MOVES[self.state]:
@@ -185,12 +214,14 @@ class Worker:
 class Replica:
     """A place for one worker, which outlasts the worker's crashes."""
 
+    # The loop owns these.
     deployment: "Deployment"
     index: int
     layout: Layout
-    needs: Memory  # its layout's, until a worker has reported
     cache_ram: int
-    worker: Worker | None = None  # the latest
+    worker: Worker | None = field(default=None, init=False)  # the latest
+    # The lifecycle owns these. A reload, a success or a request's blame clears the failures.
+    needs: Memory  # its layout's, until a worker has reported
     restarts: Restarts = field(default_factory=Restarts)
     start_at: float = -math.inf  # the end of the backoff
     error: ServerError | None = None  # why its last worker ended
@@ -208,16 +239,18 @@ class Replica:
 
 @dataclass(eq=False)
 class Deployment:
+    # The loop owns these. The lifecycle moves `closed_at` up to the end of the load.
     model: "Model"
     spec: ModelSpec
     measurement: Measurement
     sizing: Sizing  # the one that it was laid out by
     replicas: list[Replica] = field(default_factory=list)
+    closed_at: float | None = None  # It is to be unloaded, so requests that came later wait.
+    is_superseded: bool = False  # It was replaced or has failed.
+    # The lifecycle owns these.
     has_loaded: bool = False  # All of its replicas have been ready.
     weights: Weights = field(default_factory=dict)  # those of its newest worker
     listing: dict[str, Any] = field(default_factory=dict)  # that worker's /v1/models
-    closed_at: float | None = None  # It is to be unloaded, so requests that came later wait.
-    is_superseded: bool = False  # It was replaced or has failed.
 
     @property
     def workers(self) -> list[Worker]:
@@ -258,19 +291,22 @@ class Deployment:
 
 @dataclass(eq=False)
 class Model:
+    # The loop owns these. The `load` command renews `pinned_since` and ends `retry_at`.
     spec: ModelSpec
     queue: RequestQueue = field(default_factory=RequestQueue)
     measurement: Measurement = field(default_factory=Measurement)
     deployment: Deployment | None = None  # the one that gets its requests
     previous: Deployment | None = None  # the last one that had loaded, for what it reported
-    pinned_since: float | None = None  # It is pinned, and no `unload` command has set it aside.
-    unloaders: int = 0  # how many `unload` commands wait for it
     is_removed: bool = False  # No config names it, and it only answers the requests that it has.
     failure: ServerError | None = None
     retry_at: float = -math.inf
-    last_used: float = -math.inf
+    pinned_since: float | None = None  # It is pinned, and was not refused for lack of room.
+    # The commands own these. A reload clears the first two, and a load counts as a use.
+    set_aside_by: set[object] = field(default_factory=set)  # the `unload`s that override its pin
     adapter_scales: dict[object, bytes] = field(default_factory=dict)  # by `WorkerSpec.adapters`
-    # These are only for reports.
+    unloaders: int = 0  # how many `unload` commands wait for it
+    last_used: float = -math.inf
+    # These are only for reports. `Reporter` owns them, and anyone may call `note_error`.
     progress: float = 0
     restarts: int = 0
     last_error: str | None = None
@@ -305,6 +341,15 @@ class Model:
             return any(replica.is_down for replica in self.deployment.replicas)
         return self.spec.policy.pinned
 
+    @property
+    def is_pin_in_effect(self) -> bool:
+        return self.pinned_since is not None and not self.set_aside_by
+
+    def renew_pin(self, now: float) -> None:
+        """Go by its config again, whatever has unloaded or refused it."""
+        self.pinned_since = now if self.spec.policy.pinned and not self.is_removed else None
+        self.set_aside_by.clear()
+
     def note_error(self, text: str) -> None:
         self.last_error, self.last_error_at = text, time.time()
 
@@ -318,14 +363,17 @@ class Model:
         """Return since when it has waited to be loaded, or None if it does not wait."""
         if self.deployment or self.unloaders or now < self.retry_at:
             return None
-        if self.pinned_since is not None:
+        if self.pinned_since is not None and not self.set_aside_by:
             return max(self.pinned_since, self.retry_at)
         return min((ticket.arrived for ticket in self.queue.waiting), default=None)
 
 
 @dataclass(eq=False)
 class Reload:
-    """A config on trial. It takes effect at once, when each `unproven` model has loaded."""
+    """A config on trial. It takes effect at once, when each `unproven` model has loaded.
+
+    `reload.compare` makes it, and from then on the loop owns every field.
+    """
 
     spec: FleetSpec
     specs: dict[Model, ModelSpec]  # every model that it names
@@ -340,16 +388,19 @@ class Reload:
 
 @dataclass(eq=False)
 class FleetState:
+    # The loop owns these. The `reload` command hands it a `Reload` and that one's new models.
     spec: FleetSpec
     models: list[Model] = field(default_factory=list)
     deployments: list[Deployment] = field(default_factory=list)  # all that hold memory
     reload: Reload | None = None
-    reload_commands: int = 0  # how many are under way or wait for their turn
-    capacity: Capacity = field(default_factory=Capacity)
     measuring: list[ModelSpec] = field(default_factory=list)
-    started_at: float = math.inf  # when the pinned and preloaded models had loaded
     is_stopped: bool = False
     free_memory: int = 0  # the host's, kept current during a reload
+    # The commands own these.
+    reload_commands: int = 0  # how many are under way or wait for their turn
+    started_at: float = math.inf  # when the pinned and preloaded models had loaded
+    # The measurer owns this. The lifecycle notes exits in it, and the commands add new memories.
+    capacity: Capacity = field(default_factory=Capacity)
 
     @property
     def target(self) -> FleetSpec:

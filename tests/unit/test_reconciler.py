@@ -177,6 +177,7 @@ def random_config(chance, version):
 async def test_no_sequence_of_events_breaks_a_promise(seed):
     """`World` checks the limits, the slots, the quarantine, and that no stop cuts a request."""
     chance, kills = random.Random(seed), 0
+    set_aside = {}  # by model: its `unload` commands since the last load or reload
 
     async def ask(name, **how):
         if name not in fleet.models:
@@ -206,12 +207,20 @@ async def test_no_sequence_of_events_breaks_a_promise(seed):
             except ServerError:
                 assert fleet.spec is before
                 assert [one.spec for one in fleet.models.values()] == list(before.models)
+            else:
+                set_aside.clear()
             finally:
                 specs.append(fleet.spec)
 
-    async def command(verb, name):
+    async def load(name):
+        set_aside.pop(name, None)
         with contextlib.suppress(ServerError, KeyError):
-            await verb(fleet.models[name])
+            await fleet.load(fleet.models[name])
+
+    async def unload(name):
+        set_aside.setdefault(name, []).append(asyncio.current_task())
+        with contextlib.suppress(ServerError, KeyError):
+            await fleet.unload(fleet.models[name])
 
     async with World(random_config(chance, 0), 1000) as world, asyncio.TaskGroup() as group:
         fleet, specs, tasks = world.fleet, [], []
@@ -226,8 +235,10 @@ async def test_no_sequence_of_events_breaks_a_promise(seed):
                     work = ask(name, reads=False)
                 case "reload":
                     work = reload(random_config(chance, step))
-                case "unload" | "load" as verb:
-                    work = command(getattr(fleet, verb), name)
+                case "load":
+                    work = load(name)
+                case "unload":
+                    work = unload(name)
                 case "kill" if world.processes:
                     kills, work = kills + 1, asyncio.sleep(0, chance.choice(world.processes).die())
                 case _:
@@ -239,7 +250,11 @@ async def test_no_sequence_of_events_breaks_a_promise(seed):
         assert reconcile(fleet.state, world.now()) == []
         for one in fleet.models.values():
             assert not one.queue.tickets
+            if one.spec.policy.idle_unload and not one.spec.policy.pinned:
+                assert fleet.state_of(one) in (State.UNLOADED, State.FAILED)
             assert one.last_error is None or "held its memory" not in one.last_error
             if one.spec.replicas[0].argv[3] == "works":
-                expected = (State.READY, State.FAILED) if one.pinned_since is not None else State
+                is_unloaded = not all(task.cancelled() for task in set_aside.get(one.name, ()))
+                is_kept = one.spec.policy.pinned and not is_unloaded
+                expected = (State.READY, State.FAILED) if is_kept else State
                 assert fleet.state_of(one) in set(expected) - {State.WAITING, State.DRAINING}

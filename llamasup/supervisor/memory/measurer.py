@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Iterator
 
 from llamasup.binary.devices import Device, is_metal, parse_devices, within_host_memory
 from llamasup.options.settings import HOST
@@ -21,7 +22,7 @@ from llamasup.plan.memory.sizing import (
 from llamasup.plan.memory.usage import device
 from llamasup.plan.worker_spec import WorkerSpec
 from llamasup.supervisor.prompts.store import PromptStore
-from llamasup.supervisor.state import FleetState, Measurement, Worker
+from llamasup.supervisor.state import FleetState, Measurement, Model, Worker
 from llamasup.supervisor.worker import rpc_peers
 from llamasup.system import machine, nvml
 from llamasup.system.tasks import ask_in_thread
@@ -40,15 +41,16 @@ class Measurer:
 
     async def measure(self, fleet: FleetSpec, spec: ModelSpec, measurement: Measurement) -> None:
         """Bring a measurement up to date. No worker of ours may hold the model's RPC workers."""
-        sizing = measurement.sizing
         if trouble := await rpc_peers.trouble(spec.replicas[0].options.rpc or ()):
             measurement.read_at = self._now()
-            measurement.sizing = sizing or estimated_sizing(spec, failure=trouble.cause)
+            if not measurement.measured:
+                measurement.measured = estimated_sizing(spec, failure=trouble.cause)
             return
         measurement.read_at = await self._read_free_memory(spec)
+        sizing = measurement.sizing
         if not (sizing and measurement.is_final and sizing.files == weight_versions(spec)):
-            measurement.is_final, started = False, self._dry_runs.started
-            measurement.sizing = await self.size(fleet, spec)
+            started = self._dry_runs.started
+            measurement.measured = await self.size(fleet, spec)
             if self._dry_runs.started > started:  # That took a while.
                 measurement.read_at = await self._read_free_memory(spec)
 
@@ -57,23 +59,23 @@ class Measurer:
 
         That happens if their neighbours or limits change, but a loaded model only ever shrinks.
         """
-        old, names = self._state.spec, set()
-        models = {model.name: model for model in self._state.models if not model.is_removed}
-        for spec in fleet.models:
-            model = models.get(spec.name)
-            if spec.fault or not (
-                model and model.measurement.sizing and spec.runs_the_same_as(model.spec)
-            ):
-                continue
-            if not has_open_context(spec.replicas[0]) or _is_alike(old, model.spec, fleet, spec):
-                continue
+        sizings: dict[str, Sizing] = {}
+
+        def is_unsized(model: Model, spec: ModelSpec) -> bool:
+            return bool(model.deployment) and not (
+                spec.name in sizings or spec.replicas[0].options.rpc
+            )
+
+        def is_resized(model: Model) -> bool:
             if not model.deployment:
-                names.add(spec.name)
-            elif not spec.replicas[0].options.rpc:
-                resized = await self.size(fleet, spec)
-                if resized.is_measured and resized.context < model.deployment.sizing.context:
-                    names.add(spec.name)
-        return names
+                return True
+            new = sizings.get(model.name)
+            return bool(new and new.is_measured and new.context < model.deployment.sizing.context)
+
+        # Models load and unload during a dry run, so nothing is decided until after the last one.
+        while pair := next((one for one in self._reconsidered(fleet) if is_unsized(*one)), None):
+            sizings[pair[0].name] = await self.size(fleet, pair[1])
+        return {model.name for model, _ in self._reconsidered(fleet) if is_resized(model)}
 
     async def size(self, fleet: FleetSpec, spec: ModelSpec) -> Sizing:
         budget = Budget(fleet.limits, self._state.capacity.sizes)
@@ -98,6 +100,21 @@ class Measurer:
                     gpu = known.get(listed.name) or device(spec, listed.name)
                     free.setdefault(gpu, within_host_memory(gpu, listed.free + gpu.driver))
         return free
+
+    def _reconsidered(self, fleet: FleetSpec) -> Iterator[tuple[Model, ModelSpec]]:
+        """Yield the unchanged models whose contexts we chose beside other neighbours or limits."""
+        models = {model.name: model for model in self._state.models if not model.is_removed}
+        for spec in fleet.models:
+            model = models.get(spec.name)
+            if (
+                model
+                and not spec.fault
+                and model.measurement.sizing
+                and spec.runs_the_same_as(model.spec)
+                and has_open_context(spec.replicas[0])
+                and not _is_alike(self._state.spec, model.spec, fleet, spec)
+            ):
+                yield model, spec
 
     async def _read_free_memory(self, model: ModelSpec) -> float:
         """Return when the reading began."""

@@ -61,8 +61,7 @@ class PromptStore:
                 self._folders.add((name, model))
                 folder = self._memory.path / name
                 self._upkeep = self._upkeep or asyncio.create_task(self._keep_fitting())
-        # To free memory the kernel can only kill processes, and it may just have killed a worker.
-        await self._fit(empty=machine.out_of_memory_kills() > self._out_of_memory_kills)
+        await self._fit(before_a_start=True)
         return folder
 
     def bytes_in_memory(self) -> int:
@@ -113,9 +112,12 @@ class PromptStore:
             await asyncio.sleep(FIT_SECONDS)
             await self._fit()
 
-    async def _fit(self, *, empty: bool = False) -> None:
+    async def _fit(self, *, before_a_start: bool = False) -> None:
         async with self._fitting:
-            self._out_of_memory_kills = machine.out_of_memory_kills()
+            # To free memory the kernel can only kill processes, and it may have killed a worker.
+            kills = machine.out_of_memory_kills()
+            empty = before_a_start and kills > self._out_of_memory_kills
+            self._out_of_memory_kills = kills
             state = self._state
             specs = (*state.spec.models, *(load.spec for load in state.deployments))
             users = {one.name for one in specs if one.replicas[0].settings.keep_cache is None}

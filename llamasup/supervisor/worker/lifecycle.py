@@ -111,8 +111,7 @@ class Lifecycle:
             deployment.has_loaded, model.last_used = True, now
             if (sizing := deployment.sizing).is_measured:
                 is_short = any(one.layout.is_short for one in deployment.replicas)
-                deployment.measurement.sizing = sizing if is_short else sizing.with_tolerance()
-                deployment.measurement.is_final = True
+                deployment.measurement.loaded = sizing if is_short else sizing.with_tolerance()
             if deployment.closed_at is not None:
                 deployment.closed_at = now  # All requests that waited for the load are answered.
         device, placement = runner.device, runner.placement
