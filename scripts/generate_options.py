@@ -1,10 +1,5 @@
-"""Write the typed options from the pinned binary's facts and the table of types.
+"""Write the typed options from the pinned binary's facts and the table of types."""
 
-Nothing that an earlier pin had is dropped or renamed: users' programs name those fields, and
-other binaries still have those options. So the module that is replaced is an input too.
-"""
-
-import dataclasses
 import re
 import subprocess
 import sys
@@ -19,7 +14,6 @@ from llamasup.binary.pin import VENDOR_BUILD, load_pin
 from llamasup.binary.probe import read_flags
 from llamasup.cli.common import reporting
 from llamasup.errors import InputError
-from llamasup.options import generated
 from llamasup.options.flags import Flag, Flags, long_name
 from llamasup.options.removed import REMOVALS
 from llamasup.options.roles import PRINT_AND_EXIT, refusal
@@ -83,32 +77,24 @@ def _module(flags: Flags) -> str:
 
 
 def _fields(flags: Flags, types: Types) -> dict[str, Flag]:
-    earlier = generated.PINNED
-    field_by_spelling = {name: field for field, flag in earlier.items() for name in flag.spellings}
     fields = {}
     for flag in flags.live:
         if long_name(flag.names) in PRINT_AND_EXIT:
             continue
         spelling = next((name for name in flag.names if name in types), long_name(flag.names))
-        kept = (field_by_spelling[name] for name in flag.names if name in field_by_spelling)
-        field = next(kept, re.sub(r"\W", "_", spelling.removeprefix("--")))
-        before = earlier.get(field, flag)
-        fields[field] = dataclasses.replace(
-            flag,
-            names=(*flag.names, *(name for name in before.names if name not in flags)),
-            negations=(*flag.negations, *(name for name in before.negations if name not in flags)),
-        )
-    return fields | {field: flag for field, flag in earlier.items() if field not in fields}
+        fields[re.sub(r"\W", "_", spelling.removeprefix("--"))] = flag
+    return fields
 
 
 def _enums(table: dict[str, Any], flags: Flags) -> tuple[list[str], Types]:
     classes = []
     types: Types = {}
     for name, entry in table.items():
-        flag = flags.by_spelling.get(f"--{entry['options'][0]}")
-        earlier = [member.value for member in getattr(generated, name, ())]
-        listed = flag.listed_choices if flag else ()
-        choices = list(dict.fromkeys([*listed, *entry.get("unlisted", []), *earlier]))
+        spellings = [f"--{key}" for key in entry["options"] if f"--{key}" in flags]
+        if not spellings:
+            continue  # Upstream has dropped every option of this type.
+        listed = flags.by_spelling[spellings[0]].listed_choices
+        choices = list(dict.fromkeys([*listed, *entry.get("unlisted", [])]))
         members = [f"{re.sub('[-+]', '_', choice).upper()} = {choice!r}" for choice in choices]
         classes.append(_block(f"class {name}(Choice):", members))
         if "list" in entry:

@@ -168,9 +168,7 @@ def _status_text(found: "Status") -> str:
         if model.presets:
             lines.append(f"  Presets: {', '.join(model.presets)}")
         placements = [worker.placement for worker in model.workers] or [model.placement]
-        lines += (
-            f"  {'Runs' if model.workers else 'Would run'} with {one}" for one in placements if one
-        )
+        lines += (f"  {'Runs' if model.workers else 'Would run'} with {one}" for one in placements)
         if model.conversations and model.kind == "chat":
             lines.append(f"  {_keeping_text(model.conversations)}")
         lines += (f"  Warning: {text}" for text in model.warnings)

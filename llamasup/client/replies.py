@@ -225,8 +225,8 @@ class WorkerStatus(Reply):
     """The bytes that llamasup chose for its --cache-ram."""
     env: dict[str, str]
     command: list[str]
-    placement: Placement | None = None
-    """Until it has loaded, this is what is expected. Only an older server gives none."""
+    placement: Placement
+    """Until it has loaded, this is what is expected."""
 
 
 class Conversations(Reply):
@@ -256,14 +256,15 @@ class ModelStatus(Reply):
     last_error: str | None
     command: list[str]
     workers: list[WorkerStatus]
-    placement: Placement | None = None
+    placement: Placement
     """That of its first worker; if it is not loaded, where one would go."""
-    cache_allowance: int = 0
+    cache_allowance: int
     """The part of `memory` that is set aside for prompt caches, which fill only with use."""
-    warnings: list[str] = Field(default_factory=list)
+    warnings: list[str]
     """What did not fit at its last load."""
+    last_error_at: float | None
     presets: list[str] = Field(default_factory=list)
-    last_error_at: float | None = None
+    """Only `status` gives them."""
     conversations: Conversations | None = None
     """Only `status` gives it."""
 
@@ -273,9 +274,9 @@ class MemoryStatus(Reply):
     used: int
     budget: int
     is_limit: bool
-    allocated: int = 0
+    allocated: int
     """The part of `used` that workers have taken. The rest is `cache_allowance`."""
-    cache_allowance: int = 0
+    cache_allowance: int
 
 
 class Status(Reply):
@@ -283,9 +284,9 @@ class Status(Reply):
     max_loaded: int | None
     memory: list[MemoryStatus]
     models: list[ModelStatus]
-    admin: bool = True
+    admin: bool
     """Other keys are shown only their own models, without commands, variables or errors."""
-    started: float | None = None
+    started: float
     """In Unix time. The numbers of log entries and of requests begin anew at each start."""
 
 
@@ -320,5 +321,5 @@ class Changes(Reply):
     """Only their aliases or policies differ."""
     settings: list[str]
     """The server's own settings that differ."""
-    failed: list[str] = Field(default_factory=list)
+    failed: list[str]
     """They are unchanged but cannot be loaded now, which did not stop the reload."""

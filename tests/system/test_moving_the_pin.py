@@ -108,12 +108,12 @@ def test_an_option_without_a_type_fails(flags):
     assert [fault.split()[0] for fault in caught.value.faults] == ["--one", "--two"]
 
 
-def test_fields_outlive_upstreams_removals_and_renames(flags):
-    kept = [flag for flag in flags if not {"--top-k", "--ctx-size"} & set(flag.names)]
+def test_an_option_that_upstream_drops_leaves_no_field_and_no_choices(flags):
+    kept = Flags(flag for flag in flags if not {"--top-k", "--pooling"} & set(flag.names))
     module = {}
-    exec(generated_files(Flags([*kept, Flag(("--context", "-c"), 1)]))[OPTIONS_MODULE], module)
-    assert "top_k" in module["Fields"].model_fields
-    assert module["PINNED"]["ctx_size"].names == ("--context", "-c", "--ctx-size")
+    exec(generated_files(kept)[OPTIONS_MODULE], module)
+    assert {"top_k", "top_p", "pooling"} & set(module["Fields"].model_fields) == {"top_p"}
+    assert "top_k" not in module["PINNED"] and "Pooling" not in module
 
 
 WORKS = [

@@ -41,10 +41,9 @@ async def find_target(
         listener(Notice(f"Loading {model.name}"))
     props = await client.props(model=name)  # For a wrong name, the server lists the right ones.
     model = _served_by(await client.status(), name)  # `run`'s model answers to any name.
-    placement = model.placement if model else None
     # Older binaries do not say what their template can do.
     takes_tools = getattr(props, "chat_template_caps", {}).get("supports_tools", True)
-    context = placement.context if placement else props.context_size
+    context = model.placement.context if model else props.context_size
     return Target(url, key, name, context, takes_tools, props.modalities.get("vision", False))
 
 
