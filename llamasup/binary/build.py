@@ -22,6 +22,8 @@ from llamasup.system.folders import exclusive
 
 BINARY_NAME = "llama-server"
 RPC_SERVER_NAME = "ggml-rpc-server"
+# A user deletes the link `default` to be rid of their build. No older link may then bring it back.
+_HAD_A_DEFAULT = "had-a-default"
 _ARCHITECTURES = "CMAKE_CUDA_ARCHITECTURES"
 
 
@@ -82,6 +84,7 @@ def make_default(binary: Path, listener: Listener) -> None:
     link.unlink(missing_ok=True)
     link.symlink_to(binary.parent.name)
     link.replace(default)
+    default.with_name(_HAD_A_DEFAULT).touch()
 
 
 def default_build(pin: Pin) -> Path | None:
@@ -89,11 +92,14 @@ def default_build(pin: Pin) -> Path | None:
     return binary.resolve() if binary.exists() else None
 
 
-def earlier_build(pin: Pin) -> Path | None:
-    """Return the newest default build of the pinned commit with other patches, if any."""
-    found = pin.folder.parent.glob(f"{pin.short_commit}-*/default/{BINARY_NAME}")
-    newest = max(found, key=os.path.getmtime, default=None)
-    return newest and newest.resolve()
+def last_default(pin: Pin) -> Path | None:
+    """Return the link `default` that was made last, for any pin, unless it has been deleted."""
+    marks = (
+        one for name in ("default", _HAD_A_DEFAULT) for one in pin.folder.parent.glob(f"*/{name}")
+    )
+    newest = max(marks, key=lambda one: one.lstat().st_mtime_ns, default=None)
+    link = newest and newest.with_name("default")
+    return link if link and link.exists() else None
 
 
 def _is_whole(binary: Path) -> bool:

@@ -112,6 +112,16 @@ def find_toolkit(given: Sequence[Path], cmake: Mapping[str, str] | None = None) 
     )
 
 
+def toolkit_folders(library_folders: Iterable[str]) -> list[Path]:
+    """Work out from a manifest which --cuda-toolkit folders were used, as far as they remain."""
+    roots = []
+    for folder in filter(Path.is_dir, map(Path, library_folders)):
+        depths = (len(Path(pattern).parts) for pattern in _LIBRARY_FOLDERS if folder.match(pattern))
+        roots.append(folder.parents[max(depths, default=1) - 1])
+    # A folder of single parts comes first, or a whole toolkit's own parts would be taken instead.
+    return sorted(dict.fromkeys(roots), key=lambda root: (root / "bin/nvcc").exists())
+
+
 def _find_nvcc(given: Sequence[Path], compiler: str | None) -> Path:
     """Find nvcc in these folders, or else through the usual variables or PATH."""
     named = [os.environ[name] for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)]

@@ -9,17 +9,11 @@ from pathlib import Path
 
 from llamasup.binary import probe
 from llamasup.binary.backend import Backend
-from llamasup.binary.build import (
-    BINARY_NAME,
-    BuildRequest,
-    build,
-    default_build,
-    earlier_build,
-    make_default,
-)
+from llamasup.binary.build import BINARY_NAME, BuildRequest, default_build
 from llamasup.binary.capabilities import Capability, capabilities_of
 from llamasup.binary.manifest import Manifest, intact_manifest, read_manifest
 from llamasup.binary.pin import load_pin
+from llamasup.binary.upgrade import build_default, outdated_build
 from llamasup.binary.wheel import check_installation, extras_of, wheel_server
 from llamasup.errors import Fault, InputError
 from llamasup.events import Listener, Notice
@@ -30,7 +24,6 @@ class Origin(StrEnum):
     OPTION = "named by --server"
     VARIABLE = "named by LLAMASUP_SERVER"
     BUILD = "the last one that `llamasup build` made"
-    EARLIER = "built by an earlier llamasup, with other patches"
     WHEEL = "installed with llamasup"
     PATH = "found on PATH, as the pin is not built"
 
@@ -79,8 +72,8 @@ def find_server(named: Path | None) -> tuple[Path, Origin] | None:
         return executable(Path(choice), origin), origin
     if pinned := default_build(load_pin()):
         return pinned, Origin.BUILD
-    if earlier := earlier_build(load_pin()):
-        return earlier, Origin.EARLIER
+    if outdated_build(load_pin()):
+        return None  # It is built again, since any other binary might have another backend.
     if shipped := wheel_server():
         return shipped, Origin.WHEEL
     if found := shutil.which(BINARY_NAME):
@@ -103,10 +96,9 @@ def obtain_server(named: Path | None, listener: Listener) -> Path:
         if text := remark_on(*found):
             listener(Notice(text))
         return found[0]
-    listener(Notice("No llama-server was found, so the pinned one is built now, once"))
-    binary = build(load_pin(), BuildRequest(), listener)
-    make_default(binary, listener)
-    return binary
+    if not outdated_build(load_pin()):
+        listener(Notice("No llama-server was found, so the pinned one is built now, once"))
+    return build_default(load_pin(), BuildRequest(), listener)
 
 
 def remark_on(path: Path, origin: Origin) -> str | None:
@@ -119,11 +111,13 @@ def remark_on(path: Path, origin: Origin) -> str | None:
             f"Using {path}, which is not of this llamasup's pin and patches; install llamasup "
             "again, or run `llamasup build`"
         )
+    if origin is Origin.VARIABLE and manifest and not manifest.is_of(load_pin()):
+        return (
+            f"LLAMASUP_SERVER names {path}, which is not of this llamasup's pin and patches; "
+            "unset it, or for a service run `llamasup service install` again"
+        )
     # A build is in use for as long as this link points to it.
     instead = f"to use the wheel's server instead, delete {path.parent.with_name('default')}"
-    if origin is Origin.EARLIER:
-        text = f"Using an earlier build, {path}; `llamasup build` makes the new one"
-        return f"{text}; {instead}" if shipped else text
     if origin is Origin.BUILD and shipped and manifest and manifest.backend is Backend.CPU:
         extras = " and ".join(extras_of(shipped))
         return f"Using your CPU build, though the wheel has {extras}; {instead}" if extras else None

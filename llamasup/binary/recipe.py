@@ -41,17 +41,7 @@ def is_on(value: str) -> bool:
 
 def cmake_variables(pin: Pin, backend: Backend, extra: dict[str, str]) -> dict[str, str]:
     """All the variables to configure with. Raises for an extra one that would do nothing."""
-    fixed = {
-        **{f"GGML_{name}": "ON" if name == backend.name else "OFF" for name in ACCELERATORS},
-        "GGML_CPU": "ON",
-        # One self-contained file, which can be moved into place at once.
-        "BUILD_SHARED_LIBS": "OFF",
-        "GGML_BACKEND_DL": "OFF",
-        "GGML_METAL_EMBED_LIBRARY": "ON" if backend is Backend.METAL else "OFF",
-        # The tree has no history to read these from.
-        "LLAMA_BUILD_COMMIT": pin.short_commit,
-        "LLAMA_BUILD_NUMBER": "0",
-    }
+    fixed = _fixed(pin, backend)
     defaults = {
         "CMAKE_BUILD_TYPE": "Release",
         "GGML_BLAS": "ON" if platform.system() == "Darwin" else "OFF",  # Apple's Accelerate
@@ -73,9 +63,34 @@ def cmake_variables(pin: Pin, backend: Backend, extra: dict[str, str]) -> dict[s
     return variables
 
 
+def extra_variables(pin: Pin, backend: Backend, recorded: dict[str, str]) -> dict[str, str]:
+    """Pick those of a manifest's variables that we would not have set by ourselves."""
+    fixed, usual = _fixed(pin, backend), cmake_variables(pin, backend, {})
+    return {
+        name: value
+        for name, value in recorded.items()
+        if name not in fixed and usual.get(name) != value
+    }
+
+
 def recipe_hash(variables: dict[str, str]) -> str:
     """Name the cached result of these variables. Another formula would orphan users' builds."""
     return hashlib.sha256(json.dumps(variables, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def _fixed(pin: Pin, backend: Backend) -> dict[str, str]:
+    """The variables that no user may set."""
+    return {
+        **{f"GGML_{name}": "ON" if name == backend.name else "OFF" for name in ACCELERATORS},
+        "GGML_CPU": "ON",
+        # One self-contained file, which can be moved into place at once.
+        "BUILD_SHARED_LIBS": "OFF",
+        "GGML_BACKEND_DL": "OFF",
+        "GGML_METAL_EMBED_LIBRARY": "ON" if backend is Backend.METAL else "OFF",
+        # The tree has no history to read these from.
+        "LLAMA_BUILD_COMMIT": pin.short_commit,
+        "LLAMA_BUILD_NUMBER": "0",
+    }
 
 
 def _fault(name: str, fixed: dict[str, str], variables: dict[str, str]) -> str | None:

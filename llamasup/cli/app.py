@@ -143,7 +143,11 @@ def import_config(
 @app.command()
 def build(
     backend: Annotated[
-        Backend, typer.Option(case_sensitive=False, help="auto uses the GPU if there is one.")
+        Backend,
+        typer.Option(
+            case_sensitive=False,
+            help="auto uses the GPU if there is one. After an upgrade, it repeats your last build.",
+        ),
     ] = Backend.AUTO,
     source: Annotated[
         Path | None,
@@ -169,11 +173,12 @@ def build(
 ) -> None:
     """Build the pinned llama-server, and print its path."""
     with reporting() as console:
-        from llamasup.binary import build as builds
+        from llamasup.binary.build import BuildRequest
         from llamasup.binary.chat_page import build_chat_page
         from llamasup.binary.manifest import read_manifest
         from llamasup.binary.pin import load_pin
         from llamasup.binary.recipe import parse_definitions
+        from llamasup.binary.upgrade import build_default
 
         if chat_page:
             if backend is not Backend.AUTO or cmake_arg or cuda_toolkit or jobs:
@@ -185,9 +190,8 @@ def build(
             typer.echo(json.dumps({"path": str(page)}) if as_json else page)
             return
         definitions = parse_definitions(cmake_arg or [])
-        request = builds.BuildRequest(backend, source, definitions, jobs, force, cuda_toolkit or ())
-        binary = builds.build(load_pin(), request, console)
-        builds.make_default(binary, console)
+        request = BuildRequest(backend, source, definitions, jobs, force, cuda_toolkit or ())
+        binary = build_default(load_pin(), request, console)
         manifest = read_manifest(binary)
         assert manifest is not None
         typer.echo(

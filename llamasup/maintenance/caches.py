@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from llamasup.binary.build import default_build, earlier_build
+from llamasup.binary.build import default_build
 from llamasup.binary.chat_page import cached_page
 from llamasup.binary.pin import Pin
+from llamasup.binary.upgrade import outdated_build
 from llamasup.models.store import unfinished_downloads
 from llamasup.system.claims import files_in_use
 from llamasup.system.folders import cache_folder
@@ -36,8 +37,10 @@ def survey(pin: Pin, needed: Mapping[Path, str], *, everything: bool) -> list[It
     Without `everything`, what this version of llamasup would use again stays too.
     """
     reasons = {path: f"in use by {user}" for path, user in files_in_use().items()}
-    if default := default_build(pin) or earlier_build(pin):
+    if default := default_build(pin):
         reasons[default] = "the default build"
+    if outdated := outdated_build(pin):
+        reasons[outdated.binary] = "the next build repeats its settings"
     if named := os.environ.get("LLAMASUP_SERVER"):
         reasons[Path(os.path.expanduser(named)).resolve()] = "named by LLAMASUP_SERVER"
     reasons[cached_page(pin)] = "the pin's chat page"

@@ -4,15 +4,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from llamasup.binary.backend import Backend, choose_backend, gpu_maker
+from llamasup.binary.build import BuildRequest
 from llamasup.binary.chat_page import find_chat_page
 from llamasup.binary.cuda import find_toolkit
 from llamasup.binary.locate import Binary, describe, find_server, remark_on
 from llamasup.binary.manifest import read_manifest
 from llamasup.binary.pin import load_pin
 from llamasup.binary.toolchain import ToolchainError, compilers, program_version
+from llamasup.binary.upgrade import OutdatedBuild, command_for, outdated_build
 from llamasup.binary.vulkan import find_sdk
 from llamasup.binary.wheel import is_from_a_wheel, wheel_server
-from llamasup.errors import LlamasupError
+from llamasup.errors import InputError, LlamasupError
 from llamasup.options.model import Options
 from llamasup.plan.access import check_access
 from llamasup.plan.checks.devices import software_device
@@ -24,12 +26,20 @@ _USE_THE_PIN = "Run `llamasup build`, and leave --server and LLAMASUP_SERVER uns
 
 
 def examine(named: Path | None) -> list[Finding]:
-    binary, findings = _server(named)
+    try:
+        outdated = None if find_server(named) else outdated_build(load_pin())
+        repeated = outdated.request() if outdated else None
+        binary, findings = (None, [_rebuild(outdated)]) if outdated else _server(named)
+    except LlamasupError as error:
+        fix = None if wheel_server() else _USE_THE_PIN  # A wheel's errors have their own advice.
+        binary, repeated = None, None
+        findings = [Finding("server", Severity.PROBLEM, str(error), fix)]
     uses_a_wheel = is_from_a_wheel(binary.path) if binary else wheel_server()
-    if not uses_a_wheel:
+    if repeated or not uses_a_wheel:
         # A missing build tool is only a warning if there is already a server to run.
         lacking = Severity.WARNING if binary else Severity.PROBLEM
-        findings += [*_build_tools(lacking), _gpu(choose_backend(Backend.AUTO), lacking)]
+        gpu = _toolkit(repeated) if repeated else _gpu(choose_backend(Backend.AUTO), lacking)
+        findings += [*_build_tools(lacking), gpu]
     findings.append(_chat_page())
     if binary:
         findings += [_devices(binary), _provenance(binary)]
@@ -46,18 +56,34 @@ def examine(named: Path | None) -> list[Finding]:
 
 
 def _server(named: Path | None) -> tuple[Binary | None, list[Finding]]:
-    try:
-        if found := find_server(named):
-            path, origin = found
-            findings = [Finding("server", Severity.OK, f"{path}, {origin}.")]
-            if wheel_server() and (remark := remark_on(path, origin)):
-                findings.append(Finding("server", Severity.WARNING, f"{remark}."))
-            return describe(path), findings
-    except LlamasupError as error:
-        fix = None if wheel_server() else _USE_THE_PIN  # A wheel's errors have their own advice.
-        return None, [Finding("server", Severity.PROBLEM, str(error), fix)]
+    if found := find_server(named):
+        path, origin = found
+        findings = [Finding("server", Severity.OK, f"{path}, {origin}.")]
+        if wheel_server() and (remark := remark_on(path, origin)):
+            findings.append(Finding("server", Severity.WARNING, f"{remark}."))
+        return describe(path), findings
     text = "There is none yet; the first `llamasup run` builds the pin."
     return None, [Finding("server", Severity.NOTE, text, "Run `llamasup build` to do that now.")]
+
+
+def _rebuild(outdated: OutdatedBuild) -> Finding:
+    text = "Your last build has another pin or other patches; the next `llamasup run` repeats it."
+    fix = f"Run `{command_for(outdated.request())}` to do that now.{outdated.way_out}"
+    return Finding("server", Severity.NOTE, text, fix)
+
+
+def _toolkit(repeated: BuildRequest) -> Finding:
+    """A build that is repeated has no other backend to fall back on."""
+    try:
+        if repeated.backend is Backend.CUDA:
+            find_toolkit(repeated.cuda_toolkit, repeated.cmake)
+        elif repeated.backend is Backend.VULKAN:
+            find_sdk(repeated.cmake)
+    except ToolchainError as error:
+        return Finding("gpu", Severity.PROBLEM, error.cause, error.fix)
+    except InputError as error:
+        return Finding("gpu", Severity.PROBLEM, str(error))
+    return Finding("gpu", Severity.OK, f"The next build is for {repeated.backend.name}, as before.")
 
 
 def _build_tools(lacking: Severity) -> Iterator[Finding]:

@@ -61,7 +61,7 @@ def test_prune_shows_first_and_frees_what_is_old(cache, tmp_path):
     assert left(cache, folders) == always
 
 
-def test_prune_keeps_the_earlier_build_that_run_would_use(cache):
+def test_prune_keeps_the_build_whose_settings_the_next_one_repeats(cache):
     earlier = f"llama.cpp/{load_pin().short_commit}-earlier"
     fill(cache, f"{earlier}/cpu-1", f"{earlier}/source")
     (cache / earlier / "default").symlink_to("cpu-1")

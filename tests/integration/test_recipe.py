@@ -8,7 +8,6 @@ import pytest
 
 from llamasup.binary.backend import Backend
 from llamasup.binary.devices import Device
-from llamasup.binary.locate import Origin, find_server
 from llamasup.binary.pin import load_pin
 from llamasup.binary.probe import Devices
 from llamasup.binary.recipe import ACCELERATORS, IGNORED, cmake_variables, parse_definitions
@@ -77,13 +76,3 @@ def test_each_kind_of_evidence_can_fail_a_build():
     assert "MTL0" in found(devices=Devices((Device("MTL0", "a GPU", "MTL0"),), True, ""))[0]
     assert "commit 1234567" in found(commit="1234567")[0]
     assert "CUDA backend is missing" in found(cmake_cache=variables)[0]
-
-
-def test_a_build_with_earlier_patches_stays_in_use(server, tmp_path, monkeypatch):
-    monkeypatch.setenv("LLAMASUP_HOME", str(tmp_path))
-    monkeypatch.delenv("LLAMASUP_SERVER")
-    folders = (PIN.folder.with_name(f"{PIN.short_commit}-00000000"), PIN.folder)
-    for folder, origin in zip(folders, (Origin.EARLIER, Origin.BUILD), strict=True):
-        folder.mkdir(parents=True)
-        (folder / "default").symlink_to(server.parent)
-        assert find_server(None) == (server.resolve(), origin)

@@ -1,4 +1,4 @@
-"""--keep-cache with a llama-server that has no --prompt-store, as earlier builds have not."""
+"""--keep-cache with a llama-server that has no --prompt-store, as upstream's has not."""
 
 import os
 import shutil
@@ -23,7 +23,7 @@ def store(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def earlier_build(server, wrapped, monkeypatch):
+def without_a_store(server, wrapped, monkeypatch):
     hidden = f'''[ "$1" != --help ] || {{ "{server}" --help | grep -v prompt-store; exit; }}'''
     monkeypatch.setenv("LLAMASUP_SERVER", str(wrapped(hidden)))
     return hidden
@@ -120,8 +120,10 @@ def test_a_bad_file_means_a_cold_start_and_a_log_line(launch, tiny, store, damag
     assert "was not restored: its checksum is wrong" in second.stderr
 
 
-def test_a_full_disk_means_a_cold_start_and_a_log_line(launch, tiny, store, wrapped, earlier_build):
-    full = wrapped(f"{earlier_build}\ntrap '' XFSZ; ulimit -f 100")
+def test_a_full_disk_means_a_cold_start_and_a_log_line(
+    launch, tiny, store, wrapped, without_a_store
+):
+    full = wrapped(f"{without_a_store}\ntrap '' XFSZ; ulimit -f 100")
     running = launch(tiny, *KEEP, "--server", full)
     cold = ask(running)
     until(lambda: "was not saved" in running.stderr)

@@ -108,11 +108,12 @@ def test_a_build_of_the_users_wins(installed, start, tmp_path):
     assert start(installed).worker.exe() == str(own)
 
 
-def test_an_earlier_build_wins_too_and_says_how_to_leave_it(installed, start, tmp_path):
+def test_an_outdated_build_keeps_the_wheels_server_out_until_it_is_left(installed, start, tmp_path):
     own = user_build(installed, tmp_path, f"{load_pin().short_commit}-00000000")
-    running = start(installed)
-    assert running.worker.exe() == str(own)
-    link = Path(running.stderr.partition("instead, delete ")[2].splitlines()[0])
+    report = installed.run(tmp_path, "doctor").stdout
+    assert "the next `llamasup run` repeats it" in report
+    link = Path(report.partition("instead, delete ")[2].splitlines()[0])
+    assert link.resolve() == own.parent
     link.unlink()
     assert start(installed).worker.exe() == str(installed.server)
 
