@@ -4,11 +4,11 @@ Typer would pick our options out of the line, so that `--alias --allow-cpu x` na
 and it would read -hf as -h -f.
 """
 
-from typing import Any
+from typing import Annotated, Any
 
 import typer
-from typer._click.shell_completion import CompletionItem
 from typer.core import TyperCommand
+from typer.main import get_command
 
 from llamasup.options.settings import FOR_SEVERAL_MODELS, OWN_FLAGS, setting_flag
 
@@ -44,26 +44,15 @@ class LaunchCommand(TyperCommand):
             flags = (flag for flag in OWN_FLAGS if flag.names[0] not in hidden)
             formatter.write_dl([(f"{one.names[0]} {one.hint}", one.description) for one in flags])
 
-    def shell_complete(self, ctx: Any, incomplete: str) -> list[CompletionItem]:
-        """From the pin's options, so that no binary is run. With none, the shell offers files."""
-        from llamasup.options.flags import long_name
-        from llamasup.options.generated import PINNED
-        from llamasup.options.model import FIELD_BY_SPELLING, spelled, words_for
-        from llamasup.options.roles import refusal
+    def shell_complete(self, ctx: Any, incomplete: str) -> list[Any]:
+        """Typer makes its completion items only for a parameter, so one is declared for that."""
+        app = typer.Typer(add_completion=False)
 
-        words: list[str] = []
-        if incomplete.startswith("-"):
-            flags = (*OWN_FLAGS, *PINNED.values())
-            words = [
-                name
-                for flag in flags
-                if not refusal(long_name(flag.names))
-                for name in flag.spellings
-            ]
-        elif ctx.args and ctx.args[-1].startswith("-"):
-            field = FIELD_BY_SPELLING.get(spelled(ctx.args[-1]))
-            words = words_for(field) if field else []
-        return [CompletionItem(word) for word in words if word.startswith(incomplete)]
+        @app.command()
+        def complete(word: Annotated[str, typer.Argument(autocompletion=_completions)]) -> None:
+            pass
+
+        return get_command(app).params[0].shell_complete(ctx, incomplete)
 
 
 class CheckCommand(LaunchCommand):
@@ -78,3 +67,22 @@ class ServeCommand(LaunchCommand):
         "--port 8080 -c 8k, and these:"
     )
     hidden_settings = frozenset()
+
+
+def _completions(ctx: typer.Context, incomplete: str) -> list[str]:
+    """From the pin's options, so that no binary is run. With none, the shell offers files."""
+    from llamasup.options.flags import long_name
+    from llamasup.options.generated import PINNED
+    from llamasup.options.model import FIELD_BY_SPELLING, spelled, words_for
+    from llamasup.options.roles import refusal
+
+    words: list[str] = []
+    if incomplete.startswith("-"):
+        flags = (*OWN_FLAGS, *PINNED.values())
+        words = [
+            name for flag in flags if not refusal(long_name(flag.names)) for name in flag.spellings
+        ]
+    elif ctx.args and ctx.args[-1].startswith("-"):
+        field = FIELD_BY_SPELLING.get(spelled(ctx.args[-1]))
+        words = words_for(field) if field else []
+    return [word for word in words if word.startswith(incomplete)]

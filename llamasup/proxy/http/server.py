@@ -1,7 +1,7 @@
 """Accepting clients, as far as our descriptors allow, and serving them with uvicorn's protocols.
 
-uvicorn's own server would take over signals and logging, and would accept until no descriptor is
-left. Here a client that is one too many gets one from the reserve, just long enough to be told so.
+uvicorn's own server would take over signals, and would accept until no descriptor is left.
+Here a client that is one too many gets one from the reserve, just long enough to be told so.
 """
 
 import asyncio
@@ -15,7 +15,6 @@ from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
-from uvicorn.server import ServerState
 
 from llamasup.proxy.http.client_connection import ClientConnection
 from llamasup.proxy.relay.websocket import MAX_MESSAGE_BYTES
@@ -32,23 +31,19 @@ OVERFLOW_SECONDS = 3  # for an overflow connection to get its answer
 SILENT_SECONDS = 2  # A connection with no request is closed after this, to make room.
 
 
-class _Config(uvicorn.Config):
-    def configure_logging(self) -> None:
-        """Leave logging alone. uvicorn would switch off the access log of a host that uses it."""
-
-
 class HttpServer:
     def __init__(
         self, app: ASGIApp, tls: tuple[Path, Path] | None, *, uses_the_reserve: bool = False
     ) -> None:
         certificate, key = tls or (None, None)
-        self._config = _Config(
+        self._config = uvicorn.Config(
             self._answer,
             interface="asgi3",
             http="httptools",
             ws="websockets-sansio",
             ws_max_size=MAX_MESSAGE_BYTES,
             lifespan="off",
+            log_config=None,  # uvicorn would replace the logging setup of our host.
             proxy_headers=False,
             ssl_certfile=certificate,
             ssl_keyfile=key,
@@ -57,7 +52,8 @@ class HttpServer:
         self._config.load()
         self._app = app
         self._uses_the_reserve = uses_the_reserve
-        self._state = ServerState()
+        # This server is never run. Its protocols register their connections and tasks with it.
+        self._state = uvicorn.Server(self._config).server_state
         self._listeners: list[socket.socket] = []
         self._clients: dict[socket.socket, ClientConnection] = {}
         self._overflow: set[socket.socket] = set()
