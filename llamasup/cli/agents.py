@@ -12,6 +12,7 @@ from llamasup.cli.common import reporting
 from llamasup.cli.remote import DEFAULT_URL, ApiKey, Url, connected
 from llamasup.errors import InputError
 from llamasup.events import Level, Notice
+from llamasup.system.addresses import is_socket
 
 
 class AgentName(StrEnum):
@@ -55,7 +56,7 @@ def launch(
         from llamasup.integrations.agents.suitability import shortcomings
         from llamasup.integrations.agents.target import find_target
 
-        if url.endswith(".sock") and "://" not in url:
+        if is_socket(url):
             raise InputError("No agent can use a socket. Give --url as http://HOST:PORT.")
         agent = AGENTS[name]
         program = find_program(agent)

@@ -134,7 +134,7 @@ def _signals_cancel_this_task() -> Iterator[asyncio.Task[object]]:
 
 
 def _ways_to_chat(spec: FleetSpec, url: str, model: str) -> Iterator[str]:
-    address = spec.access.hosts[0] if spec.access.hosts[0].endswith(".sock") else url
+    address = spec.access.socket or url
     command = ["llamasup", "chat", *([] if spec.catch_all else [model])]
     command += [] if address == DEFAULT_URL else ["--url", address]
     yield f"Chat: {shlex.join(command)}"
@@ -170,8 +170,8 @@ def _announcement(service: Service) -> str:
     if spec.settings.json:
         return json.dumps({"url": url, **facts})
     command = ["curl", f"{url}/v1/{route}", "-d", json.dumps(body)]
-    if spec.access.hosts[0].endswith(".sock"):
-        command += ["--unix-socket", spec.access.hosts[0]]
+    if spec.access.socket:
+        command += ["--unix-socket", spec.access.socket]
     stand_in = "$LLAMA_API_KEY" if "LLAMA_API_KEY" in os.environ else "YOUR_KEY"
     key = f' -H "Authorization: Bearer {stand_in}"' if spec.access.has_keys else ""
     return "\n".join([f"Serving at {url}", *lines, f"Try: {shlex.join(command)}{key}"])

@@ -18,6 +18,7 @@ from llamasup.errors import (
     UnauthorizedError,
     UnavailableError,
 )
+from llamasup.system.addresses import is_socket
 from llamasup.system.machine import is_loopback
 
 DEFAULT_URL = "http://127.0.0.1:8080"
@@ -38,7 +39,7 @@ class Connection:
         verify: bool | ssl.SSLContext,
         socket: str | os.PathLike[str] | None,
     ) -> None:
-        if url.endswith(".sock") and "://" not in url:
+        if is_socket(url):
             url, socket = "http://localhost", url
         try:
             address = httpx.URL(url if "://" in url else f"http://{url}")

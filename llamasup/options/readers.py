@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from llamasup.system.addresses import is_socket
+
 INT32_MAX = 2**31 - 1
 FLOAT32_MAX = 3.4e38
 HUB_PREFIX = "hf:"
@@ -184,6 +186,12 @@ def json_object(value: object) -> str:
 def path(value: object) -> Path:
     written = text(os.fspath(value) if isinstance(value, os.PathLike) else value)
     return Path(os.path.expanduser(written))
+
+
+def socket_path(value: object) -> Path:
+    if not is_socket(str(value)):
+        raise ValueError("is not of the form PATH.sock.")
+    return path(value)
 
 
 def model_source(value: object) -> Path | str:

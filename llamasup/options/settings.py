@@ -111,7 +111,7 @@ _SETTINGS = {
     "control_socket": _Setting(
         "--control-socket",
         "PATH.sock",
-        lambda value: readers.path(readers.matching(r".*\.sock", "PATH.sock")(str(value))),
+        readers.socket_path,
         "Also serve on this socket, to you alone and without a key.",
     ),
     "json": _Setting("--json", "", readers.switch, "Print the result as JSON."),

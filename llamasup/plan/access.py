@@ -15,6 +15,7 @@ from llamasup.options import readers, roles
 from llamasup.options.model import FIELD_BY_SPELLING, Options, flag_name, invalid_values
 from llamasup.plan.checks.files import read_text
 from llamasup.plan.keys import Key
+from llamasup.system.addresses import is_socket
 from llamasup.system.machine import is_loopback
 
 DEFAULT_HOST = "127.0.0.1"
@@ -48,9 +49,14 @@ class Access:
         return bool(self.keys or self.named_keys)
 
     @property
+    def socket(self) -> str | None:
+        """The first host, which clients are told to use, if it is a Unix socket."""
+        return self.hosts[0] if is_socket(self.hosts[0]) else None
+
+    @property
     def open_hosts(self) -> list[str]:
         """The addresses that other machines can reach."""
-        return [host for host in self.hosts if not (host.endswith(".sock") or is_loopback(host))]
+        return [host for host in self.hosts if not (is_socket(host) or is_loopback(host))]
 
 
 def check_access(
@@ -170,7 +176,7 @@ def _host_faults(access: Access) -> list[Fault]:
     return [
         Fault(f"--host {host!r} is no address. {advice}", "host")
         for host in access.hosts
-        if not (host.endswith(".sock") or is_ip_literal(host) or name.fullmatch(host))
+        if not (is_socket(host) or is_ip_literal(host) or name.fullmatch(host))
     ]
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from llamasup.errors import InputError
 from llamasup.plan.access import KEYS_CREDENTIAL, Access, is_ip_literal
+from llamasup.system.addresses import is_socket
 
 NAME = "llamasup"
 MARK = "# Written by `llamasup service install`"
@@ -157,7 +158,7 @@ def _sandbox_lines(sandbox: Sandbox) -> list[str]:
 
 
 def _address(host: str, port: int) -> str:
-    if host.endswith(".sock"):
+    if is_socket(host):
         return _literal(Path(host).absolute())
     host = "127.0.0.1" if host == "localhost" else host
     if not (port and is_ip_literal(host)):

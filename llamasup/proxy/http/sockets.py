@@ -8,6 +8,7 @@ from pathlib import Path
 
 from llamasup.errors import ServerError
 from llamasup.plan.access import Access
+from llamasup.system.addresses import is_socket
 
 BACKLOG = 2048
 _LOOPBACK = "127.0.0.1"
@@ -25,7 +26,7 @@ def listening(access: Access) -> Iterator[list[socket.socket]]:
         for host in dict.fromkeys(
             _LOOPBACK if name == "localhost" else name for name in access.hosts
         ):
-            is_file = host.endswith(".sock")
+            is_file = is_socket(host)
             try:
                 listener = stack.enter_context(
                     _unix(Path(host)) if is_file else _tcp(host, port, access)
