@@ -17,10 +17,9 @@ from llamasup.client.client import Client
 from llamasup.client.replies import Changes
 from llamasup.errors import InputError, ServerError
 from llamasup.events import Event, Level, Listener, Notice, log_event
-from llamasup.models.names import looks_like_a_name
 from llamasup.models.revision import Revisions
 from llamasup.options.model import Options, flag_name
-from llamasup.options.readers import HUB_PREFIX
+from llamasup.options.model_word import Word, classify
 from llamasup.options.roles import PROXY
 from llamasup.options.settings import Settings, read_settings
 from llamasup.plan.access import Access
@@ -127,9 +126,7 @@ async def serve(
 def _as_options(source: Source) -> Source:
     """A model's file or name stands for its `Options`."""
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else ""
-    is_a_model = name.lower().endswith(".gguf") or name.startswith(HUB_PREFIX)
-    is_a_name = looks_like_a_name(Path(name)) and not os.path.lexists(name)
-    return Options(model=name) if is_a_model or is_a_name else source
+    return source if classify(name) is Word.OTHER else Options(model=name)
 
 
 def _planner(source: Source, settings: dict[str, Any]) -> Planner:
@@ -167,11 +164,10 @@ def _listener(on_event: Listener | None) -> Listener:
 
 
 def _client_of(service: Service) -> Client:
-    access = service.fleet.spec.access
     return Client(
         service.url,
         api_key=service.own_key,
-        socket=access.hosts[0] if access.hosts[0].endswith(".sock") else None,
+        socket=service.fleet.spec.access.socket,
         verify=False,  # the port is our own, and its certificate is for the names that others use
     )
 

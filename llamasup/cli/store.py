@@ -106,7 +106,7 @@ def prune(
 
 def _hub_name(written: str) -> str:
     from llamasup.models import store
-    from llamasup.models.names import hub_spelling
+    from llamasup.options.model_word import hub_spelling
 
     try:
         return readers.HUB_PREFIX + readers.hub_repository(

@@ -1,31 +1,16 @@
 """Replacing the name of a model on this machine with its files. An existing path always wins."""
 
 import os
-import re
 from pathlib import Path
 from typing import Any
 
 from llamasup.errors import Fault, InputError
 from llamasup.models.found import FoundModel
 from llamasup.options.model import Options
+from llamasup.options.model_word import Word, classify, hub_spelling
 from llamasup.options.readers import HUB_PREFIX
 
 MODEL_FIELDS = ("model", "spec_draft_model")
-_AS_OLLAMA_WRITES_IT = re.compile(
-    r"(?:hf|huggingface)\.co/(\w[\w.-]*/\w[\w.-]*)(?::latest|(:[\w.-]+))?", re.ASCII
-)
-
-
-def looks_like_a_name(path: Path) -> bool:
-    """Tell if this has the form of a listed name, such as NAME:TAG, rather than of a path."""
-    is_a_path = path.is_absolute() or "\\" in str(path)
-    return not is_a_path and bool(":" in str(path) or hub_spelling(str(path)))
-
-
-def hub_spelling(name: str) -> str | None:
-    """Turn hf.co/OWNER/REPO[:QUANT] into hf:OWNER/REPO[:QUANT]."""
-    match = _AS_OLLAMA_WRITES_IT.fullmatch(name)
-    return f"{HUB_PREFIX}{match[1]}{match[2] or ''}" if match else None
 
 
 def with_stored_models(options: Options) -> tuple[Options, list[Fault], list[str]]:
@@ -52,15 +37,15 @@ def with_stored_models(options: Options) -> tuple[Options, list[Fault], list[str
 
 def look_up(path: Path) -> FoundModel | str | None:
     """Return the model or the hub name that this stands for, or None if it is just a path."""
-    is_a_file_name = path.is_absolute() or path.suffix.lower() == ".gguf"
-    if (is_a_file_name and not looks_like_a_name(path)) or os.path.lexists(path):
+    word = classify(path)
+    if word is Word.GGUF or path.is_absolute() or os.path.lexists(path):
         return None
     from llamasup.models import store  # slow to import, and most launches do without
 
     name = str(path)
     on_the_hub = hub_spelling(name)
     found = store.find(name, [store.OLLAMA] if on_the_hub else ())
-    if not (found or on_the_hub) and (looks_like_a_name(path) or len(path.parts) == 1):
+    if not (found or on_the_hub) and (word is Word.NAME or len(path.parts) == 1):
         found = store.require(name)
     if found and found[1].fault:
         raise InputError(f"{name} cannot be used. {found[1].fault}")

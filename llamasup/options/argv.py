@@ -20,7 +20,8 @@ from llamasup.options.model import (
     salvage,
     spelled,
 )
-from llamasup.options.readers import DECIMAL, HUB_PREFIX, TRUTH
+from llamasup.options.model_word import Word, classify
+from llamasup.options.readers import DECIMAL, TRUTH
 from llamasup.options.removed import not_an_option
 from llamasup.options.settings import OWN_FLAGS, Settings, from_flags, read_settings
 from llamasup.options.values import Items
@@ -60,7 +61,8 @@ def _is_flag(word: str) -> bool:
 
 
 def _is_model(word: str) -> bool:
-    return word.lower().endswith(".gguf") or word.startswith(HUB_PREFIX)
+    """A name such as a:b does not count, since a misplaced key may look the same."""
+    return classify(word) in (Word.GGUF, Word.HUB)
 
 
 def _takes_a_secret(spelling: str | None) -> bool:

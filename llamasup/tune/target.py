@@ -11,10 +11,11 @@ from typing import Any
 from llamasup.errors import Fault, InputError
 from llamasup.events import Listener
 from llamasup.integrations.importers.arguments import key_of, plain_value
-from llamasup.models.names import MODEL_FIELDS, look_up, looks_like_a_name, with_stored_models
+from llamasup.models.names import MODEL_FIELDS, look_up, with_stored_models
 from llamasup.models.resolve import hub_name
 from llamasup.options import roles
 from llamasup.options.model import Options, given
+from llamasup.options.model_word import Word, classify
 from llamasup.options.settings import OF_A_MODEL
 from llamasup.plan.config.config import FILE_NAME, Entry, ParsedConfig, read_config
 from llamasup.plan.config.document import Document, Keys, read_document
@@ -151,12 +152,8 @@ def _with_files(options: Options) -> Options:
     resolved, faults, _ = with_stored_models(options)
     if faults:
         raise InputError(*faults)
-    paths = (getattr(options, field) for field in MODEL_FIELDS)
-    return options if any(map(_is_a_name, paths)) else resolved
-
-
-def _is_a_name(value: object) -> bool:
-    return isinstance(value, Path) and looks_like_a_name(value) and not os.path.lexists(value)
+    words = filter(None, (getattr(options, field) for field in MODEL_FIELDS))
+    return options if Word.NAME in map(classify, words) else resolved
 
 
 def _as_table(options: Options, settings: Mapping[str, Any]) -> Table:
@@ -165,7 +162,7 @@ def _as_table(options: Options, settings: Mapping[str, Any]) -> Table:
         if field == "extra":
             table[field] = {flag: plain_value(words, Path.cwd()) for flag, words in value}
         elif field not in _NEVER_WRITTEN:
-            is_a_name = field in MODEL_FIELDS and _is_a_name(value)
+            is_a_name = field in MODEL_FIELDS and classify(value) is Word.NAME
             table[key_of(field)] = str(value) if is_a_name else plain_value(value, Path.cwd())
     for field in sorted(OF_A_MODEL & settings.keys()):
         value = settings[field]

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from llamasup.errors import InputError
 from llamasup.events import Listener
-from llamasup.models.names import looks_like_a_name
 from llamasup.options.argv import NO_MODEL, parse_words
 from llamasup.options.flags import Flags
 from llamasup.options.generated import PINNED
 from llamasup.options.model import flag_name, given
+from llamasup.options.model_word import Word, classify
 from llamasup.plan.config.config import FILE_NAME, read_config
 from llamasup.plan.config.folder import store_document
 from llamasup.plan.config.tables import Values
@@ -49,7 +49,7 @@ def plan_serve_command(
     )
     if line.settings.all_models and line.options.model:
         faults.append(f"--all serves every model on this machine. Leave it or {source} out.")
-    elif isinstance(source, str) or (looks_like_a_name(source) and not source.exists()):
+    elif classify(source) in (Word.HUB, Word.NAME):
         faults.append(f"{source} is one model. Use `llamasup run`, or list it in {FILE_NAME}.")
     if faults:
         raise InputError(*faults)

@@ -9,6 +9,7 @@ from typing import Any, Self
 from llamasup.errors import Fault, InputError
 from llamasup.options import roles
 from llamasup.options.model import Options
+from llamasup.options.model_word import Word, classify
 from llamasup.options.settings import Settings
 from llamasup.plan.config.document import Document, Keys, read_document
 from llamasup.plan.config.folder import folder_document
@@ -115,7 +116,7 @@ def _open(path: Path) -> Document:
         return read_document(path / FILE_NAME)
     if path.is_dir():
         return folder_document(path)
-    if path.suffix.lower() == ".gguf":
+    if classify(path) is Word.GGUF:
         raise InputError(f"{path} is one model. Use `llamasup run`, or name its folder.")
     if not path.exists():
         raise InputError(

@@ -1,16 +1,16 @@
 """Reading the keys of one table: llama-server's options, our settings and a model's policy."""
 
 import difflib
-import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from llamasup.errors import Fault, InputError
-from llamasup.models.names import MODEL_FIELDS, looks_like_a_name
+from llamasup.models.names import MODEL_FIELDS
 from llamasup.options import roles, settings
 from llamasup.options.model import FIELD_BY_SPELLING, Options, given, spelled
+from llamasup.options.model_word import Word, classify
 from llamasup.options.readers import ScaledFile, switch
 from llamasup.options.removed import not_an_option
 from llamasup.plan.config import policy
@@ -113,8 +113,7 @@ def _read_key(key: str, value: Any, of_a_model: bool, values: Values, folder: Pa
         _require_place(key, of_a_model, for_a_model=option not in _SHARED_OPTIONS)
         name = option
         read = getattr(Options(**{key: value}), name)
-        is_a_name = name in MODEL_FIELDS and isinstance(read, Path) and looks_like_a_name(read)
-        is_stored = is_a_name and not os.path.lexists(folder / read)
+        is_stored = name in MODEL_FIELDS and read and classify(read, folder) is Word.NAME
         values.options[name] = read if is_stored else _anchored(read, folder)
     else:
         raise InputError(_unknown(key, name, value))
