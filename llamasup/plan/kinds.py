@@ -5,6 +5,7 @@ from enum import StrEnum
 from llamasup.models.gguf import Header
 from llamasup.options.generated import Pooling
 from llamasup.options.model import Options
+from llamasup.options.slots import context_parts
 
 # An input is read in one pass, whose memory grows with the square of the input's length.
 LONGEST_DEFAULT_CONTEXT = 8192
@@ -42,8 +43,8 @@ def suited_to_its_kind(options: Options, header: Header) -> Options:
 
     trained = header.count(".context_length") or LONGEST_DEFAULT_CONTEXT
     if not options.ctx_size:
-        slots = 1 if options.kv_unified else max(options.parallel or 1, 1)
-        options = options.replace(ctx_size=min(trained, LONGEST_DEFAULT_CONTEXT) * slots)
+        of_a_request = min(trained, LONGEST_DEFAULT_CONTEXT)
+        options = options.replace(ctx_size=of_a_request * context_parts(options))
     # Only a decoder that pools its last token can read an input in several batches.
     can_split = not is_encoder(header) and pooling is Pooling.LAST and not options.rerank
     if can_split or options.ubatch_size:

@@ -12,12 +12,13 @@ from llamasup.errors import InputError, ServerError
 from llamasup.events import Event, Listener, WorkerDied
 from llamasup.options.model import given
 from llamasup.options.rules import DEFAULT_UBATCH
+from llamasup.options.slots import context_parts
 from llamasup.placement import CPU
 from llamasup.plan.fleet import FleetSpec
 from llamasup.plan.kinds import Kind, kind_of
 from llamasup.plan.memory.dry_run import DryRuns
 from llamasup.plan.memory.sizing import has_open_context
-from llamasup.plan.memory.usage import device, streams
+from llamasup.plan.memory.usage import device
 from llamasup.runtime import serving
 from llamasup.system import machine
 from llamasup.system.tasks import in_thread
@@ -69,7 +70,7 @@ class Bench:
         """This takes one dry run, where choosing a context takes several."""
         spec = before.layout.spec
         if has_open_context(spec):
-            parts = streams(spec.options.replace(**changes))
+            parts = context_parts(spec.options.replace(**changes))
             changes = {**changes, "ctx_size": before.layout.placement.context * parts}
         return await self.setup(changes)
 
@@ -101,7 +102,8 @@ class Bench:
         """Load the user's own setup, and make each workload take about this long on it."""
         client, context = await self._load(first), first.layout.placement.context
         # Slots that share a cache must all have room in it, with as many slots as clients too.
-        share = context if streams(first.layout.spec.options) > 1 else context // self._clients
+        is_shared = context_parts(first.layout.spec.options) == 1
+        share = context // self._clients if is_shared else context
         self._workloads = await Workloads.sized(client, self._clients, context, share, seconds)
 
     def prompt_tokens(self, before: Setup, after: Setup) -> int:

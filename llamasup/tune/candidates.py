@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from llamasup.options.model import Options
 from llamasup.options.rules import DEFAULT_BATCH, DEFAULT_UBATCH
-from llamasup.plan.memory.usage import DEFAULT_SLOTS
+from llamasup.options.slots import DEFAULT_SLOTS
 from llamasup.tune.target import Changes
 from llamasup.tune.workloads import Workload
 

@@ -14,7 +14,7 @@ from llamasup.options.flags import Flag, Flags
 from llamasup.options.generated import PINNED
 from llamasup.options.model import Options
 from llamasup.options.settings import FOR_SEVERAL_MODELS, setting_flag
-from llamasup.plan.memory.usage import DEFAULT_SLOTS
+from llamasup.options.slots import DEFAULT_SLOTS
 
 MAX_CLIENTS = 256  # llama-server has no more slots than this.
 SHORTEST_MINUTES, LONGEST_MINUTES = 0.01, 24 * 60

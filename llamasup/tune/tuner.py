@@ -8,6 +8,7 @@ from typing import Any
 
 from llamasup.errors import LlamasupError, ServerError
 from llamasup.events import Listener, Notice, Progress
+from llamasup.options.slots import context_parts
 from llamasup.plan.memory.advice import may_quantize
 from llamasup.tune.bench import Bench
 from llamasup.tune.candidates import STEPS, Candidate
@@ -209,7 +210,7 @@ class _Tuner:
     def _sharing(self, setup: Setup) -> Iterator[str]:
         """Say if more requests than before would share one context."""
         before, after = self._result.before, setup.layout.placement
-        is_shared = setup.changes.get("kv_unified") or setup.layout.spec.options.kv_unified
+        is_shared = context_parts(setup.layout.spec.options) == 1
         if is_shared and after.slots > before.slots:
             yield (
                 f"One request can still use {after.context} tokens, but up to {after.slots} "

@@ -16,11 +16,12 @@ from llamasup.models.resolve import fetch_models
 from llamasup.options import roles
 from llamasup.options.model import Options
 from llamasup.options.settings import HOST
+from llamasup.options.slots import context_parts, slots
 from llamasup.plan.config.config import Entry
 from llamasup.plan.kinds import suited_to_its_kind
 from llamasup.plan.memory.dry_run import DryRuns
 from llamasup.plan.memory.sizing import has_open_context
-from llamasup.plan.memory.usage import buffer_bytes, slots, streams
+from llamasup.plan.memory.usage import buffer_bytes
 from llamasup.plan.worker_spec import check_options, complete
 
 SPARE_BYTES = 1 << 30  # for Ray's own process and --cache-ram
@@ -119,7 +120,8 @@ def _measured(entry: Entry, gpus: int) -> int:
         raise ServerError("This node has no GPU.")
     spec = complete(checked, lambda _: None, None)
     trained = spec.header.count(".context_length") or 0
-    context = ["--ctx-size", str(trained * streams(spec.options))] if has_open_context(spec) else []
+    total = trained * context_parts(spec.options)
+    context = ["--ctx-size", str(total)] if has_open_context(spec) else []
     with ThreadPoolExecutor() as thread:  # The caller may have an event loop running.
         usage = thread.submit(asyncio.run, DryRuns().whole(spec, context)).result()
     return usage.placement(spec).memory[HOST]

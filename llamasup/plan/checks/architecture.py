@@ -8,6 +8,7 @@ from llamasup.models.memory import head_size
 from llamasup.options.generated import CacheType
 from llamasup.options.model import Options, option_fault
 from llamasup.options.rules import QUANTIZED
+from llamasup.options.slots import context_parts
 
 QUANTIZED_BLOCK = 32  # values in a block, for every quantized cache type
 
@@ -27,8 +28,7 @@ def model_faults(options: Options, header: Header) -> Iterator[Fault]:
 def model_warnings(options: Options, header: Header) -> Iterator[str]:
     # This is only a warning: slots share the context, so the excess serves parallel requests.
     trained = header.count(".context_length")
-    shared = options.kv_unified or options.parallel in (None, -1)
-    each = (options.ctx_size or 0) // (1 if shared else options.parallel or 1)
+    each = (options.ctx_size or 0) // context_parts(options)
     stretched = options.rope_scale or options.rope_freq_scale or options.override_kv
     if trained and each > trained and not stretched:
         yield (

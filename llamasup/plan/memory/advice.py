@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from llamasup.errors import ServerError
 from llamasup.options.generated import FlashAttn
 from llamasup.options.settings import HOST
+from llamasup.options.slots import context_parts
 from llamasup.placement import CPU
 from llamasup.plan.memory.curve import STEP, Curve, longest_context
 from llamasup.plan.memory.dry_run import DryRuns
 from llamasup.plan.memory.layout import Footprint, Layout, arrange
 from llamasup.plan.memory.needs import Memory, label_of
-from llamasup.plan.memory.usage import Usage, streams
+from llamasup.plan.memory.usage import Usage
 from llamasup.plan.worker_spec import WorkerSpec
 from llamasup.units import shown_size, shown_tokens
 
@@ -118,7 +119,8 @@ async def judge(dry_runs: DryRuns, layout: Layout, cut: Cut | None) -> Fit:
 
 
 async def _with_remedies(dry_runs: DryRuns, layout: Layout, cut: Cut | None) -> Fit:
-    spec, context, remedies = layout.spec, layout.usage.context // streams(layout.spec.options), []
+    spec, remedies = layout.spec, []
+    context = layout.usage.context // context_parts(spec.options)
 
     def fits(points: dict[Curve, Footprint]) -> bool:
         return not arrange(list(points.values()), layout.room)[0].is_short
@@ -171,7 +173,7 @@ def may_quantize(spec: WorkerSpec) -> bool:
 
 
 def _context(spec: WorkerSpec, of_a_request: int) -> str:
-    return f"-c {shown_tokens(of_a_request * streams(spec.options))}"
+    return f"-c {shown_tokens(of_a_request * context_parts(spec.options))}"
 
 
 def _amounts(sizes: Memory, more: str = "") -> str:

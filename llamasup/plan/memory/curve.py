@@ -5,9 +5,10 @@ import dataclasses
 from collections import Counter
 from collections.abc import Callable, Sequence
 
+from llamasup.options.slots import context_parts
 from llamasup.plan.memory.dry_run import DryRuns
 from llamasup.plan.memory.layout import Footprint, may_choose, may_divide
-from llamasup.plan.memory.usage import Usage, device, streams
+from llamasup.plan.memory.usage import Usage, device
 from llamasup.plan.worker_spec import WorkerSpec
 
 STEP = 1024  # tokens
@@ -45,7 +46,8 @@ class Curve:
     async def measure(self, context: int) -> Footprint:
         context = min(context, self.longest)
         if context not in self._points:
-            arguments = ("--ctx-size", str(context * streams(self.spec.options)), *self._options)
+            total = context * context_parts(self.spec.options)
+            arguments = ("--ctx-size", str(total), *self._options)
             self._points[context] = await measure_footprint(self._dry_runs, self.spec, arguments)
         return self._points[context]
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from llamasup.errors import ServerError
 from llamasup.models.gguf import file_version
 from llamasup.options.settings import HOST
+from llamasup.options.slots import context_parts
 from llamasup.plan.fleet import FleetSpec, ModelSpec
 from llamasup.plan.memory import advice
 from llamasup.plan.memory.budget import Budget, total
@@ -19,7 +20,7 @@ from llamasup.plan.memory.curve import Curve, longest_context, measure_footprint
 from llamasup.plan.memory.dry_run import DryRuns, NoDryRun
 from llamasup.plan.memory.layout import DEFAULT_MARGIN_MIB, Footprint, Layout, Room, arrange
 from llamasup.plan.memory.needs import Memory
-from llamasup.plan.memory.usage import streams, trained_context
+from llamasup.plan.memory.usage import trained_context
 from llamasup.plan.worker_spec import WorkerSpec
 from llamasup.system import machine
 
@@ -98,7 +99,7 @@ def shortest_context(spec: WorkerSpec) -> int:
 
 def smallest_context(spec: WorkerSpec) -> int | None:
     """Return the smallest --ctx-size that we would choose, or None if we choose none."""
-    return shortest_context(spec) * streams(spec.options) if has_open_context(spec) else None
+    return shortest_context(spec) * context_parts(spec.options) if has_open_context(spec) else None
 
 
 def companions(fleet: FleetSpec, model: ModelSpec) -> list[ModelSpec]:

@@ -11,10 +11,10 @@ from llamasup.models.memory import UBATCH
 from llamasup.models.summary import summarize
 from llamasup.options.model import Options, paths_in
 from llamasup.options.settings import HOST
+from llamasup.options.slots import context_parts, slots
 from llamasup.placement import CPU, Placement
 from llamasup.plan.worker_spec import WorkerSpec
 
-DEFAULT_SLOTS = 4
 # What the server's report leaves out: the program itself, and its tokenizer.
 PROCESS_BYTES = 24 << 20
 BYTES_PER_WORD = 350
@@ -47,19 +47,10 @@ class Usage:
             memory[label] += device(spec, label).driver
         per_slot = spec.options.kv_unified_per_slot
         bounds = filter(None, (self.trained_context, per_slot))
-        context = min([self.context // streams(spec.options), *bounds])
+        context = min([self.context // context_parts(spec.options), *bounds])
         layers = {name: count for name, count in self.layers.items() if count}
         in_order = dict(sorted(memory.items(), key=lambda pair: pair[0] == HOST))
         return Placement(in_order, layers, context, slots(spec.options), self.measured)
-
-
-def slots(options: Options) -> int:
-    return options.parallel if options.parallel and options.parallel > 0 else DEFAULT_SLOTS
-
-
-def streams(options: Options) -> int:
-    """Return the number of parts that --ctx-size is split into. Automatic slots share it."""
-    return 1 if options.kv_unified else max(options.parallel or 1, 1)
 
 
 def trained_context(spec: WorkerSpec) -> int:
@@ -114,7 +105,7 @@ def estimated_usage(spec: WorkerSpec, context: int | None = None) -> Usage:
     """Estimate from the header alone. It can be several times too high, so it refuses nothing."""
     options, count, trained = spec.options, _layer_count(spec), trained_context(spec)
     per_slot = (options.kv_unified_per_slot or 0) * slots(options)
-    unset = (spec.header.count(".context_length") or 0) * streams(options)
+    unset = (spec.header.count(".context_length") or 0) * context_parts(options)
     context = context or options.ctx_size or per_slot or unset
     total = buffer_bytes(options, options.model, context)
     total += buffer_bytes(options, options.spec_draft_model, context)
