@@ -95,7 +95,7 @@ def dry_run(binary: Path, arguments: Sequence[str], environment: Mapping[str, st
 
 
 def _label(binary: Path, gpu: Device, environment: Mapping[str, str]) -> str:
-    """Return the name that this GPU has where no variable hides any."""
+    """Name a GPU regardless of CUDA_VISIBLE_DEVICES: the second card is always CUDA1."""
     if gpu.backend not in CHOICES:
         return gpu.name
     entry, unset = chosen_as(gpu, environment), (*CHOICES[gpu.backend], *MESA_CHOICES)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import TYPE_CHECKING
 
-from llamasup.cli.nonblocking_writer import Outlet
+from llamasup.cli.nonblocking_writer import NonblockingWriter
 from llamasup.errors import InputError
 from llamasup.events import Event, Level, Notice, Progress, RequestEnded, WorkerLine
 
@@ -41,8 +41,8 @@ class Console:
         self._has_priorities = _writes_to_the_journal(2)
         self._terminal = sys.stderr.isatty()
         self._style = _Style(colours=self._terminal)
-        self._stdout, self._stderr = Outlet(1), Outlet(2)
-        self._file: Outlet | None = None
+        self._stdout, self._stderr = NonblockingWriter(1), NonblockingWriter(2)
+        self._file: NonblockingWriter | None = None
         self._shown: dict[str | None, tuple[str, int]] = {}  # each model's last progress step
 
     def configure(self, options: "Options") -> None:
@@ -61,7 +61,7 @@ class Console:
         )
         if options.log_file:
             try:
-                self._file = Outlet.appending(options.log_file)
+                self._file = NonblockingWriter.appending(options.log_file)
             except OSError as error:
                 raise InputError(
                     f"--log-file {options.log_file} cannot be written: {error.strerror}. "
@@ -89,9 +89,9 @@ class Console:
             self._file.write(self._format("llamasup", Level.INFO, text, None) + "\n")
 
     def close(self) -> None:
-        for outlet in (self._stdout, self._stderr, self._file):
-            if outlet:
-                outlet.close()
+        for writer in (self._stdout, self._stderr, self._file):
+            if writer:
+                writer.close()
 
     def _progress(self, progress: Progress) -> None:
         redraw = self._terminal and not self._style.jsonl

@@ -10,7 +10,7 @@ MAX_QUEUED = 2000  # writes; later ones are dropped, and counted
 FLUSH_SECONDS = 2
 
 
-class Outlet:
+class NonblockingWriter:
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         self._queue: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
@@ -19,7 +19,7 @@ class Outlet:
         self._writer.start()
 
     @classmethod
-    def appending(cls, path: Path) -> "Outlet":
+    def appending(cls, path: Path) -> "NonblockingWriter":
         return cls(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
 
     def write(self, text: str) -> None:

@@ -73,7 +73,7 @@ def is_harmless(guard: Pairs) -> bool | None:
 
 
 def is_acceptable(guard: Pairs, gain: float) -> bool:
-    """Decide after the last pair. A loss within the noise may not veto a far larger gain."""
+    """Decide after the last pair. If `guard` may be slower, the gain must be much larger."""
     if (verdict := is_harmless(guard)) is not None:
         return verdict
     # The loss counts twice, as it is uncertain.

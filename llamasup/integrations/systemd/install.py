@@ -12,7 +12,7 @@ from pathlib import Path
 from llamasup.binary.locate import Origin, find_server
 from llamasup.errors import InputError, ServerError
 from llamasup.events import Level, Listener, Notice
-from llamasup.integrations.systemd.sandbox_paths import reach_of
+from llamasup.integrations.systemd.sandbox_paths import sandbox_paths
 from llamasup.integrations.systemd.unit import MARK, NAME, Sandbox, service_unit, socket_unit
 from llamasup.integrations.systemd.variables import carried_variables
 from llamasup.models.found import FoundModel
@@ -113,16 +113,16 @@ def _sandbox(
         for path in paths_in((*given(model.replicas[0].options).values(),))
     }
     apart = (used - named) | {request.key_file.absolute()} if request.key_file else used - named
-    reach = reach_of(request.config.absolute(), spec, apart)
-    for path in dict.fromkeys(reach.out_of_reach(user)):
+    paths = sandbox_paths(request.config.absolute(), spec, apart)
+    for path in dict.fromkeys(paths.inaccessible_to(user)):
         who = user.pw_name if user else "The service's own user"
         text = f"{who} has no access to {path}. Change its permissions, or see --run-as."
         listener(Notice(text, Level.WARNING))
     return Sandbox(
         user.pw_name if user else None,
         [group.gr_name for group in grp.getgrall() if group.gr_name in _GPU_GROUPS],
-        reach.shown,
-        reach.writable,
+        paths.shown,
+        paths.writable,
         needs_a_low_port=0 < spec.access.port < 1024 and not request.with_socket,
         nvidia_modprobe=shutil.which("nvidia-modprobe"),
     )

@@ -15,6 +15,7 @@ from llamasup.options.model import given, marker, paths_in
 from llamasup.options.values import Needs
 from llamasup.plan.fleet import FleetSpec
 from llamasup.plan.worker_spec import files_in_use
+from llamasup.system.addresses import is_socket
 
 # The sandbox shows these as empty, and the rest of the machine as read-only.
 HIDDEN = tuple(map(Path, ("/home", "/root", "/run/user", "/tmp", "/var/tmp")))
@@ -22,12 +23,12 @@ _DRIVER_LISTS = ("VK_DRIVER_FILES", "VK_ADD_DRIVER_FILES", "VK_ICD_FILENAMES")
 
 
 @dataclass(frozen=True)
-class Reach:
+class SandboxPaths:
     files: list[Path]  # that it reads
     shown: list[Path]  # the hidden folders that hold them
     writable: list[Path]
 
-    def out_of_reach(self, user: pwd.struct_passwd | None) -> Iterator[Path]:
+    def inaccessible_to(self, user: pwd.struct_passwd | None) -> Iterator[Path]:
         """What this user could not read or write; None stands for a user who owns nothing."""
         for path in self.files:
             hidden = [folder for folder in self.shown if path.is_relative_to(folder)]
@@ -37,7 +38,7 @@ class Reach:
         yield from (folder for folder in self.writable if not _may(user, folder, stat.S_IWOTH))
 
 
-def reach_of(config: Path, spec: FleetSpec, remote: set[Path]) -> Reach:
+def sandbox_paths(config: Path, spec: FleetSpec, remote: set[Path]) -> SandboxPaths:
     """`remote` are the downloaded files, of which the service gets its own."""
     files, writable = [config], []
     for replica in (replica for model in spec.models for replica in model.replicas):
@@ -54,7 +55,7 @@ def reach_of(config: Path, spec: FleetSpec, remote: set[Path]) -> Reach:
         if manifest := replica.binary.manifest:
             files += map(Path, manifest.library_folders)
         files += _vulkan_drivers(replica.environment)
-    writable += [Path(host).parent for host in spec.access.hosts if host.endswith(".sock")]
+    writable += [Path(host).parent for host in spec.access.hosts if is_socket(host)]
     files = [
         one for path in files if path not in remote for one in (path.absolute(), path.resolve())
     ]
@@ -65,7 +66,7 @@ def reach_of(config: Path, spec: FleetSpec, remote: set[Path]) -> Reach:
     folders |= {folder for folder in libraries if folder.is_dir()}
     hidden = {folder for folder in folders if any(map(folder.is_relative_to, HIDDEN))}
     shown = sorted(folder for folder in hidden if hidden.isdisjoint(folder.parents))
-    return Reach([*dict.fromkeys([*files, *program])], shown, sorted({*writable}))
+    return SandboxPaths([*dict.fromkeys([*files, *program])], shown, sorted({*writable}))
 
 
 def _vulkan_drivers(environment: Mapping[str, str]) -> Iterator[Path]:
