@@ -12,7 +12,7 @@ from llamasup.client.connection import DEFAULT_URL
 from llamasup.plan.config.command import plan_serve_command
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 READERS_CONFIG = """
     models.chat = { model = "model.gguf", n-predict = 20 }
     models.embed.model = "embed.gguf"
