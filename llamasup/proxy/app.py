@@ -28,7 +28,7 @@ from llamasup.proxy.routes.table import Role
 from llamasup.proxy.routing import ModelInfo
 from llamasup.proxy.traffic import Traffic
 from llamasup.proxy.worker_request import WorkerRequest, prepare
-from llamasup.supervisor.queue.request_queue import SHUTTING_DOWN, Unavailable
+from llamasup.supervisor.queue.unavailable import SHUTTING_DOWN, Unavailable
 from llamasup.system.tasks import all_of, cancel_on
 
 MAX_WARNINGS = 100

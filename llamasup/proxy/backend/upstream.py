@@ -15,8 +15,7 @@ from llamasup.proxy.worker_request import RESUME_FIELD, WorkerRequest
 from llamasup.supervisor.fleet import Fleet
 from llamasup.supervisor.queue.affinity import NO_HINT
 from llamasup.supervisor.queue.fairness import Caller
-from llamasup.supervisor.queue.request_queue import Ticket
-from llamasup.supervisor.state import Model, Worker
+from llamasup.supervisor.state import Model, Ticket, Worker
 from llamasup.supervisor.worker.connection import LOCALHOST, Connection, Cut, NotSent, request_head
 from llamasup.supervisor.worker.health import COMPUTE_ERROR
 from llamasup.system import descriptors

@@ -12,7 +12,7 @@ from llamasup.proxy.relay.keepalive import PING_SECONDS, Keepalive
 from llamasup.proxy.relay.passthrough import Passthrough
 from llamasup.proxy.routing import ModelInfo
 from llamasup.proxy.worker_request import WorkerRequest
-from llamasup.supervisor.queue.request_queue import QUARANTINE_DEATHS
+from llamasup.supervisor.state import QUARANTINE_DEATHS
 from llamasup.supervisor.worker.connection import Cut
 
 RANDOM_SEEDS = (None, -1, 2**32 - 1)  # what llama-server takes for "pick one"
