@@ -13,7 +13,7 @@ import pytest
 import llamasup
 from llamasup.binary.pin import load_pin
 from llamasup.binary.source import prepare_source
-from llamasup.client.stream import EventParser
+from llamasup.conversation.event_stream import EventParser
 from running import MESSAGES, Running, bare_server, free_port
 from tiny_model import TOOL_CALL_ID, write_tiny_adapter, write_tiny_projector
 

@@ -1,4 +1,7 @@
-"""The same requests, to a worker directly and through the proxy, get the same answers."""
+"""The same requests, to a worker directly and through the proxy, get the same answers.
+
+The routes that llamasup translates or answers itself have their tests elsewhere.
+"""
 
 import json
 import re
@@ -13,24 +16,20 @@ from running import MESSAGES, Running
 
 SAME = {"max_tokens": 4, "temperature": 0, "seed": 1, "cache_prompt": False, "id_slot": 0}
 CHAT, TEXT = {"messages": MESSAGES, **SAME}, {"prompt": "Hello", **SAME}
-RESPONSES = {"input": "Hello", "max_output_tokens": 4, **SAME}
 RERANK = {"query": "a", "documents": ["b"]}
 # Each also under /v1.
 TWICE = {
     "/completions": TEXT,
     "/chat/completions": CHAT,
-    "/responses": RESPONSES,
     "/embeddings": {"input": "Hello"},
     "/rerank": RERANK,
     "/reranking": RERANK,
     "/audio/speech": {"input": "Hello"},
     "/chat/completions/input_tokens": CHAT,
-    "/responses/input_tokens": RESPONSES,
 }
 POSTS = {
     **{f"{prefix}{path}": body for path, body in TWICE.items() for prefix in ("", "/v1")},
     "/completion": TEXT,
-    "/v1/messages": CHAT,
     "/infill": {"input_prefix": "a", "input_suffix": "b", **SAME},
     "/embedding": {"content": "Hello"},
     "/tts": {"input": "Hello"},
@@ -38,7 +37,6 @@ POSTS = {
     "/tokenize": {"content": "日本 " * 20000},
     "/detokenize": {"tokens": [100, 261]},
     "/apply-template": CHAT,
-    "/v1/messages/count_tokens": CHAT,
     "/v1/chat/completions/control": {"id": "none", "action": "reasoning_end"},
     "/v1/streams/lookup": {"conversation_ids": ["a"]},
     "/props": {},
@@ -54,13 +52,7 @@ GETS = [
     *("/props", "/slots", "/lora-adapters", "/tools", "/cors-proxy", "/v1/realtime"),
     *("/v1/stream?conv_id=a%20b", "/", "/index.html", "/app.js", "/no/such%20route?a=%2F"),
 ]
-STREAMS = [
-    "/completion",
-    "/v1/completions",
-    "/v1/chat/completions",
-    "/v1/responses",
-    "/v1/messages",
-]
+STREAMS = ["/completion", "/v1/completions", "/v1/chat/completions"]
 WORDS = json.dumps({"content": "Hello"}).encode()
 FORM = {"files": {"file": ("a.wav", b"\0\xff" * 99999)}, "data": {"model": "any"}}
 REQUESTS = [
@@ -72,7 +64,6 @@ REQUESTS = [
     ("DELETE", "/v1/stream?conv_id=a", {}),
     ("OPTIONS", "/v1/chat/completions", {}),
     ("PUT", "/props", {"json": {}}),
-    ("POST", "/v1/chat/completions", {"content": b"{not json"}),
     ("POST", "/completion", {"json": {"prompt": "a" * 40000}}),
     ("GET", "/app.js", {"headers": {"accept-encoding": "gzip"}}),
     ("GET", "/app.js", {"headers": {"range": "bytes=5-20"}}),

@@ -80,12 +80,6 @@ def test_a_keyword_that_the_grammar_leaves_out_is_reported(served):
     assert answer.headers[IGNORED] == "schema.minimum"
 
 
-def test_responses_says_that_it_has_no_probabilities(served):
-    body = {"input": "a", "max_output_tokens": 1, "include": ["message.output_text.logprobs"]}
-    assert served.http.post("/v1/responses", json=body).headers[IGNORED] == "include.logprobs"
-    assert CHAT in served.http.post("/v1/responses", json=body | {"top_logprobs": 2}).text
-
-
 def test_run_refuses_a_route_that_an_encoder_cannot_answer(launch, embedder, reranker):
     for model, path in ((embedder, CHAT), (reranker, "/v1/embeddings")):
         answer = launch(model).http.post(path, json=chat(1, input="a"))

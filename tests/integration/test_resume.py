@@ -169,7 +169,7 @@ def test_a_cut_inside_a_stop_string_still_stops_there(cut):
 
 
 def test_a_cut_among_the_last_events_ends_the_stream_once(cut):
-    running = cut("1 event: content_block_stop")
+    running = cut('1 "finish_reason":"stop"')
     assert messages_answer(running, grammar='root ::= "done"')[0] == "done"
 
 

@@ -1,22 +1,24 @@
 """Reading an answer's counts where it has no timings, as a stock server's may not."""
 
 import pytest
-from llamasup.proxy.records.counts import read_counts
+
+from llamasup.conversation.usage import Tally
 
 
 @pytest.mark.parametrize(
-    ("opening", "ending"),
+    "usage",
     [
-        (
-            b'{"usage":{"cache_read_input_tokens":7,"input_tokens":3,"output_tokens":0}}',
-            b'{"usage":{"output_tokens":5}}',
-        ),
-        (
-            b"",
-            b'{"usage":{"input_tokens":10,"output_tokens":5,"details":{"cached_tokens":7}}}',
-        ),
+        {
+            "prompt_tokens": 10,
+            "completion_tokens": 5,
+            "prompt_tokens_details": {"cached_tokens": 7},
+        },
+        {"input_tokens": 10, "output_tokens": 5, "input_tokens_details": {"cached_tokens": 7}},
     ],
+    ids=["chat", "transcript"],
 )
-def test_the_usage_of_each_dialect(opening, ending):
-    quoted = rb'{"text":"\"timings\":{\"predicted_n\":1}"}'
-    assert read_counts(opening, [ending, quoted]) == (10, 7, 5, None)
+def test_the_counts_come_from_the_usage(usage):
+    tally = Tally()
+    tally.add(0, {"usage": usage})
+    tally.add(0, {"text": '"timings":{"predicted_n":1}'})
+    assert tally.counts == (10, 7, 5, None)

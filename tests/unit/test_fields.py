@@ -5,16 +5,26 @@ import json
 
 import httpx
 import pytest
-from llamasup.proxy.fields import NO_FIELDS, read_fields
+
+from llamasup.conversation.decoding import MAX_VALUES, InvalidRequest, parse_body
+from llamasup.proxy.http.forms import model_of_form
+from llamasup.proxy.routes.table import find_route
+from llamasup.proxy.worker_request import WorkerRequest
 
 
-async def test_only_the_top_level_fields_of_a_large_body_count():
+def test_a_large_body_is_read_whole_or_not_at_all():
     decoys = [{"model": "other", "text": '"stream":false,'}] * 50_000
-    body = json.dumps({"a": decoys, "model": "né/1", "stream": True, "seed": -1}).encode()
-    fields = await read_fields(body, b"")
-    assert (fields.model, fields.stream, fields.seed, fields.id_slot) == ("né/1", True, -1, None)
-    # It would get a seed in place of its last character.
-    assert await read_fields(body[:-1], b"") is NO_FIELDS
+    fields = {"a": decoys, "model": "né/1", "stream": True, "seed": -1}
+    body = json.dumps(fields).encode()
+    assert parse_body(body) == fields
+    with pytest.raises(InvalidRequest, match="not valid JSON"):
+        parse_body(body[:-1])
+
+
+def test_values_are_bounded_but_commas_in_a_text_are_not():
+    assert len(parse_body(b'{"a": "\\"%b"}' % (b"," * 2 * MAX_VALUES))["a"]) > MAX_VALUES
+    with pytest.raises(InvalidRequest, match="over 2,000,000 JSON values"):
+        parse_body(b'{"a": [%b0]}' % (b"0," * MAX_VALUES))
 
 
 @pytest.mark.parametrize(
@@ -26,26 +36,32 @@ async def test_only_the_top_level_fields_of_a_large_body_count():
     ],
     ids=["marked", "repeated", "deep"],
 )
-async def test_the_model_is_read_as_the_server_reads_it(data):
-    assert (await read_fields(data, b"")).model == "a"
+def test_the_model_is_read_as_the_server_reads_it(data):
+    assert parse_body(data)["model"] == "a"
 
 
-@pytest.mark.parametrize("data", [b"", b"[]", b'{"model": "\xff"}', b'{"a":' + b"[" * 100_000])
-async def test_a_body_that_is_no_json_object_has_no_fields(data):
-    assert await read_fields(data, b"") is NO_FIELDS
+@pytest.mark.parametrize(
+    "data",
+    [b"", b"[]", b'{"model": "\xff"}', b'{"model": "a"}\0', b'{"a":' + b"[" * 100_000],
+    ids=["empty", "list", "latin", "nul", "deep"],
+)
+def test_a_body_that_is_no_json_object_is_refused(data):
+    with pytest.raises(InvalidRequest, match="JSON"):
+        parse_body(data)
 
 
 @pytest.mark.parametrize(
     ("prompt", "count"), [("a", 1), ([1, 2, 3], 1), (["a", "b", "c"], 3), ([[1], [2]], 2)]
 )
-async def test_prompts_are_counted(prompt, count):
-    assert (await read_fields(json.dumps({"prompt": prompt}).encode(), b"")).prompts == count
+def test_prompts_are_counted(prompt, count):
+    route = find_route("/completion")
+    assert WorkerRequest(None, route.path, route, {"prompt": prompt}).prompts == count
 
 
-async def test_a_forms_model_is_found_behind_a_file_that_names_another():
+def test_a_forms_model_is_found_behind_a_file_that_names_another():
     file = b'Content-Disposition: form-data; name="model"\r\n\r\nother' * 50_000
     parts = [("file", ("a.wav", file)), ("model", (None, "a"))]
     request = httpx.Request("POST", "http://localhost", files=parts)
     kind = request.headers["content-type"].encode()
-    assert (await read_fields(request.read(), kind)).model == "a"
-    assert (await read_fields(b"no form", kind)).model is None
+    assert model_of_form(request.read(), kind) == "a"
+    assert model_of_form(b"no form", kind) is None

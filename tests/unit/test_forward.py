@@ -5,16 +5,19 @@ import random
 
 import pytest
 
+from llamasup.proxy.backend.interface import Head
 from llamasup.proxy.http.response import HTTPError, ResponseWriter
-from llamasup.proxy.relay.forward import ProxiedRequest
+from llamasup.proxy.relay.attempts import Attempts
 from llamasup.proxy.request import ByteBudget, Request
 from llamasup.proxy.routing import ModelInfo
+from llamasup.proxy.worker_request import prepare
 from llamasup.supervisor.worker.connection import Cut
 
 
 def stream(name, words):
-    choices = ([{"index": 0, "delta": {"content": word}}] for word in words)
-    events = [json.dumps({"id": name, "choices": one}, separators=",:") for one in choices]
+    choices = [{"index": 0, "delta": {"content": word}} for word in words]
+    choices.append({"index": 0, "delta": {}, "finish_reason": "stop"})
+    events = [json.dumps({"id": name, "choices": [one]}, separators=",:") for one in choices]
     return "".join(f"data: {event}\n\n" for event in [*events, "[DONE]"]).encode()
 
 
@@ -24,7 +27,7 @@ class Scripted:
 
     async def send(self, *_):
         self._rest, self._is_whole = next(self._attempts)
-        return 200, [(b"content-type", b"text/event-stream")]
+        return Head(200, [(b"content-type", b"text/event-stream")], {}, is_resumed=False)
 
     async def read(self):
         if not self._rest:
@@ -42,18 +45,17 @@ class Scripted:
 
 async def forwarded(attempts, chance):
     async def receive():
-        return {"type": "http.request", "body": b'{"stream": true}'}
+        return {"type": "http.request", "body": b'{"stream": true, "messages": []}'}
 
     async def send(message):
         writes.append(message.get("body", b""))
 
     scope = {"type": "http", "method": "POST", "path": "/v1/chat/completions"}
-    request = Request(scope | {"headers": [], "query_string": b""}, receive, "")
-    writes, budget = [], ByteBudget()
-    await request.read_body(budget)
+    request, writes = Request(scope | {"headers": [], "query_string": b""}, receive, ""), []
+    await request.read_body(ByteBudget())
     model, upstream = ModelInfo("a", (), True, None), Scripted(attempts, chance)
-    writer = ResponseWriter(scope, send, request.dialect, [])
-    await ProxiedRequest(request, writer, model, upstream, lambda _: None, budget).run()
+    writer = ResponseWriter(scope, send, request.route.error, [])
+    await Attempts(prepare(request, model), writer, model, upstream, lambda _: None).run()
     return writes
 
 
@@ -76,6 +78,6 @@ async def test_a_client_gets_one_stream_of_whole_events_wherever_it_is_cut(seed)
 
 
 async def test_a_replay_that_ends_sooner_is_an_error():
-    attempts = [(stream("a", "abc")[:-20], False), (stream("b", "a"), True)]
+    cut = stream("a", "abc").rsplit(b"data: ", 2)[0]
     with pytest.raises(HTTPError, match="ended sooner"):
-        await forwarded(attempts, random.Random(0))
+        await forwarded([(cut, False), (stream("b", "a"), True)], random.Random(0))

@@ -142,10 +142,12 @@ def _parts_of(part: Json, at: str) -> list[Part]:
             return [text_part(read(part.get("refusal"), str, f"{at}.refusal"))]
         case "input_file":
             return file_parts(part, at)
-        case _ if part.get("file_id"):
-            raise unsupported(f"{at}.file_id", NO_FILES)
+        case "input_image" | "computer_screenshot" if part.get("image_url"):
+            return [image_part(read(part["image_url"], str, f"{at}.image_url"))]
         case "input_image" | "computer_screenshot":
-            return [image_part(read(part.get("image_url"), str, f"{at}.image_url"))]
+            raise unsupported(f"{at}.file_id", 'No files are stored here. Send an "image_url".')
+        case "input_video_reference":
+            raise unsupported(f"{at}.video_id", NO_FILES)
         case "input_audio":
             url = read(part.get("audio_url"), str, f"{at}.audio_url")
             data = url.partition(",")[2] if url.startswith("data:") else url
