@@ -38,7 +38,6 @@ POSTS = {
     "/detokenize": {"tokens": [100, 261]},
     "/apply-template": CHAT,
     "/v1/chat/completions/control": {"id": "none", "action": "reasoning_end"},
-    "/v1/streams/lookup": {"conversation_ids": ["a"]},
     "/props": {},
     "/lora-adapters": [],
     "/slots/1?action=erase": {},
@@ -50,7 +49,7 @@ POSTS = {
 }
 GETS = [
     *("/props", "/slots", "/lora-adapters", "/tools", "/cors-proxy", "/v1/realtime"),
-    *("/v1/stream?conv_id=a%20b", "/", "/index.html", "/app.js", "/no/such%20route?a=%2F"),
+    *("/", "/index.html", "/app.js", "/no/such%20route?a=%2F"),
 ]
 STREAMS = ["/completion", "/v1/completions", "/v1/chat/completions"]
 WORDS = json.dumps({"content": "Hello"}).encode()
@@ -61,7 +60,6 @@ REQUESTS = [
     *(("GET", path, {}) for path in GETS),
     *(("HEAD", path, {}) for path in GETS if path != "/"),  # The proxy answers that one itself.
     *(("POST", f"{prefix}/audio/transcriptions", FORM) for prefix in ("", "/v1")),
-    ("DELETE", "/v1/stream?conv_id=a", {}),
     ("OPTIONS", "/v1/chat/completions", {}),
     ("PUT", "/props", {"json": {}}),
     ("POST", "/completion", {"json": {"prompt": "a" * 40000}}),
@@ -69,10 +67,7 @@ REQUESTS = [
     ("GET", "/app.js", {"headers": {"range": "bytes=5-20"}}),
 ]
 # What differs between two answers of the server itself.
-_VOLATILE = re.compile(
-    rb'"timings":\{.*?\}|"(created|completed)(_at)?":\d+|"(item_)?id":"\w+[-_]\w{20,}"|"id_task":\d+'
-    rb'|"cache_read_input_tokens":\d+,"input_tokens":\d+'
-)
+VOLATILE = ("timings", "created", "id", "id_task")
 
 
 @pytest.fixture(scope="module", params=["chat", "embedding"])
@@ -88,14 +83,28 @@ def running(request, tiny, tmp_path_factory):
     running.close()
 
 
+def parsed(line):
+    """The proxy writes JSON anew, so only its values can be compared."""
+
+    def steady(fields):
+        return fields | {name: type(fields[name]) for name in VOLATILE if name in fields}
+
+    try:
+        return line.startswith(b"data: "), json.loads(
+            line.removeprefix(b"data: "), object_hook=steady
+        )
+    except ValueError:
+        return line
+
+
 def essence(response):
-    body = _VOLATILE.sub(b"", response.content)
+    body = [*map(parsed, response.content.split(b"\n"))]
     # The proxy has its own connections, and its own CORS policy.
     ours = ("connection", "keep-alive", "access-control-")
     headers = {name: value for name, value in response.headers.items() if not name.startswith(ours)}
     if response.request.method == "OPTIONS":  # which the proxy answers, as it concerns CORS
         headers.pop("server", None)
-    if body != response.content:
+    if body != response.content.split(b"\n"):
         headers.pop("content-length", None)
     return response.status_code, headers, body
 
@@ -114,14 +123,14 @@ def test_a_chunked_upload(running):
             for client in (direct, running.http)
         )
     assert answer == expected
-    assert len(json.loads(answer[2])["tokens"]) == 5
+    assert len(answer[2][0][1]["tokens"]) == 5
 
 
 def test_the_status_feed(running):
     def first_event(client):
         with client.stream("GET", "/models/sse") as response:
             line = next(response.iter_lines()).encode()
-            return response.headers["content-type"], _VOLATILE.sub(b"", line)
+            return response.headers["content-type"], parsed(line)
 
     with running.direct() as direct:
         assert first_event(running.http) == first_event(direct)

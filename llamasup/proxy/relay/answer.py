@@ -21,6 +21,7 @@ from llamasup.proxy.relay.transcript import Diverged, Transcript
 from llamasup.supervisor.worker.connection import Cut
 
 MAX_ANSWER_BYTES = 256 << 20  # of one that is not streamed; some 12,000 embeddings of 1,024 values
+_FRAMING = (b"content-", b"x-accel-")  # The client may get a stream as one answer.
 
 
 class Answer:
@@ -69,7 +70,7 @@ class Answer:
         self._earlier_tokens = self.tokens
         self._parser, self._tally = EventParser(), Tally()
         self._status = status
-        self.headers = [one for one in passed_on(headers) if not one[0].startswith(b"content-")]
+        self.headers = [one for one in passed_on(headers) if not one[0].startswith(_FRAMING)]
         self._held = None if is_event_stream(headers) else bytearray()
         self._size = self._index = 0
         self._usage_event: Json | None = None
