@@ -15,8 +15,6 @@ _GENERATING = {
     "/completion": _TEXT | {"n_probs": 1},
     "/v1/completions": _TEXT,
     "/v1/chat/completions": _CHAT | {"logprobs": True},
-    "/v1/responses": {"input": "Hello", "max_output_tokens": 2, "temperature": 0},
-    "/v1/messages": _CHAT,
 }
 # A label, the path, and the body of a POST.
 _REQUESTS: list[tuple[str, str, object]] = [

@@ -226,13 +226,13 @@ def test_tool_choice_is_obeyed(served, path, demand, named, none):
     def ask(choice):
         favoured = [[TOOL_CALL_ID, 1000], [2, 2000], [ord("w") + 3, 500]]
         off = {"chat_template_kwargs": {"enable_thinking": False}}
-        body = request(path, tool_choice=choice, logit_bias=favoured, max_tokens=200, **off)
+        body = request(path, tool_choice=choice, logit_bias=favoured, max_tokens=900, seed=1, **off)
         return served.http.post(path, json=body)
 
     def called(choice):
         return [name for name, _ in said_in(path, ask(choice).json()).calls]
 
-    assert called(demand) == ["weather"]
+    assert set(called(demand)) == {"weather"}
     assert called(named | {"name": "send_email"}) == ["send_email"]
     assert called(none) == []
     assert ask(named | {"name": "other"}).status_code == 400

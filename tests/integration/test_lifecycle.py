@@ -220,16 +220,15 @@ def test_a_stop_finishes_running_requests(launch, tiny, number):
     assert "killed" not in running.stderr
 
 
-def test_a_stop_waits_for_a_resumable_stream_whose_client_left(launch, tiny):
+def test_a_stop_waits_for_a_detached_stream_whose_client_left(launch, tiny):
     running = launch(tiny, "--drain-timeout", "600")
     headers = {"X-Conversation-Id": "talk"}
-    with running.direct() as direct:
-        with running.http.stream("POST", CHAT, json=chat(ENDLESS, stream=True), headers=headers):
-            pass
-        assert running.busy_slots() == 1
-        running.process.terminate()
-        until(lambda: "Finishing 1 running request" in running.stderr)
-        direct.delete("/v1/stream", params={"conv_id": "talk"})
+    with running.http.stream("POST", CHAT, json=chat(ENDLESS, stream=True), headers=headers):
+        pass
+    assert running.busy_slots() == 1
+    running.process.terminate()
+    until(lambda: "Finishing 1 running request" in running.stderr)
+    running.http.delete("/v1/stream", params={"conv_id": "talk"}).raise_for_status()
     assert running.wait() == 0
 
 

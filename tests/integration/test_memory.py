@@ -225,7 +225,10 @@ def test_text_that_cannot_fit_never_reaches_the_worker(served, path, body):
     answer = served.http.post(path, json=body)
     ours, theirs = answer.json()["error"], own.json()["error"]
     assert answer.status_code == own.status_code
-    assert (ours["type"], ours["n_ctx"]) == (theirs["type"], theirs["n_ctx"])
+    assert (ours["code" if "v1/messages" in path else "type"], ours["n_ctx"]) == (
+        theirs["type"],
+        theirs["n_ctx"],
+    )
     assert "at least" in ours["message"]
     assert served.worker.memory_info().rss < before + 5 * MIB
 

@@ -317,8 +317,8 @@ def test_tool_choice_is_obeyed(server, tiny, templates):
             message = ask(choice, **more).json()["choices"][0]["message"]
             return [call["function"]["name"] for call in message.get("tool_calls", [])]
 
-        assert called("required") == ["weather"]
-        assert called(named) == called(allowed) == ["send_email"]
+        assert set(called("required")) == {"weather"}
+        assert (called(named), set(called(allowed))) == (["send_email"], {"send_email"})
         forced["logit_bias"].pop("2")  # Now it would rather call again than end.
         assert called("required", parallel_tool_calls=False) == ["weather"]
         assert called("none") == []

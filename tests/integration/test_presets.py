@@ -1,5 +1,7 @@
 """More names for one loaded model, each with its defaults."""
 
+import re
+
 import pytest
 
 from running import CHAT, MESSAGES, Running, llamasup
@@ -54,6 +56,13 @@ def test_its_defaults_apply_and_the_requests_own_fields_win(running, path):
     shorter, answer = tokens(running, path, body | own_system | {"model": "brief", limit: 5})
     assert (answer, prompt - shorter) == (5, len(SYSTEM) - 1 if own_system else 0)
     assert len(running.model()["workers"]) == 1
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", ROUTES)
+def test_an_answer_carries_the_presets_name(running, path, stream):
+    answer = running.http.post(path, json=ROUTES[path][0] | {"model": "brief", "stream": stream})
+    assert set(re.findall(r'"model":"(.*?)"', answer.text)) == {"brief"}
 
 
 def test_a_field_that_messages_does_not_have_reaches_the_model(running):

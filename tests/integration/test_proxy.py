@@ -89,7 +89,7 @@ def test_bytes_arrive_while_the_answer_is_made(served):
     until(lambda: not served.busy_slots())
 
 
-def test_a_resumable_stream_goes_on_without_its_client(served):
+def test_a_detached_stream_goes_on_without_its_client(served):
     headers = {"X-Conversation-Id": "talk"}
     with served.http.stream("POST", CHAT, json=chat(1000, stream=True), headers=headers):
         pass

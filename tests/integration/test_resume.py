@@ -153,6 +153,28 @@ def test_no_token_is_lost_or_repeated_through_two_crashes(cut, answer):
     assert until(lambda: COMPLETED in running.stderr)
 
 
+def test_an_answer_that_is_not_streamed_goes_on(launch, tiny, pool):
+    def decodes():
+        return float(re.search(r"(?m)^llamacpp:n_decode_total (.*)", http.get("/metrics").text)[1])
+
+    running = launch(tiny)
+    http, asking = running.http, pool.submit(running.http.post, CHAT, json=chat(6000))
+    until(lambda: decodes() > 1000)
+    running.kill_worker()
+    reply = asking.result().json()
+    assert len(reply["choices"][0]["message"]["content"].split()) == 6000
+    assert reply["usage"]["completion_tokens"] == 6000
+    assert 0 < decodes() < 5500
+
+
+def test_a_detached_stream_goes_on_and_can_be_read_again(cut):
+    http = cut(after_new_tokens(30)).http
+    sent = http.post(CHAT, json=chat(60, stream=True), headers={"x-conversation-id": "talk"})
+    words = re.findall(r'"content":" ?(\w+)"', sent.text)
+    assert (len(words), words[30:]) == (60, ["sea"] * 30) and set(words[:30]) != {"sea"}
+    assert http.get("/v1/stream?conv_id=talk&from=100").content == sent.content[100:]
+
+
 @pytest.mark.parametrize("answer", ANSWERS)
 def test_a_grammar_and_a_stop_string_keep_their_state(cut, answer):
     # The first token is a part of a character, and "<S" is held back as the start of a stop string.

@@ -59,7 +59,8 @@ def samples(running, name):
 
 
 def test_requests_go_by_name_or_alias_on_every_kind_of_route(team):
-    assert team.http.post(CHAT, json=chat(1, model="gpt-4o-mini")).json()["model"] == "chat"
+    assert team.http.post(CHAT, json=chat(1, model="gpt-4o-mini")).json()["model"] == "gpt-4o-mini"
+    assert team.http.get("/props?model=gpt-4o-mini").json()["model_alias"] == "chat"
     assert team.http.post("/v1/messages", json=chat(1, model=ODD)).json()["model"] == ODD
     assert team.http.get("/props", params={"model": ODD}).json()["model_alias"] == ODD
     large = {"padding": [{"model": "never"}] * 60_000 + [0] * 60_000, "content": "cat"}
@@ -171,7 +172,8 @@ def test_prompts_are_never_logged(launch, tiny):
     system = "x-anthropic-billing-header: cch=1\nSECRET"
     running.http.post(CHAT, json=chat(2, messages=secret)).raise_for_status()
     running.http.post("/v1/messages", json=chat(2, system=system)).raise_for_status()
-    assert "SECRET" in running.http.post(CHAT, content=b'{"messages": "SECRET').text
+    assert "SECRET" in running.http.post(CHAT, json=chat(2, tool_choice="SECRET")).text
+    assert running.http.post(CHAT, content=b'{"messages": "SECRET').is_error
     assert running.http.post(CHAT, json=chat(2, grammar='root ::= "SECRET" (')).is_error
     until(lambda: "failed to parse grammar" in running.stderr and "got exception" in running.stderr)
     assert "SECRET" not in running.stderr + running.http.get("/llamasup/logs").text
@@ -202,7 +204,7 @@ def test_a_reload_applies_only_what_changed_and_loses_no_request(serve, config, 
     assert (list(after), after["a"]) == (["a", "b", "new"], before["a"])
     assert ("wait for the swap" in running.stderr) == bool(limit)
     assert running.http.get("/props?model=b").json()["default_generation_settings"]["n_ctx"] == 2048
-    assert running.http.post(CHAT, json=chat(1, model="x")).json()["model"] == "a"
+    assert running.http.get("/props?model=x").json()["model_alias"] == "a"
 
 
 def test_a_broken_file_changes_nothing(serve, config):

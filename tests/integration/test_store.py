@@ -152,9 +152,9 @@ def test_serve_all_follows_the_store(machine, launch):
     assert "# owner/repo:Q8_0" in machine.succeed("check", "--all")
     running = launch("--all", verb="serve", variables=machine.variables)
     for name in (first, "owner/repo", "hf.co/owner/repo:Q8_0"):
-        assert (
-            running.http.post(CHAT, json=chat(2, model=name)).json()["model"] == "owner/repo:Q8_0"
-        )
+        assert running.http.post(CHAT, json=chat(2, model=name)).json()["model"] == name
+        props = running.http.get("/props", params={"model": name}).json()
+        assert props["model_alias"] == "owner/repo:Q8_0"
     worker = running.worker
     second = machine.succeed("pull", "hf:owner/repo:F16").strip()
     until(lambda: served_names(running) == {"owner/repo:Q8_0", "owner/repo:F16"})

@@ -101,9 +101,10 @@ def test_a_key_sees_and_uses_only_its_own_models(of):
 )
 def test_only_an_admin_may_use(of, route):
     method, path = route.split()
-    refusal = of("bob").request(method, f"{path}?model=a")
+    body = {} if method == "POST" else None
+    refusal = of("bob").request(method, f"{path}?model=a", json=body)
     assert (refusal.status_code, "bob is no admin" in refusal.text) == (403, True)
-    answer = of("root").request(method, f"{path}?model=a")  # The worker may refuse it too.
+    answer = of("root").request(method, f"{path}?model=a", json=body)  # The worker may refuse it.
     assert answer.status_code != 401 and "no admin" not in answer.text
 
 
@@ -113,7 +114,7 @@ def test_a_websocket_obeys_the_key(team):
         connect(url, additional_headers={"x-api-key": "alice-secret"}, proxy=None)
 
 
-def test_an_answer_and_a_resumable_stream_belong_to_their_key(of):
+def test_an_answer_and_a_detached_stream_belong_to_their_key(of):
     alice, bob, named = of("alice"), of("bob"), {"X-Conversation-Id": "hers::a"}
     body, where = chat(ENDLESS, model="a", stream=True), "/v1/stream?model=a&conv_id=hers::a"
     with alice.stream("POST", CHAT, json=body, headers=named) as response:
@@ -122,13 +123,14 @@ def test_an_answer_and_a_resumable_stream_belong_to_their_key(of):
         lookup = {"model": "a", "conversation_ids": ["hers"]}
         attempts = [
             bob.get(where),
-            bob.get(f"{where}&conv_id=his"),
+            of("root").get(where),
             bob.delete(where),
             bob.post(CHAT, json=body, headers=named),
             bob.post("/v1/streams/lookup", json=lookup),
             bob.post(f"{CHAT}/control", json=control),
         ]
         assert {one.status_code for one in attempts} == {403}
+        assert bob.get(f"{where}&conv_id=his").status_code == 404
         assert bob.post(CHAT, json=chat(1, model="a"), headers=named).status_code == 200
         assert alice.post(f"{CHAT}/control", json=control).status_code == 200
         assert alice.post("/v1/streams/lookup", json=lookup).json()[0]["is_done"] is False
@@ -150,7 +152,7 @@ def test_requests_a_minute_in_each_sdk(team):
     assert gpt.models.list().data
 
 
-@pytest.mark.parametrize("field", [None, "id_slot", "resumable"])
+@pytest.mark.parametrize("field", [None, "id_slot", "detached"])
 def test_the_next_free_slot_goes_to_another_key_whatever_a_flood_sends(
     team, of, endless, pool, field
 ):
@@ -225,7 +227,7 @@ def test_a_low_or_limited_key_leaves_a_slot_free(team, of, endless, name):
     assert of("alice").post(CHAT, json=chat(5, model="a")).status_code == 200
 
 
-def test_a_resumable_stream_that_waits_can_be_read_replaced_and_ended(team, of, endless, pool):
+def test_a_detached_stream_that_waits_can_be_read_replaced_and_ended(team, of, endless, pool):
     def start(name, tokens):
         body, headers = chat(tokens, model="a", stream=True), {"X-Conversation-Id": name}
         return pool.submit(of("bob").post, CHAT, json=body, headers=headers)

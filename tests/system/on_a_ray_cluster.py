@@ -79,7 +79,7 @@ def test_a_preset_works_also_in_ollamas_dialect(http):
 def test_both_replicas_serve_the_same_api(http):
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         asking = pool.map(lambda _: http.post(CHAT, json=chat(5, model="gpt-4o-mini")), range(40))
-        assert {response.json()["model"] for response in asking} == {"chat"}
+        assert {response.json()["model"] for response in asking} == {"gpt-4o-mini"}
     used = [any("id_task" in slot for slot in direct(one, "/slots")) for one in workers("chat")]
     assert used == [True, True]
     with sdk() as gpt, anthropic.Anthropic(base_url=URL, api_key="key") as claude:

@@ -9,7 +9,8 @@ from playwright.sync_api import expect
 
 from llamasup.binary.chat_page import build_chat_page
 from llamasup.binary.pin import load_pin
-from running import free_port, llamasup
+from llamasup.proxy.relay.attempts import COMPLETED
+from running import CHAT, PATIENCE, free_port, llamasup, until
 
 ONE_MODEL = 'models.alpha.model = "tiny.gguf"'
 TEAM = """
@@ -49,10 +50,12 @@ def sign_in(page, key):
     page.keyboard.press("Enter")
 
 
-def ask(page, tokens):
+def ask(page, tokens, turn=1):
     page.get_by_role("textbox", name="Type a message").fill("Hello")
     page.get_by_role("button", name="Send").click()
-    answer = page.get_by_role("group", name="Assistant message")
+    answers = page.get_by_role("group", name="Assistant message")
+    expect(answers).to_have_count(turn)
+    answer = answers.last
     expect(answer.get_by_role("button", name="Regenerate")).to_be_visible()
     expect(answer.get_by_role("paragraph")).to_have_text(
         re.compile(rf"^(\s*\w+\b){{{tokens}}}\s*$")
@@ -90,6 +93,28 @@ def test_choosing_a_model_under_serve(page, serve, key):
     page.get_by_role("option", name="beta").click()
     ask(page, 7)
     assert loaded(running, "boss") == ["beta"]
+
+
+def test_a_preset_holds_for_the_whole_chat(page, serve):
+    running = serve(f'{ONE_MODEL}\npresets.brief = {{ model = "alpha", max_tokens = 3 }}')
+    page.goto(running.url)
+    page.get_by_role("button", name="alpha").click()
+    page.get_by_role("option", name="brief").click()
+    for turn in (1, 2):
+        ask(page, 3, turn)
+
+
+def test_an_answer_outlasts_a_crash(page, launch, tiny):
+    running = launch(tiny, "-n", 6000)
+    page.goto(running.url)
+    page.get_by_role("textbox", name="Type a message").fill("Hello")
+    with page.expect_response(f"**{CHAT}"):
+        page.get_by_role("button", name="Send").click()
+    running.kill_worker()
+    expect(page.get_by_role("button", name="Regenerate")).to_be_visible(timeout=PATIENCE * 1000)
+    answer = page.get_by_role("group", name="Assistant message").get_by_role("paragraph")
+    until(lambda: len(answer.inner_text().split()) == 6000)
+    assert COMPLETED in running.stderr
 
 
 @pytest.mark.parametrize("verb", ["run", "serve"])

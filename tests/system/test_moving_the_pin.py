@@ -100,7 +100,7 @@ def test_the_contracts_files_exist_in_the_pin():
 async def test_the_live_contract_shows_a_real_step(binaries, tiny):
     old, new = [await live_contract(binaries(name).path, tiny) for name in ("b6191", "pin")]
     assert {"/props: total_slots", "/metrics: llamacpp:n_decode_total"} <= old & new
-    assert {"/props: is_sleeping", "/v1/messages stream: delta.text"} <= new - old
+    assert {"/props: is_sleeping", "/completion: timings.cache_n"} <= new - old
 
 
 def test_an_option_without_a_type_fails(flags):

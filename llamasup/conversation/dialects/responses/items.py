@@ -144,14 +144,14 @@ def _parts_of(part: Json, at: str) -> list[Part]:
             return file_parts(part, at)
         case "input_image" | "computer_screenshot" if part.get("image_url"):
             return [image_part(read(part["image_url"], str, f"{at}.image_url"))]
-        case "input_image" | "computer_screenshot":
-            raise unsupported(f"{at}.file_id", 'No files are stored here. Send an "image_url".')
-        case "input_video_reference":
-            raise unsupported(f"{at}.video_id", NO_FILES)
-        case "input_audio":
-            url = read(part.get("audio_url"), str, f"{at}.audio_url")
+        case "input_audio" if part.get("audio_url"):
+            url = read(part["audio_url"], str, f"{at}.audio_url")
             data = url.partition(",")[2] if url.startswith("data:") else url
             return [{"type": "input_audio", "input_audio": {"data": data}}]
+        case "input_image" | "computer_screenshot" | "input_audio":
+            raise unsupported(f"{at}.file_id", "No files are stored here. Send a data URL.")
+        case "input_video_reference":
+            raise unsupported(f"{at}.video_id", NO_FILES)
     raise unsupported(f"{at}.type", "Send text, images, audio or text files.")
 
 
