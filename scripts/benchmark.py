@@ -14,6 +14,7 @@ from bench import (
     beyond,
     cold_build,
     conversations,
+    dialects,
     fairness,
     features,
     hop,
@@ -45,6 +46,7 @@ PLOTTED = ("agents", "restarts")
 USUAL = {
     "tiny": hop.tiny_model,
     "real": hop.real_model,
+    "dialects": dialects.dialects,
     "scale": scale.scale,
     "fairness": fairness.fairness,
     "swaps": lifecycle.swaps,

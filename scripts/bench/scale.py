@@ -36,7 +36,7 @@ def scale(bench: Bench) -> Table:
             cpu = front.cpu_seconds()
             load()
             row[f"{name}: our CPU, ms"] = (front.cpu_seconds() - cpu) * 1e3
-            with _watching_health(front.port) as slowest:
+            with watching_health(front.port) as slowest:
                 load()
             row[f"{name}: the slowest /health, ms"] = slowest[0] * 1e3
         return row
@@ -60,7 +60,7 @@ def _asking(front: Front, request: bytes, count: int) -> Callable[[], object]:
 
 
 @contextlib.contextmanager
-def _watching_health(port: wire.Port) -> Iterator[list[float]]:
+def watching_health(port: wire.Port) -> Iterator[list[float]]:
     """From a process of its own, so that it does not wait for ours."""
     ours, theirs = multiprocessing.Pipe()
     watcher = multiprocessing.get_context("fork").Process(target=_watch, args=(port, theirs))

@@ -155,10 +155,13 @@ def test_no_token_is_lost_or_repeated_through_two_crashes(cut, answer):
 
 def test_an_answer_that_is_not_streamed_goes_on(launch, tiny, pool):
     def decodes():
-        return float(re.search(r"(?m)^llamacpp:n_decode_total (.*)", http.get("/metrics").text)[1])
+        with running.direct() as direct:
+            return float(
+                re.search(r"\nllamacpp:n_decode_total (.*)", direct.get("/metrics").text)[1]
+            )
 
     running = launch(tiny)
-    http, asking = running.http, pool.submit(running.http.post, CHAT, json=chat(6000))
+    asking = pool.submit(running.http.post, CHAT, json=chat(6000))
     until(lambda: decodes() > 1000)
     running.kill_worker()
     reply = asking.result().json()

@@ -5,6 +5,7 @@ spins on the full backlog of a frozen worker.
 """
 
 import asyncio
+import time
 from collections.abc import Callable, Iterable
 from typing import cast
 
@@ -12,6 +13,10 @@ import httptools
 
 LOCALHOST = (b"host", b"localhost")
 BUFFERED_BYTES = 64 << 10  # beyond this, the server waits for whoever reads its answer
+# Waking up for a piece costs far more than handling it, so the socket gathers those that come
+# this close together. The first ones are read at once, which keeps a short answer from waiting.
+GATHER_SECONDS = 0.001
+EAGER_PIECES = 32
 
 
 class NotSent(ConnectionError):
@@ -42,6 +47,8 @@ class Connection(asyncio.Protocol):
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._body = b""
         self._waiter: asyncio.Future[None] | None = None
+        self._pieces = 0
+        self._listening_since = 0.0  # for the next piece, on the monotonic clock
 
     @property
     def is_reusable(self) -> bool:
@@ -58,8 +65,8 @@ class Connection(asyncio.Protocol):
         while not (self._body or self.is_complete):
             await self._more()
         body, self._body = self._body, b""
-        if len(body) > BUFFERED_BYTES and not self.transport.is_closing():
-            self.transport.resume_reading()
+        if len(body) > BUFFERED_BYTES:
+            self._listen()
         return body
 
     async def read_all(self) -> bytes:
@@ -70,7 +77,7 @@ class Connection(asyncio.Protocol):
 
     def reset(self) -> None:
         """Prepare for another request."""
-        self.status, self.headers, self.on_ahead = 0, [], None
+        self.status, self.headers, self.on_ahead, self._pieces = 0, [], None, 0
         self.is_complete = self._is_kept_alive = False
 
     def close(self) -> None:
@@ -92,9 +99,12 @@ class Connection(asyncio.Protocol):
             self._parser.feed_data(data)
         except httptools.HttpParserError:
             self.close()
+            return
         is_full = len(self._body) > BUFFERED_BYTES
-        if is_full and not self.transport.is_closing():
+        if is_full:
             self.transport.pause_reading()
+        elif not self.is_complete:
+            self._gather_if_rapid()
         if (is_full or self.is_complete) and self.on_ahead:
             self.on_ahead()
         self._wake()
@@ -112,6 +122,18 @@ class Connection(asyncio.Protocol):
     def on_message_complete(self) -> None:
         assert self._parser is not None
         self.is_complete, self._is_kept_alive = True, self._parser.should_keep_alive()
+
+    def _gather_if_rapid(self) -> None:
+        since, self._listening_since = self._listening_since, time.monotonic()
+        self._pieces += 1
+        if self._pieces > EAGER_PIECES and self._listening_since - since < GATHER_SECONDS:
+            self.transport.pause_reading()
+            asyncio.get_running_loop().call_later(GATHER_SECONDS, self._listen)
+
+    def _listen(self) -> None:
+        self._listening_since = time.monotonic()
+        if len(self._body) <= BUFFERED_BYTES and not self.transport.is_closing():
+            self.transport.resume_reading()
 
     async def _more(self) -> None:
         if self._parser is None:
