@@ -5,11 +5,12 @@ MODEL ?= hf:HuggingFaceTB/SmolLM2-135M-Instruct
 JOBS ?= 4
 TARGET ?= cpu
 BIN := .venv/bin
+PYTEST_IN_PARALLEL = $(BIN)/pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder
 
 # Handed over in the environment, so that the shell never reads a file's name as code.
 export MODEL
 
-.PHONY: run build wheels image test test-quick test-gpu test-wheels test-extras test-backends lint bench
+.PHONY: run build wheels image test test-all test-quick test-gpu test-wheels test-extras test-backends lint bench
 
 run: .venv/installed
 	@exec $(BIN)/llamasup run "$$MODEL" $(ARGS)
@@ -24,7 +25,10 @@ image:
 	docker build --target $(TARGET) --tag llamasup:$(TARGET) $(ARGS) .
 
 test: .venv/installed-dev
-	$(BIN)/pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST_IN_PARALLEL) $(ARGS)
+
+test-all: test
+	$(PYTEST_IN_PARALLEL) tests/tooling $(ARGS)
 
 test-quick: .venv/installed-dev
 	$(BIN)/pytest -q tests/unit $(ARGS)

@@ -67,7 +67,7 @@ def main(
             path.write_text(text, encoding="utf-8")
         if new.mirror is None:
             console(Notice("The new pin has no mirror; see docs/bumping.md", Level.WARNING))
-        typer.echo("\nThe pin has moved. Now run `make test`.")
+        typer.echo("\nThe pin has moved. Now run `make test-all`.")
 
 
 def candidate(old: Pin, ref: str, commit: str | None, scratch: Path) -> tuple[Pin, Path]:

@@ -33,14 +33,6 @@ def write_header(path, architecture, **settings):
     return path
 
 
-def test_options_shows_our_types_and_the_binarys_descriptions(binary):
-    found = report("options", "--server", binary.path)["options"]
-    assert [entry["description"] for entry in found] == [f.description for f in binary.flags.live]
-    types = {entry["field"]: entry["type"] for entry in found}
-    assert (types["flash_attn"], types["ctx_size"]) == ("FlashAttn", "integer")
-    assert (types["lora"], types["temp"]) == ("list of path", "number")
-
-
 def test_options_finds_a_word():
     assert llamasup("options", "flash_attn").stdout.startswith("-fa, --flash-attn [on|off|auto]")
     assert llamasup("options", "-hf").stdout.startswith("-hf,")

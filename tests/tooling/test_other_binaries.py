@@ -232,3 +232,11 @@ def test_the_diff_finds_each_kind_of_change(binaries):
     assert changes(binaries, "b6191", "b6191") == {}
     assert ("removed", "--no-jinja") in changes(binaries, "pin", "b6191")
     assert "4096 -> 0" in llamasup("options", "ctx_size", "--diff", binaries("b6191").path).stdout
+
+
+def test_options_shows_our_types_and_the_binarys_descriptions(binary):
+    found = json.loads(llamasup("options", "--server", binary.path, "--json").stdout)["options"]
+    assert [entry["description"] for entry in found] == [f.description for f in binary.flags.live]
+    types = {entry["field"]: entry["type"] for entry in found}
+    assert (types["flash_attn"], types["ctx_size"]) == ("FlashAttn", "integer")
+    assert (types["lora"], types["temp"]) == ("list of path", "number")
