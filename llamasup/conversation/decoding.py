@@ -9,10 +9,13 @@ import msgspec
 Json = dict[str, Any]
 Shape = TypeVar("Shape")
 
-# Each value becomes an object of some 70 bytes. A conversation of a million tokens has 100,000.
-MAX_VALUES = 2_000_000
+MAX_VALUES = 2_000_000  # A conversation of a million tokens has 100,000.
+VALUE_BYTES = 40  # An empty object takes 72, and has two marks.
 TOO_DEEP = "The request's JSON is nested too deeply. Flatten it."
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_LONE_SURROGATE = re.compile(
+    rb"\\ud[89ab]..(?!\\ud[c-f])|\\ud[c-f](?<!\\ud[89ab]..\\ud[c-f])..", re.IGNORECASE
+)
 
 
 class InvalidRequest(ValueError):
@@ -23,12 +26,17 @@ def parse_body(body: bytes) -> Json:
     if len(body) > MAX_VALUES and _marks(body) > MAX_VALUES < _marks(_STRING.sub(b"", body)):
         raise InvalidRequest(f"The request has over {MAX_VALUES:,} JSON values. Send fewer.")
     try:
-        return msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=Json)
+        return msgspec.json.decode(_whole_characters(body.removeprefix(codecs.BOM_UTF8)), type=Json)
     except RecursionError:
         raise InvalidRequest(TOO_DEEP) from None
     except ValueError as error:
         text = f"The request's body is not valid JSON, or is no object ({error})."
         raise InvalidRequest(f"{text} Check its quoting.") from None
+
+
+def decoded_size(body: bytes) -> int:
+    """Return about the most memory that `parse_body` takes for it."""
+    return len(body) + VALUE_BYTES * min(_marks(body), MAX_VALUES)
 
 
 @overload
@@ -63,6 +71,14 @@ def without_nulls(fields: Json) -> Json:
 
 def to_json(value: object) -> str:
     return msgspec.json.encode(value).decode()
+
+
+def _whole_characters(body: bytes) -> bytes:
+    """An agent in JavaScript may cut a text inside an emoji, and then sends that at every turn."""
+    if b"\\ud" not in body:
+        return body
+    plain = body.replace(b"\\\\", rb"\u005c")  # Now each backslash begins an escape.
+    return _LONE_SURROGATE.sub(rb"\\ufffd", plain)
 
 
 def _marks(text: bytes) -> int:

@@ -2,7 +2,7 @@
 
 import re
 
-from llamasup.conversation.request import SYSTEM_ROLES, ChatRequest
+from llamasup.conversation.request import SYSTEM_ROLES, ChatRequest, text_part
 
 # Claude Code begins its system prompt with this line, whose stamp is new in each request.
 _ATTRIBUTION = re.compile(r"^(x-anthropic-billing-header:.{0,500}?cch=).{5};", re.MULTILINE)
@@ -12,6 +12,7 @@ def normalise(request: ChatRequest, *, is_patched: bool) -> None:
     _steady_the_attribution(request)
     if not is_patched:
         _offer_only_the_named_tool(request)
+        _suit_an_older_server(request)
 
 
 def _steady_the_attribution(request: ChatRequest) -> None:
@@ -39,3 +40,17 @@ def _offer_only_the_named_tool(request: ChatRequest) -> None:
             ]:
                 request.update({"tools": named, "tool_choice": "required"})
                 request["parallel_tool_calls"] = False
+
+
+def _suit_an_older_server(request: ChatRequest) -> None:
+    """It needs each tool's description, and knows no part that refers to a tool."""
+    for tool in request.get("tools", ()):
+        tool["function"].setdefault("description", "")
+    for message in request["messages"]:
+        if isinstance(parts := message.get("content"), list):
+            message["content"] = [
+                text_part(f"The tool {one.get('name')} is available.")
+                if one["type"] == "tool_reference"
+                else one
+                for one in parts
+            ]

@@ -22,6 +22,7 @@ class Part(TypedDict, total=False):
 class Function(TypedDict):
     name: str
     arguments: NotRequired[Any]
+    description: NotRequired[Any]
 
 
 class ToolCall(TypedDict, total=False):
@@ -48,10 +49,9 @@ class ChatRequest(TypedDict, total=False):
     messages: Required[list[Message]]
     tools: list[Tool]
     tool_choice: str | Json
-    parallel_tool_calls: bool
+    parallel_tool_calls: Any
     response_format: Json
     json_schema: Any
-    chat_template_kwargs: Json
     stream: bool
     stream_options: Json
 

@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl, quote, unquote
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope
 
-from llamasup.conversation.decoding import InvalidRequest, Json, parse_body
+from llamasup.conversation.decoding import InvalidRequest, Json, decoded_size, parse_body
 from llamasup.plan.keys import NO_KEY
 from llamasup.proxy.http.forms import model_of_form
 from llamasup.proxy.http.response import HOP_BY_HOP, Headers, HTTPError
@@ -63,6 +63,7 @@ class Request:
         self.path = full_path.removeprefix(prefix) or "/"  # still encoded as the client sent it
         self.route = find_route(unquote(self.path))
         self.size = 0  # of its body
+        self.held = 0  # the bytes that it has taken from the budget
         self.fields: Json = {}
         self.is_decoded = False
         self.body = b""  # kept only if it is not decoded
@@ -106,7 +107,7 @@ class Request:
     async def read_body(self, budget: ByteBudget) -> None:
         """Read it whole, so that it can be sent again and a client's leaving is seen.
 
-        Its `size` is taken from the budget, and is the caller's to give back.
+        Whatever it has `held` is the caller's to give back, even after an error.
         """
         _check_size(int(self.headers.get(b"content-length", 0)))
         if self.headers.get(b"content-encoding", b"").lower() not in (b"", b"identity"):
@@ -114,29 +115,29 @@ class Request:
                 415, "The request's body is compressed (Content-Encoding). Send it as it is."
             )
         pieces: list[bytes] = []
-        size, more = 0, True
-        deadline = time.monotonic() + UPLOAD_SECONDS
-        try:
-            while more:
-                message = await self._receive_before(deadline)
-                if message["type"] == "http.disconnect":
-                    raise ClientDisconnect
-                piece, more = message.get("body", b""), message.get("more_body", False)
-                _check_size(size + len(piece))
-                if not budget.take(len(piece)):
-                    raise HTTPError(503, _TOO_MANY_BYTES)
-                pieces.append(piece)
-                size += len(piece)
-        except BaseException:
-            budget.give_back(size)
-            raise
-        self.size = size
-        await self._decode(b"".join(pieces))
+        more, deadline = True, time.monotonic() + UPLOAD_SECONDS
+        while more:
+            message = await self._receive_before(deadline)
+            if message["type"] == "http.disconnect":
+                raise ClientDisconnect
+            piece, more = message.get("body", b""), message.get("more_body", False)
+            self.size += len(piece)
+            _check_size(self.size)
+            self._hold(budget, self.size)
+            pieces.append(piece)
+        body = b"".join(pieces)
+        self._hold(budget, decoded_size(body))
+        await self._decode(body)
 
     async def wait_for_disconnect(self) -> None:
         """Return when the client leaves. After the body, nothing else can arrive."""
         while (await self.receive())["type"] != "http.disconnect":
             pass
+
+    def _hold(self, budget: ByteBudget, size: int) -> None:
+        if not budget.take(size - self.held):
+            raise HTTPError(503, _TOO_MANY_BYTES)
+        self.held = size
 
     async def _decode(self, body: bytes) -> None:
         kind = self.headers.get(b"content-type", b"")

@@ -50,7 +50,7 @@ class Traffic:
                 await request.read_body(self.budget)
                 yield
         finally:
-            self.budget.give_back(request.size)
+            self.budget.give_back(request.held)
 
     async def drain(self, seconds: float) -> None:
         """Admit no more requests, and give the open ones this long to finish."""

@@ -83,8 +83,9 @@ class WorkerRequest:
     def body(self, more: Json) -> bytes:
         if not self.client.is_decoded:
             return self.client.body
-        if self.is_folded:
-            more = more | {"stream": True, "stream_options": {"include_usage": True}}
+        if self.is_folded:  # A plain answer repeats a prefill, and a stream does so with "echo".
+            echo = self.fields.get("echo", True)
+            more = more | {"stream": True, "stream_options": {"include_usage": True}, "echo": echo}
         return encode(self.fields | more)
 
 

@@ -138,6 +138,18 @@ def test_an_answer_is_valid_and_the_same_whole_or_streamed(served, path, case):
     assert said_in(path, accumulated.model_dump(warnings=False)) == expected
 
 
+@pytest.mark.parametrize(("path", "whole"), [(CHAT, "Sure ok"), (MESSAGES, " ok")])
+def test_a_prefill_is_continued(served, path, whole):
+    def ask(prefill, rest):
+        messages = [*running.MESSAGES, {"role": "assistant", "content": prefill}]
+        body = request(path, messages=messages, **recital(rest))
+        replies = post(served, path, body).json(), accumulated_in_python(served, path, body)
+        return said_in(path, replies[0]), said_in(path, replies[1].model_dump(warnings=False))
+
+    assert [one.text for one in ask("Sure", " ok")] == [whole, " ok"]
+    assert [one.calls for one in ask(CALL[:45], CALL[45:])] == [(CALLED,)] * 2
+
+
 def test_the_javascript_sdks_accumulate_the_same(served):
     asked = [(path, case) for path in DIALECTS for case in CASES]
     script = Path(__file__).with_name("accumulate.cjs")

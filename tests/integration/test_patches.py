@@ -26,7 +26,7 @@ from llamasup.binary.devices import parse_devices
 from llamasup.binary.pin import load_pin
 from running import CHAT, MESSAGES, is_gone, until
 from shaped_model import TINY, write_random_model
-from tiny_model import TOOL_CALL_ID, write_tiny_projector
+from tiny_model import TOOL_CALL_ID, recital, write_tiny_model, write_tiny_projector
 
 STOP_SECONDS = 10
 
@@ -283,6 +283,19 @@ def test_a_chat_stream_has_the_raw_text(server, tiny, templates):
     assert text == plain["choices"][0]["message"]["content"] == "<think>"
     (verbose,) = (event["__verbose"] for event in events if "__verbose" in event)
     assert (verbose["content"], verbose["tokens"]) == ("<think>", plain["__verbose"]["tokens"])
+
+
+def test_a_call_that_a_prefill_has_begun_is_streamed_whole(server, templates, tmp_path):
+    model = write_tiny_model(tmp_path / "model.gguf", byte_copies=9)
+    prefill = {"role": "assistant", "content": '<tool_call>\n{"name": "f", "arguments": {"a": "b'}
+    function = {"name": "f", "parameters": {"properties": {"a": {"type": "string"}}}}
+    body = {"messages": [*MESSAGES, prefill], "tools": [{"type": "function", "function": function}]}
+    template = templates / "Qwen-Qwen3-0.6B.jinja"
+    with bare_server(server, model, "--chat-template-file", template) as (_, http):
+        deltas = [one["delta"] for one in choices(http, body | recital('"}}\n</tool_call>'))]
+    pieces = [call["function"] for one in deltas for call in one.get("tool_calls", ())]
+    assert pieces[0]["name"] == "f"
+    assert json.loads("".join(one.get("arguments", "") for one in pieces)) == {"a": "b"}
 
 
 def test_a_chat_choice_names_its_stop_string(server, tiny):

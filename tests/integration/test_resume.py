@@ -176,6 +176,7 @@ def test_a_detached_stream_goes_on_and_can_be_read_again(cut):
     words = re.findall(r'"content":" ?(\w+)"', sent.text)
     assert (len(words), words[30:]) == (60, ["sea"] * 30) and set(words[:30]) != {"sea"}
     assert http.get("/v1/stream?conv_id=talk&from=100").content == sent.content[100:]
+    assert http.get(f"/v1/stream?conv_id=talk&from={len(sent.content) + 1}").status_code == 400
 
 
 @pytest.mark.parametrize("answer", ANSWERS)

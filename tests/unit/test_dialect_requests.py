@@ -147,6 +147,11 @@ def test_the_engines_own_fields_and_unknown_ones_stay(path):
         (RESPONSES, {"input": [{"type": "function_call", "name": "f"}]}, "input[0]"),
         (RESPONSES, {"input": "a", "max_output_tokens": "9"}, "max_output_tokens"),
         (MESSAGES, {"messages": [{"role": "user", "content": [text(1)]}]}, "content[0].text"),
+        (
+            RESPONSES,
+            {"input": [{"role": "assistant", "content": "a", "tool_calls": 5}]},
+            "tool_calls",
+        ),
         (MESSAGES, {"messages": [], "stop_sequences": "a"}, "stop_sequences"),
         (OLLAMA, {"messages": [{"role": "user", "images": "a"}]}, "messages[0].images"),
     ],
@@ -165,3 +170,30 @@ def test_claude_codes_attribution_is_the_same_at_each_turn():
 
     assert system("a5145") == system("0b7e2")
     assert system("a5145").endswith("\nKeep cch=12345;")
+
+
+def test_an_attached_file_is_read_or_refused():
+    def content(data):
+        part = {"type": "file", "file": {"filename": "a.csv", "file_data": data}, "text": None}
+        return conversation(CHAT, {"messages": [{"role": "user", "content": [part]}]})[0]["content"]
+
+    for data in ("YSxi", "data:text/csv;base64,YS\nxi"):
+        assert content(data) == [text("a.csv"), text("a,b")]
+    for data in ("a,b\n1,2,", "data:text/plain;base64,!!!???"):
+        with pytest.raises(InvalidRequest, match="not base64"):
+            content(data)
+
+
+def test_a_null_in_a_part_is_left_out():
+    message = {"role": "user", "content": [text("a") | {"name": None}]}
+    assert conversation(CHAT, {"messages": [message]})[0]["content"] == [text("a")]
+
+
+def test_an_older_server_gets_only_what_it_knows():
+    reference = {"type": "tool_reference", "tool_name": "f"}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [reference]}
+    chat = decode(MESSAGES, {"messages": [{"role": "user", "content": [result]}]}).body
+    chat["tools"] = [{"type": "function", "function": {"name": "f"}}]
+    normalise(chat, is_patched=False)
+    assert chat["messages"][0]["content"] == [text("The tool f is available.")]
+    assert chat["tools"][0]["function"] == {"name": "f", "description": ""}

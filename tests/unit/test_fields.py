@@ -2,11 +2,12 @@
 
 import codecs
 import json
+import tracemalloc
 
 import httpx
 import pytest
 
-from llamasup.conversation.decoding import MAX_VALUES, InvalidRequest, parse_body
+from llamasup.conversation.decoding import MAX_VALUES, InvalidRequest, decoded_size, parse_body
 from llamasup.proxy.http.forms import model_of_form
 from llamasup.proxy.routes.table import find_route
 from llamasup.proxy.worker_request import WorkerRequest
@@ -48,6 +49,29 @@ def test_the_model_is_read_as_the_server_reads_it(data):
 def test_a_body_that_is_no_json_object_is_refused(data):
     with pytest.raises(InvalidRequest, match="JSON"):
         parse_body(data)
+
+
+@pytest.mark.parametrize(
+    ("sent", "read"),
+    [
+        ("a\ud83d", "a\ufffd"),
+        ("\ude42🙂\ud83d🙂", "\ufffd🙂\ufffd🙂"),
+        ("\\ud83d \\\ud83d", "\\ud83d \\\ufffd"),
+        ("\\ud83d\ude42", "\\ud83d\ufffd"),
+    ],
+    ids=range(4),
+)
+def test_half_a_character_is_replaced(sent, read):
+    assert parse_body(json.dumps({"a": sent}).encode()) == {"a": read}
+
+
+@pytest.mark.parametrize("value", [{}, [], 1.5, "ab", {"a": []}])
+def test_the_budget_is_charged_about_what_a_decoded_body_takes(value):
+    body = json.dumps({"a": [value] * 10_000}, separators=",:").encode()
+    tracemalloc.start()
+    fields, taken = parse_body(body), tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert fields and taken < 2 * decoded_size(body)
 
 
 @pytest.mark.parametrize(

@@ -112,6 +112,8 @@ def _parts(part: object, at: str) -> list[object]:
             return [text_part(text)]
         case {"type": "file", "file": file}:
             return [*file_parts(file, f"{at}.file")]
+        case dict():
+            return [without_nulls(part)]
     return [part]
 
 

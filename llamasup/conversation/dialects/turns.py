@@ -7,7 +7,7 @@ comes after a later kind begins a new message.
 from collections.abc import Iterable
 from typing import Any
 
-from llamasup.conversation.decoding import Json
+from llamasup.conversation.decoding import Json, take
 from llamasup.conversation.request import Part
 
 
@@ -20,6 +20,8 @@ class Turns:
         for message in self._messages:
             if isinstance(parts := message["content"], list) and len(parts) < 2:
                 message["content"] = as_text_if_possible(parts)
+            if "reasoning_content" in message:
+                message["reasoning_content"] = "\n".join(message["reasoning_content"])
         return self._messages
 
     def end_message(self) -> None:
@@ -38,7 +40,7 @@ class Turns:
                 self._begin(role)
             self._open["content"].append(part)
         if fields and self._open.get("role") == role:
-            self._open |= fields
+            self._add_fields(dict(fields))
 
     def think(self, text: str) -> None:
         if not text:
@@ -46,8 +48,7 @@ class Turns:
         message = self._open
         if message.get("role") != "assistant" or message["content"] or "tool_calls" in message:
             message = self._begin("assistant")
-        earlier = message.get("reasoning_content")
-        message["reasoning_content"] = f"{earlier}\n{text}" if earlier else text
+        message.setdefault("reasoning_content", []).append(text)
 
     def call(self, call_id: str, name: str, arguments: str) -> None:
         if self._open.get("role") != "assistant":
@@ -57,11 +58,18 @@ class Turns:
             "type": "function",
             "function": {"name": name, "arguments": arguments},
         }
-        self._open["tool_calls"] = [*self._open.get("tool_calls", ()), call]
+        self._open.setdefault("tool_calls", []).append(call)
 
     def result(self, call_id: str, parts: list[Part]) -> None:
         self._begin("tool").update(tool_call_id=call_id, content=as_text_if_possible(parts))
         self._open = {}
+
+    def _add_fields(self, fields: Json) -> None:
+        if thought := take(fields, "reasoning_content", str):
+            self._open.setdefault("reasoning_content", []).append(thought)
+        if calls := take(fields, "tool_calls", list[Json]):
+            self._open.setdefault("tool_calls", []).extend(calls)
+        self._open |= fields
 
     def _begin(self, role: str) -> Json:
         self._open = {"role": role, "content": []}

@@ -232,5 +232,5 @@ def _info(model: ModelSpec) -> ModelInfo:
         catch_all=model.policy.catch_all,
         is_pinned=model.policy.pinned,
         can_think=spec.card.can_think,
-        is_patched=Capability.WHOLE_STREAMS in spec.binary.capabilities,
+        is_patched=Capability.MENDED_CHAT in spec.binary.capabilities,
     )

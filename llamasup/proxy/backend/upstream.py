@@ -60,7 +60,7 @@ class FleetUpstream:
             items=prompts * asked.inputs,
             is_read_only=not is_a_post,
             counts_as_use=asked.route.role is not Role.SLOTS,
-            size=asked.client.size,
+            size=asked.client.held,
             hint=hint_for(asked) if len(model.spec.replicas) > 1 else NO_HINT,
             on_revoked=self._disconnect,
         )

@@ -8,6 +8,7 @@ from llamasup.conversation.decoding import Json
 from llamasup.conversation.dialects.base import Encoder
 from llamasup.conversation.event_stream import EventParser
 from llamasup.conversation.events import as_events, choice_of, is_final
+from llamasup.conversation.transcript import Diverged, Transcript
 from llamasup.conversation.usage import Counts, Tally
 from llamasup.proxy.http.response import (
     Headers,
@@ -17,7 +18,6 @@ from llamasup.proxy.http.response import (
     is_event_stream,
     passed_on,
 )
-from llamasup.proxy.relay.transcript import Diverged, Transcript
 from llamasup.supervisor.worker.connection import Cut
 
 MAX_ANSWER_BYTES = 256 << 20  # of one that is not streamed; some 12,000 embeddings of 1,024 values
@@ -121,8 +121,10 @@ class Answer:
         self._index = choice.get("index", self._index)
         if "timings" in event or "usage" in event:
             self._tally.add(self._index, event)
-            if choice is event and "choices" in event:
-                self._usage_event = event  # Each choice has one, and the client gets their total.
+            if event.get("choices") == []:
+                self._usage_event = (
+                    event  # Each choice has such an event, and the client gets their total.
+                )
                 return False
         self._has_finished = self._has_finished or is_final(choice)
         return self._transcript is None or self._transcript.take(self._index, event)

@@ -39,6 +39,10 @@ class DetachedStream:
         self._started_at, self._completed_at = int(time.time()), 0
         self._changed = asyncio.Event()
 
+    @property
+    def size(self) -> int:
+        return self._dropped + len(self.data)
+
     async def send(self, message: Message) -> None:
         """Take the place of a client's ASGI `send`."""
         if "status" in message:
@@ -80,7 +84,7 @@ class DetachedStream:
         return {
             "conversation_id": self.id,
             "is_done": self._is_whole or self.ended_at is not None,
-            "total_bytes": self._dropped + len(self.data),
+            "total_bytes": self.size,
             "started_at": self._started_at,
             "completed_at": self._completed_at,
         }
@@ -99,7 +103,7 @@ class DetachedStreams:
     @contextlib.contextmanager
     def start(self, stream_id: str, key: Key) -> Iterator[DetachedStream]:
         """An earlier stream of that id is ended."""
-        self._family(stream_id.partition(_VARIANT)[0], key)
+        self._families({stream_id.partition(_VARIANT)[0]}, key)
         self._withdraw(stream_id)
         self._streams[stream_id] = stream = DetachedStream(stream_id, _owner(key))
         try:
@@ -112,7 +116,7 @@ class DetachedStreams:
 
     def look_up(self, request: Request) -> list[Json]:
         ids = read(request.fields.get("conversation_ids") or [], list[str], "conversation_ids")
-        return [one.describe() for wanted in ids for one in self._family(wanted, request.key)]
+        return [one.describe() for one in self._families(set(ids), request.key)]
 
     async def read_or_end(self, request: Request, writer: ResponseWriter) -> None:
         offset, key = request.parameter("from") or "0", request.key
@@ -120,29 +124,31 @@ class DetachedStreams:
             raise HTTPError(400, "No stream is named. Add ?conv_id= with its X-Conversation-Id.")
         if request.method == "DELETE":
             if not key.admin:  # An admin may stop an answer that nobody reads.
-                self._family(stream_id, key)
+                self._families({stream_id}, key)
             self._withdraw(stream_id)
             await writer.start(204, [])
             await writer.write(b"", last=True)
             return
-        self._family(stream_id, key)
+        self._families({stream_id}, key)
         if not (stream := self._streams.get(stream_id)):
             raise HTTPError(404, f"There is no such stream. One is kept for {KEPT_SECONDS} s.")
-        if not (offset.isascii() and offset.isdigit() and len(offset) < 19):
+        if (
+            not (offset.isascii() and offset.isdigit() and len(offset) < 19)
+            or int(offset) > stream.size
+        ):
             raise HTTPError(400, '"from" must be the number of bytes that you have read.')
         await cancel_on(request.wait_for_disconnect(), stream.follow(writer, int(offset)))
 
-    def _family(self, stream_id: str, key: Key) -> list[DetachedStream]:
-        """Return the stream of this id and its variants, or refuse if one is another key's."""
+    def _families(self, ids: set[str], key: Key) -> list[DetachedStream]:
+        """Return the streams of these ids and their variants, or refuse if one is another key's."""
         long_ago = time.monotonic() - KEPT_SECONDS
         for stream in [one for one in self._streams.values() if one.ended_at]:
             if (stream.ended_at or 0) <= long_ago:
                 self._forget(stream)
-        variants = stream_id + _VARIANT
         found = [
             one
             for name, one in self._streams.items()
-            if name == stream_id or name.startswith(variants)
+            if name in ids or name.partition(_VARIANT)[0] in ids
         ]
         if any(one.owner != _owner(key) for one in found):
             raise HTTPError(403, "That is the id of another key's stream. Choose another.")

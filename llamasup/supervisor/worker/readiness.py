@@ -2,11 +2,11 @@
 
 import asyncio
 import contextlib
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from llamasup.conversation.event_stream import EventParser
 from llamasup.supervisor.worker.connection import request_head
 from llamasup.supervisor.worker.pool import ConnectionPool
 
@@ -53,11 +53,10 @@ async def _follow_events(
     with contextlib.closing(
         await pool.open([request_head("GET", b"/models/sse", 0)])
     ) as connection:
-        rest = b""
+        parser = EventParser()
         while not connection.is_complete:
-            *lines, rest = (rest + await connection.read()).split(b"\n")
-            for line in filter(lambda line: line.startswith(b"data: "), lines):
-                data: dict[str, Any] = json.loads(line[6:]).get("data") or {}
+            for event in parser.feed(await connection.read()):
+                data: dict[str, Any] = event.get("data") or {}
                 if data.get("status") == "loaded":
                     return data
                 if progress := data.get("progress"):

@@ -1,5 +1,7 @@
 """The system prompt and the messages of a Messages request, as a chat's messages."""
 
+from typing import cast
+
 import msgspec
 
 from llamasup.conversation.decoding import Json, read, to_json, unsupported
@@ -120,6 +122,8 @@ class _Reader:
             case "tool_reference":
                 name = read(block.get("tool_name"), str, f"{at}.tool_name")
                 return [{"type": "tool_reference", "name": name}]
+            case "image_url" | "input_audio":  # These are the chat API's.
+                return [cast(Part, block)]
             case "container_upload":
                 raise unsupported(f"{at}.file_id", NO_FILES)
         # Any other block is a tool's report, which a model can read as it is.

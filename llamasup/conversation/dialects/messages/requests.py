@@ -40,7 +40,7 @@ class _ToolChoice(msgspec.Struct):
 
 
 class _Thinking(msgspec.Struct):
-    type: str
+    type: str = "enabled"
     budget_tokens: int | None = None
 
 
@@ -54,6 +54,7 @@ def decode(body: Json) -> Translation:
     thinking = read(body["thinking"], _Thinking, "thinking") if "thinking" in body else None
     wants_thinking = thinking is not None and thinking.type != "disabled"
     chat = _chat(body, ignored)
+    chat.setdefault("echo", False)  # In this API, an answer goes on after its prefill.
     if chat.get("stream") is True:
         chat["return_progress"] = True  # Its first event has the counts for message_start.
     return Translation(chat, MessagesEncoder, CHAT, ignored, "thinking" if wants_thinking else None)

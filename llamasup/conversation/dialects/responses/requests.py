@@ -28,6 +28,7 @@ _LACKS = (
     MODERATION,
     Lack("context_management", "Nothing is compacted.", is_refused=False),
     STORE,
+    Lack("post_sampling_probs", f"This API has no place for them. Use {CHAT}."),
 )
 
 
