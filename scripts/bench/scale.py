@@ -23,11 +23,13 @@ def scale(bench: Bench) -> Table:
         streams = [stream(20)] * 50 * times
         padded = {"model": "a", "content": "a", "padding": 'Some "text"\n' * 66_667 * times}
         chat = stream(1, padding=padded["padding"])
-        values = {"content": "a", "padding": [1] * 333_333 * times, "model": "a"}
+        values = {"content": "a", "padding": [1] * 100_000 * times, "model": "a"}
         loads: dict[str, Callable[[], object]] = {
             "50 or 500 open streams": lambda: wire.ask_together(front.port, streams),
             "A body of 1 or 10 MB of text": _asking(front, wire.request("/tokenize", padded), 1),
-            "The same, of numbers": _asking(front, wire.request("/tokenize", values), 1),
+            "A body of 100,000 or a million numbers": _asking(
+                front, wire.request("/tokenize", values), 1
+            ),
             "The text in a streamed chat": _asking(front, chat, 1),
             "200 requests among 5 or 50 models": _asking(front, one_token(), 200),
         }
