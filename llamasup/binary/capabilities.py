@@ -10,9 +10,7 @@ class Capability(Flag):
     METRICS_WHILE_ASLEEP = auto()  # /metrics does not wake it.
     APPLIES_ALL_SAMPLING = auto()  # It drops no sampling option that it has parsed.
     KNOWN_ROUTES = auto()  # It has only the routes that the proxy knows, and no chat page.
-    MENDED_CHAT = (
-        auto()
-    )  # Its stream holds all that its plain answer does, and it obeys tool_choice.
+    MENDED_CHAT = auto()  # Its stream holds all of its plain answer, and it obeys tool_choice.
 
 
 def capabilities_of(manifest: Manifest | None) -> Capability:
