@@ -1,5 +1,6 @@
 """Filling a preset's defaults into a request. Whatever the request says itself wins."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,7 +19,8 @@ def add_defaults(body: Json, defaults: Mapping[str, Any], *, wants_thinking: boo
         body[_KWARGS] = kwargs | own
     given = {name for group in SYNONYMS if not body.keys().isdisjoint(group) for name in group}
     given |= {*body, _KWARGS}
-    body.update({name: value for name, value in defaults.items() if name not in given})
+    # Later steps change a request in place.
+    body.update({name: copy.deepcopy(one) for name, one in defaults.items() if name not in given})
 
 
 def add_system_prompt(request: ChatRequest, text: str) -> None:

@@ -5,14 +5,19 @@ from dataclasses import dataclass, field
 from typing import cast
 from urllib.parse import unquote
 
+from llamasup.conversation.bounds import check_bounds
 from llamasup.conversation.decoding import InvalidRequest, Json, take, without_nulls
 from llamasup.conversation.defaults import add_defaults, add_system_prompt
 from llamasup.conversation.dialects.base import Encoder, Translation, encode
-from llamasup.conversation.ignored import unenforced_keywords
+from llamasup.conversation.grammar.hints import add_grammars
+from llamasup.conversation.media import has_a_url_to_fetch
 from llamasup.conversation.normalise import normalise
+from llamasup.conversation.promises import Promises, make_promises
 from llamasup.conversation.request import ChatRequest, as_chat
+from llamasup.conversation.schemas import places_of
 from llamasup.plan.kinds import Kind
 from llamasup.proxy.http.response import Headers, HTTPError
+from llamasup.proxy.permissions import require_admin
 from llamasup.proxy.request import Request
 from llamasup.proxy.routes.table import Role, Route, find_route
 from llamasup.proxy.routing import ModelInfo
@@ -30,6 +35,7 @@ class WorkerRequest:
     fields: Json  # An opaque body or a form is sent instead of these.
     encoder: Callable[[Json], Encoder] | None = None
     ignored: dict[str, str] = field(default_factory=dict)
+    promises: Promises | None = None
     is_folded: bool = False  # The worker streams it, though its client wants one answer.
 
     @property
@@ -112,8 +118,12 @@ def prepare(request: Request, model: ModelInfo) -> WorkerRequest:
         asked.fields["model"] = name
     if translation.thinking_field and not model.can_think:
         asked.ignored[translation.thinking_field] = _CANNOT_THINK
+    if not request.key.admin and has_a_url_to_fetch(asked.fields):
+        require_admin(request.key, "have the server fetch a URL. Send the media as base64")
     if asked.kind or asked.route.takes_messages:
         _complete(asked, model, wants_thinking=bool(translation.thinking_field))
+    else:
+        check_bounds(asked.fields, prompts=1, inputs=1)
     return asked
 
 
@@ -125,14 +135,19 @@ def _complete(asked: WorkerRequest, model: ModelInfo, *, wants_thinking: bool) -
         fields["stream"] = True
     if preset:
         add_defaults(fields, preset.defaults, wants_thinking=wants_thinking)
-    asked.ignored |= unenforced_keywords(fields)
+    check_bounds(fields, prompts=asked.prompts * asked.choices, inputs=asked.inputs)
     if asked.route.takes_messages:
         chat = as_chat(fields)
         if preset and preset.system:
             add_system_prompt(chat, preset.system)
+        asked.promises = make_promises(fields, is_chat=True)
         normalise(chat, is_patched=model.is_patched)
         # A stock server's stream lacks things that its plain answer has.
         asked.is_folded = model.is_patched and bool(asked.kind) and not asked.streams
+    elif asked.kind is Kind.CHAT:
+        asked.promises = make_promises(fields, is_chat=False)
+    if model.is_patched and asked.kind is Kind.CHAT:
+        add_grammars(places_of(fields))
 
 
 def _count(value: object) -> int:

@@ -9,7 +9,7 @@ import openai
 import pytest
 
 import llamasup
-from running import CHAT, ENDLESS, MESSAGES, Running, chat, until
+from running import CHAT, ENDLESS, MESSAGES, Running, chat
 
 TOOL = {"type": "function", "name": "say", "parameters": {"type": "object"}}
 WITH_TOOLS = {
@@ -23,17 +23,13 @@ WITH_TOOLS = {
 IGNORED = "x-llamasup-ignored"
 
 
-def test_tools_that_the_model_never_sees_are_refused_or_reported(launch, tiny):
-    running = launch(tiny)
+def test_tools_that_the_model_would_never_see_are_refused(served):
     for path, (body, demand) in WITH_TOOLS.items():
-        body = body | {"max_tokens": 1}
-        refusal = running.http.post(path, json=body | {"tool_choice": demand})
-        assert (refusal.status_code, "no place for tools" in refusal.text) == (400, True)
-        for stream in (False, True):
-            answer = running.http.post(path, json=body | {"stream": stream})
-            assert (answer.status_code, answer.headers[IGNORED]) == (200, "tools")
-    assert IGNORED not in running.http.post(CHAT, json=chat(1, tools=[])).headers
-    assert until(lambda: running.stderr.count("no place for tools")) == 1
+        for more in ({}, {"stream": True}, {"tool_choice": demand}):
+            refusal = served.http.post(path, json=body | more | {"max_tokens": 1})
+            assert (refusal.status_code, "no place for tools" in refusal.text) == (400, True)
+    for harmless in (chat(1, tools=[]), WITH_TOOLS[CHAT][0] | chat(1, tool_choice="none")):
+        assert IGNORED not in served.http.post(CHAT, json=harmless).raise_for_status().headers
 
 
 def test_only_built_in_tools_are_reported_where_the_template_has_tools(launch, tiny, templates):
@@ -72,12 +68,6 @@ def test_a_hint_that_has_no_effect_is_reported(served):
     body = chat(1, input="a", text={"verbosity": "low"}, truncation="auto")
     answer = served.http.post("/v1/responses", json=body)
     assert answer.headers[IGNORED] == "text.verbosity, truncation"
-
-
-def test_a_keyword_that_the_grammar_leaves_out_is_reported(served):
-    wanted = {"format": {"type": "json_schema", "schema": {"type": "number", "minimum": 100}}}
-    answer = served.http.post("/v1/messages", json=chat(1, output_config=wanted))
-    assert answer.headers[IGNORED] == "schema.minimum"
 
 
 def test_run_refuses_a_route_that_an_encoder_cannot_answer(launch, embedder, reranker):

@@ -8,6 +8,7 @@ from llamasup.conversation.decoding import Json
 from llamasup.conversation.dialects.base import Encoder
 from llamasup.conversation.event_stream import EventParser
 from llamasup.conversation.events import as_events, choice_of, is_final
+from llamasup.conversation.promises import Claims
 from llamasup.conversation.transcript import Diverged, Transcript
 from llamasup.conversation.usage import Counts, Tally
 from llamasup.proxy.http.response import (
@@ -18,6 +19,8 @@ from llamasup.proxy.http.response import (
     is_event_stream,
     passed_on,
 )
+from llamasup.proxy.relay.schema_check import check_claims
+from llamasup.proxy.worker_request import WorkerRequest
 from llamasup.supervisor.worker.connection import Cut
 
 MAX_ANSWER_BYTES = 256 << 20  # of one that is not streamed; some 12,000 embeddings of 1,024 values
@@ -31,21 +34,23 @@ class Answer:
         self,
         writer: ResponseWriter,
         new_encoder: Callable[[Json], Encoder],
-        fields: Json,
+        asked: WorkerRequest,
         *,
-        streams: bool,
         may_resume: bool,
     ) -> None:
         self.id: str | None = None  # the one that the first worker gave it
         self.headers: Headers = []
         self._writer = writer
         self._new_encoder = new_encoder
-        self._fields = fields
-        self._streams = streams
-        self._transcript = Transcript() if streams and may_resume else None
+        self._fields = asked.fields
+        self._streams = asked.streams
+        self._promises = asked.promises if asked.kind else None
+        self._transcript = Transcript() if asked.streams and may_resume else None
         self._earlier_tokens: list[int] = []
         self._parser, self._tally = EventParser(), Tally()
-        self.encoder = writer.encoder = new_encoder(fields)  # Pings and errors may come first.
+        self.encoder = writer.encoder = new_encoder(
+            asked.fields
+        )  # Pings and errors may come first.
 
     @property
     def counts(self) -> Counts:
@@ -67,6 +72,7 @@ class Answer:
             self._transcript.rewind(is_resumed=is_resumed)
         else:
             self.encoder = self._writer.encoder = self._new_encoder(defaults | self._fields)
+            self._claims = self._promises and Claims(self._promises)
         self._earlier_tokens = self.tokens
         self._parser, self._tally = EventParser(), Tally()
         self._status = status
@@ -80,8 +86,11 @@ class Answer:
         pieces: list[bytes] = []
         try:
             for event in self._events(data, last=last):
-                if self._is_to_be_sent(event):
-                    pieces.append(self.encoder.add(event))
+                if not self._is_to_be_sent(event):
+                    continue
+                if self._claims and (claims := self._claims.add(event)):
+                    await check_claims(claims)
+                pieces.append(self.encoder.add(event))
             if error := self._parser.error:
                 raise WorkerRefusal(None, error)
             if last:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from llamasup.conversation.decoding import Json
-from llamasup.conversation.dialects import chat, completions
+from llamasup.conversation.dialects import chat, completions, embeddings
 from llamasup.conversation.dialects.base import CHAT, COUNT_TOKENS, ErrorFormat, Translation
 from llamasup.conversation.dialects.messages import answers as messages_answers
 from llamasup.conversation.dialects.messages import requests as messages
@@ -71,7 +71,7 @@ _EMBEDDING = Route("", Kind.EMBEDDING, texts=("input", "content"))
 _RERANK = Route("", Kind.RERANK, texts=("documents", "texts", "query"))
 _AUDIO = Route("", body=Body.JSON_OR_FORM, uses_a_slot=True)
 _ROUTES = (
-    Route(CHAT, Kind.CHAT, chat.decode, takes_messages=True, texts=("messages",)),
+    Route(CHAT, Kind.CHAT, chat.decode, takes_messages=True, texts=("messages", "tools")),
     Route(COUNT_TOKENS, decode=chat.decode_prompt, takes_messages=True),
     Route("/apply-template", decode=chat.decode_prompt, takes_messages=True),
     _translated("/v1/responses", responses.decode, chat.error),
@@ -89,7 +89,8 @@ _ROUTES = (
     replace(_COMPLETION, path="/v1/completions", decode=completions.decode),
     *(replace(_COMPLETION, path=path) for path in ("/completion", "/completions")),
     replace(_COMPLETION, path="/infill", texts=()),
-    *(replace(_EMBEDDING, path=path) for path in ("/v1/embeddings", "/embedding", "/embeddings")),
+    replace(_EMBEDDING, path="/v1/embeddings", decode=embeddings.decode),
+    *(replace(_EMBEDDING, path=path) for path in ("/embedding", "/embeddings")),
     *(replace(_RERANK, path=path) for path in ("/rerank", "/reranking")),
     *(
         replace(_AUDIO, path=one)

@@ -11,13 +11,12 @@ from typing import Any
 
 import msgspec
 
+from llamasup.conversation.bounds import LONGEST_WINDOW
 from llamasup.conversation.decoding import InvalidRequest, Json, take, unsupported, without_nulls
 from llamasup.conversation.dialects.base import CHAT, UNLOAD, Encoder, Rewriter, Translation
 from llamasup.conversation.dialects.ollama import answers
 from llamasup.conversation.schemas import drop_null_keywords
 
-# The engine has no value for "the whole context", and allocates 4 bytes for each of these tokens.
-_LONGEST_CONTEXT = 1 << 20
 _SAMPLING = {
     **{
         name: name
@@ -104,7 +103,7 @@ class _Body:
         if isinstance(limit := fields.get("max_tokens"), int) and limit <= 0:
             fields["max_tokens"] = -1  # To Ollama, each of these means no limit.
         if fields.get("repeat_last_n") == -1:
-            fields["repeat_last_n"] = _LONGEST_CONTEXT
+            fields["repeat_last_n"] = LONGEST_WINDOW  # The engine has no value for "all".
         # A preset's default must not add choices.
         return fields | {"stream": self.take("stream", bool) is not False, "n": 1}
 

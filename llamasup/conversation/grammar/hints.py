@@ -1,0 +1,141 @@
+"""Writing grammars into a request's schemas, where the patched engine takes them for its own."""
+
+import math
+from collections.abc import Iterator
+from decimal import Decimal
+
+import msgspec
+
+from llamasup.conversation.decoding import Json, to_json
+from llamasup.conversation.grammar.numbers import MAX_DIGITS, Bound, number_grammar
+from llamasup.conversation.grammar.patterns import pattern_grammar
+from llamasup.conversation.schemas import Place, alternatives, schemas_in
+
+MAX_CONSTRAINTS = 64  # different patterns and ranges of one request; each may take milliseconds
+AS_JSON, AS_RAW = "x-gbnf", "x-gbnf-raw"
+
+_OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
+_HOST = r"[A-Za-z0-9]+(-[A-Za-z0-9]+)*(\.[A-Za-z0-9]+(-[A-Za-z0-9]+)*)*"
+_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,9})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
+_DATE = r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|[12]\d)|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
+_CLOCK = r"T(\d+H(\d+M(\d+S)?)?|\d+M(\d+S)?|\d+S)"
+_FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "duration": rf"P((\d+Y(\d+M(\d+D)?)?|\d+M(\d+D)?|\d+D)({_CLOCK})?|{_CLOCK}|\d+W)",
+    "email": rf"[\w+-]+(\.[\w+-]+)*@{_HOST}",
+    "hostname": _HOST,
+    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
+    "uuid": r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+}
+_CONSTANTS = {"null": '"null"', "boolean": '"true" | "false"'}
+_CONSTRAINTS = (
+    *("pattern", "format", "multipleOf"),
+    *("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum"),
+)
+_COMBINED = ("enum", "const", "$ref", "anyOf", "oneOf", "allOf")
+
+
+def add_grammars(places: list[Place]) -> None:
+    """Each schema is replaced by a copy, since an answer may repeat the client's own."""
+    hints = _Hints()
+    for place in places:
+        root = place.holder[place.key] = msgspec.json.decode(to_json(place.schema))
+        for schema in list(schemas_in(root)):
+            if grammar := hints.as_json(schema):
+                schema[AS_JSON] = grammar
+        if place.tool is not None and isinstance(arguments := root.get("properties"), dict):
+            for argument in arguments.values():
+                if isinstance(argument, dict) and (grammar := hints.as_raw(argument, root)):
+                    argument[AS_RAW] = grammar
+
+
+class _Hints:
+    def __init__(self) -> None:
+        self._seen: set[str] = set()
+
+    def as_json(self, schema: Json) -> str | None:
+        if schema.keys().isdisjoint(_CONSTRAINTS) or not schema.keys().isdisjoint(_COMBINED):
+            return None
+        kinds = _kinds(schema)
+        constrained = [kind for kind in kinds if kind not in _CONSTANTS]
+        if constrained == ["string"] and (inside := self._string(schema, is_raw=False)):
+            grammar: str | None = f'"\\"" ({inside}) "\\""'
+        else:
+            grammar = self._number(schema, constrained)
+        constants = [_CONSTANTS[kind] for kind in kinds if kind in _CONSTANTS]
+        return grammar and " | ".join([*constants, grammar])
+
+    def as_raw(self, argument: Json, root: Json) -> str | None:
+        """Some templates write a string without quotes, and the engine then allows any text."""
+        leaves = alternatives(argument, root)
+        if not any("string" in _kinds(one) or _has_texts(one) for one in leaves):
+            return None
+        choices = [choice for leaf in leaves for choice in self._raw_choices(leaf)]
+        return " | ".join(filter(None, choices)) if all(choices) else None
+
+    def _raw_choices(self, schema: Json) -> Iterator[str | None]:
+        if values := _values(schema):
+            yield from (_literal(one if isinstance(one, str) else to_json(one)) for one in values)
+            return
+        for kind in _kinds(schema) or [""]:
+            yield self._string(schema, is_raw=True) if kind == "string" else _CONSTANTS.get(kind)
+
+    def _string(self, schema: Json, *, is_raw: bool) -> str | None:
+        known = _FORMATS.get(str(schema.get("format")))
+        pattern = schema.get("pattern") or (known and f"^{known}$")
+        if isinstance(pattern, str) and self._can_afford(pattern):
+            return pattern_grammar(pattern, is_raw=is_raw)
+        return None
+
+    def _number(self, schema: Json, kinds: list[str]) -> str | None:
+        lows = _bounds(schema, "minimum", "exclusiveMinimum")
+        highs = _bounds(schema, "maximum", "exclusiveMaximum")
+        low, step = max(lows, default=None), _decimal(schema.get("multipleOf"))
+        high = min(highs, key=lambda one: (one.value, not one.is_exclusive), default=None)
+        step = step if step and step > 0 else None
+        # The engine keeps to an integer's bounds itself.
+        is_needed = (low or high or step) if kinds == ["number"] else kinds == ["integer"] and step
+        if not (is_needed and self._can_afford(repr((low, high, step)))):
+            return None
+        is_integer = kinds == ["integer"]
+        exact = number_grammar(low, high, step, is_integer=is_integer)
+        return exact or number_grammar(low, high, None, is_integer=is_integer)
+
+    def _can_afford(self, constraint: str) -> bool:
+        if len(self._seen) < MAX_CONSTRAINTS:
+            self._seen.add(constraint)
+        return constraint in self._seen
+
+
+def _kinds(schema: Json) -> list[str]:
+    kind = schema.get("type", "string" if "pattern" in schema else [])
+    return [str(one) for one in (kind if isinstance(kind, list) else [kind])]
+
+
+def _values(schema: Json) -> list[object]:
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    return values if isinstance(values, list) else []
+
+
+def _has_texts(schema: Json) -> bool:
+    return any(isinstance(one, str) for one in _values(schema))
+
+
+def _bounds(schema: Json, inclusive: str, exclusive: str) -> list[Bound]:
+    """In the oldest drafts, the exclusive keyword is a switch on the other."""
+    given = ((inclusive, schema.get(exclusive) is True), (exclusive, True))
+    values = ((_decimal(schema.get(name)), is_exclusive) for name, is_exclusive in given)
+    return [Bound(value, is_exclusive) for value, is_exclusive in values if value is not None]
+
+
+def _decimal(value: object) -> Decimal | None:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return None
+    is_ordinary = not value or abs(math.log10(abs(value))) < MAX_DIGITS
+    return Decimal(str(value)) if is_ordinary else None
+
+
+def _literal(text: str) -> str:
+    return '"' + "".join(c if c.isalnum() else f"\\U{ord(c):08x}" for c in text) + '"'
