@@ -162,7 +162,7 @@ class ProxyApp:
         trace.model = model = catalog.route(request)
         asked = prepare(request, model)
         catalog.require_kind(model, asked.kind)
-        self._traffic.permissions.check_ownership(request)
+        self._traffic.permissions.check_fields(asked)
         if asked.path == UNLOAD and asked.encoder:
             await self._unload(trace, model)
             await trace.writer.whole(200, encode(asked.encoder({}).whole()))

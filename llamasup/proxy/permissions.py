@@ -4,11 +4,13 @@ import math
 import time
 from collections import defaultdict, deque
 
+from llamasup.conversation.media import has_a_url_to_fetch
 from llamasup.plan.keys import Key
 from llamasup.proxy.http.response import HTTPError
 from llamasup.proxy.records.history import Records
 from llamasup.proxy.request import Request
 from llamasup.proxy.routes.table import Role
+from llamasup.proxy.worker_request import WorkerRequest
 
 WINDOW_SECONDS = 60
 
@@ -34,8 +36,13 @@ class Permissions:
         if request.key.requests_per_minute and (request.method == "POST" or request.is_websocket):
             self._count(request.key, request.key.requests_per_minute)
 
-    def check_ownership(self, request: Request) -> None:
+    def check_fields(self, asked: WorkerRequest) -> None:
+        request = asked.client
         key, answer_id = request.key, request.fields.get("id")
+        if not key.admin and has_a_url_to_fetch(asked.fields):
+            raise HTTPError(
+                403, "Only an admin may have the server fetch a URL. Send it as base64."
+            )
         if request.route.role is Role.CONTROL and not self._records.is_answering(
             key.name, answer_id
         ):

@@ -10,14 +10,12 @@ from llamasup.conversation.decoding import InvalidRequest, Json, take, without_n
 from llamasup.conversation.defaults import add_defaults, add_system_prompt
 from llamasup.conversation.dialects.base import Encoder, Translation, encode
 from llamasup.conversation.grammar.hints import add_grammars
-from llamasup.conversation.media import has_a_url_to_fetch
 from llamasup.conversation.normalise import normalise
 from llamasup.conversation.promises import Promises, make_promises
 from llamasup.conversation.request import ChatRequest, as_chat
 from llamasup.conversation.schemas import places_of
 from llamasup.plan.kinds import Kind
 from llamasup.proxy.http.response import Headers, HTTPError
-from llamasup.proxy.permissions import require_admin
 from llamasup.proxy.request import Request
 from llamasup.proxy.routes.table import Role, Route, find_route
 from llamasup.proxy.routing import ModelInfo
@@ -118,8 +116,6 @@ def prepare(request: Request, model: ModelInfo) -> WorkerRequest:
         asked.fields["model"] = name
     if translation.thinking_field and not model.can_think:
         asked.ignored[translation.thinking_field] = _CANNOT_THINK
-    if not request.key.admin and has_a_url_to_fetch(asked.fields):
-        require_admin(request.key, "have the server fetch a URL. Send the media as base64")
     if asked.kind or asked.route.takes_messages:
         _complete(asked, model, wants_thinking=bool(translation.thinking_field))
     else:

@@ -45,7 +45,7 @@ def http(running):
         (lambda: with_tool(parameters=DOUBLING), "alternatives"),
         (lambda: {"json_schema": {"anyOf": [{"$ref": "#"}]}}, "refers to itself"),
         (lambda: {"json_schema": {"type": ["object", "object"]}}, "repeats a name"),
-        (lambda: {"json_schema": {"properties": dict.fromkeys(range(1001), {})}}, "properties"),
+        (lambda: {"json_schema": {"properties": {at: {} for at in range(1001)}}}, "properties"),
         (lambda: {"json_schema": {"prefixItems": [{}] * 30_000}}, "parts"),
         (lambda: {"response_format": {"a": [{}] * 900_000}}, "response_format"),
         (lambda: {"response_format": {"a": [{}] * 3_000_000}}, "JSON values"),

@@ -97,7 +97,7 @@ def test_a_call_keeps_to_its_schema_on_every_template(launch, model, templates, 
         {"role": "assistant", "tool_calls": [made]}, {"role": "tool", "content": "RESULT"}
     )
     said = re.search(
-        r"(?s).*(<(?:minimax:)?tool_call>|<｜DSML｜function_calls>)(.*wipe.*?)red", later
+        r"(?s).*(<(?:minimax:)?tool_call>|<.DSML.function_calls>)(.*wipe.*?)red", later
     )
     start = said[1] + said[2].partition("wipe")[0]
     lead = "\n\n" if "DSML" in start else ""

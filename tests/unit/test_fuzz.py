@@ -11,7 +11,7 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsBas
 from openai.types.responses.response_create_params import ResponseCreateParamsBase
 
 from llamasup.conversation.decoding import InvalidRequest
-from llamasup.plan.keys import Key
+from llamasup.conversation.media import has_a_url_to_fetch
 from llamasup.proxy.http.response import HTTPError
 from llamasup.proxy.request import Request
 from llamasup.proxy.routing import ModelInfo
@@ -93,14 +93,14 @@ def test_a_damaged_request_is_served_or_refused(path):
         seed = RICH if path == CHAT and chance.random() < 0.7 else chance.choice(seeds)
         request = Request(scope, None, "")
         request.fields = json.loads(json.dumps({"input": "a"} | seed))
-        request.is_decoded, request.key = True, Key(b"", "guest", admin=False)
+        request.is_decoded = True
         for holder, key in chance.choices([*places(request.fields)], k=chance.randint(1, 2)):
             holder[key] = copy.deepcopy(chance.choice(ODD))
         try:
             asked = prepare(
                 request, ModelInfo("a", (), True, None, is_patched=chance.random() < 0.8)
             )
-            assert json.loads(asked.body({}))
+            assert json.loads(asked.body({})) and has_a_url_to_fetch(asked.fields) is False
         except (InvalidRequest, HTTPError):
             refused += 1
     peak = tracemalloc.get_traced_memory()[1]
