@@ -63,9 +63,9 @@ def call(name, arguments):
 
 
 @pytest.mark.parametrize("schema", ENFORCED, ids=lambda one: json.dumps(one)[9:50])
-def test_the_grammar_enforces(launch, schema, served):
+def test_the_grammar_enforces(served, schema):
     for seed in range(4):
-        body = {"prompt": "a", "json_schema": schema, "seed": seed} | WILD
+        body = {"prompt": "a", "json_schema": schema, "seed": seed} | WILD | ONLY_ASCII
         reply = served.http.post("/completion", json=body).raise_for_status().json()
         assert jsonschema_rs.is_valid(schema, json.loads(reply["content"]), validate_formats=True)
 
@@ -101,6 +101,8 @@ def test_a_call_keeps_to_its_schema_on_every_template(launch, model, templates, 
     )
     start = said[1] + said[2].partition("wipe")[0]
     lead = "\n\n" if "DSML" in start else ""
+    if prompt().rstrip().endswith("<think>"):
+        lead = f"</think>{lead}"
     asked = body | recital(f"{lead}{start}wipe") | {"max_tokens": 900, "verbose": True}
     asked["logit_bias"] += [[3 + byte, -100] for byte in b" \t\n"]
     reply = http.post(CHAT, json=asked).raise_for_status().json()
@@ -169,12 +171,13 @@ def test_a_cut_answer_says_so_and_a_sloppy_schema_is_served(served):
 def test_the_check_fetches_nothing_and_ends(served):
     elsewhere = {"const": 1, "not": {"$ref": f"{served.url}/v1/models"}}
     refusal = served.http.post(CHAT, json=formatted(elsewhere))
-    assert (refusal.status_code, "$ref" in refusal.text) == (400, True)
+    assert (refusal.status_code, "$ref" in refusal.text) == (422, True)
+    assert "/v1/models" not in served.http.get("/llamasup/requests").text
     # Each level of the value is tried twice, and fails at the bottom.
     twice = {"if": {"items": {"$ref": "#"}}, "else": {"items": {"$ref": "#"}}, "type": "array"}
     deep = json.loads("[" * 60 + "1" + "]" * 60)
     answer = served.http.post(CHAT, json=formatted(twice | {"const": deep, "maxItems": 9}))
-    assert answer.status_code == 422
+    assert (answer.status_code, "could not be checked" in answer.text) == (422, True)
 
 
 class Verdict(pydantic.BaseModel):

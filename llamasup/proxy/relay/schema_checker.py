@@ -13,6 +13,10 @@ MAX_BYTES = 1 << 30
 MAX_QUOTED = 300
 
 
+class _Unreadable(Exception):
+    pass
+
+
 def fault(subject: str, schema: Any, text: str) -> str | None:
     try:
         value = json.loads(text)
@@ -20,6 +24,8 @@ def fault(subject: str, schema: Any, text: str) -> str | None:
         return f"The model's {subject} is no valid JSON ({error}). Ask again."
     try:
         _validator(schema).validate(value)
+    except _Unreadable as error:
+        return f"The schema cannot be read: {error}. Correct it; no $ref is fetched."
     except jsonschema_rs.ValidationError as error:
         place = "/" + "/".join(map(str, error.instance_path))
         advice = "Ask again, and say that rule in the prompt: the grammar cannot enforce it."
@@ -35,7 +41,10 @@ def _validator(schema: Any) -> Any:
             return jsonschema_rs.validator_for(schema, validate_formats=True, offline=True)
         except jsonschema_rs.ValidationError as error:
             *parents, key = error.instance_path or ["$schema"]
-            del functools.reduce(operator.getitem, parents, schema)[key]
+            try:
+                del functools.reduce(operator.getitem, parents, schema)[key]
+            except (LookupError, TypeError):
+                raise _Unreadable(error.message[:MAX_QUOTED]) from None
 
 
 if __name__ == "__main__":

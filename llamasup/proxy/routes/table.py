@@ -71,7 +71,7 @@ _EMBEDDING = Route("", Kind.EMBEDDING, texts=("input", "content"))
 _RERANK = Route("", Kind.RERANK, texts=("documents", "texts", "query"))
 _AUDIO = Route("", body=Body.JSON_OR_FORM, uses_a_slot=True)
 _ROUTES = (
-    Route(CHAT, Kind.CHAT, chat.decode, takes_messages=True, texts=("messages", "tools")),
+    Route(CHAT, Kind.CHAT, chat.decode, takes_messages=True, texts=("messages",)),
     Route(COUNT_TOKENS, decode=chat.decode_prompt, takes_messages=True),
     Route("/apply-template", decode=chat.decode_prompt, takes_messages=True),
     _translated("/v1/responses", responses.decode, chat.error),
