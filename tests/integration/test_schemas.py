@@ -1,6 +1,7 @@
 """An answer or a call fits its schema, or is an error."""
 
 import json
+import os
 import re
 
 import jsonschema_rs
@@ -16,7 +17,7 @@ from tiny_model import recital, write_tiny_model
 
 # Every token is about as likely as any other, so only the grammar shapes the answer.
 WILD = {"temperature": 1000, "top_k": 0, "min_p": 0, "top_p": 1, "max_tokens": 600}
-ONLY_ASCII = {"logit_bias": [[3 + byte, False] for byte in range(128, 256)]}
+MOSTLY_ASCII = {"logit_bias": [[3 + byte, 100_000] for byte in range(32, 127)]}
 ENFORCED = [
     *(
         {"type": "string", "pattern": pattern}
@@ -65,14 +66,14 @@ def call(name, arguments):
 @pytest.mark.parametrize("schema", ENFORCED, ids=lambda one: json.dumps(one)[9:50])
 def test_the_grammar_enforces(served, schema):
     for seed in range(4):
-        body = {"prompt": "a", "json_schema": schema, "seed": seed} | WILD | ONLY_ASCII
+        body = {"prompt": "a", "json_schema": schema, "seed": seed} | WILD | MOSTLY_ASCII
         reply = served.http.post("/completion", json=body).raise_for_status().json()
         assert jsonschema_rs.is_valid(schema, json.loads(reply["content"]), validate_formats=True)
 
 
 @pytest.mark.parametrize(
     "template",
-    ["Qwen3-Coder", "Qwen3.5-4B", "GLM-4.7-Flash", "deepseek-ai-DeepSeek-V3.2", "MiniMax-M2"],
+    ["Qwen3-Coder", "Qwen3.5-4B", "GLM-4.7-Flash", "deepseek-ai-DeepSeek-V3.2", "MiniMax-M3"],
 )
 def test_a_call_keeps_to_its_schema_on_every_template(launch, model, templates, template):
     properties = {
@@ -83,8 +84,8 @@ def test_a_call_keeps_to_its_schema_on_every_template(launch, model, templates, 
     offered = tool(properties, strict=True)
     offered["function"]["parameters"]["$defs"] = {"mode": {"type": "string", "enum": ["fast"]}}
     http = launch(model, "--chat-template-file", templates / f"{template}.jinja").http
-    body = {"messages": MESSAGES, "tools": [offered], "parallel_tool_calls": False}
-    body["chat_template_kwargs"] = {"enable_thinking": False}
+    body = {"messages": MESSAGES, "tools": [offered], "tool_choice": "required"}
+    body |= {"parallel_tool_calls": False, "chat_template_kwargs": {"enable_thinking": False}}
 
     def prompt(*more):
         asked = body | {"messages": [*MESSAGES, *more]}
@@ -96,14 +97,8 @@ def test_a_call_keeps_to_its_schema_on_every_template(launch, model, templates, 
     later = prompt(
         {"role": "assistant", "tool_calls": [made]}, {"role": "tool", "content": "RESULT"}
     )
-    said = re.search(
-        r"(?s).*(<(?:minimax:)?tool_call>|<.DSML.function_calls>)(.*wipe.*?)red", later
-    )
-    start = said[1] + said[2].partition("wipe")[0]
-    lead = "\n\n" if "DSML" in start else ""
-    if prompt().rstrip().endswith("<think>"):
-        lead = f"</think>{lead}"
-    asked = body | recital(f"{lead}{start}wipe") | {"max_tokens": 900, "verbose": True}
+    said = later.removeprefix(os.path.commonprefix([prompt(), later])).partition("wipe")[0]
+    asked = body | recital(f"{said}wipe") | {"max_tokens": 900, "verbose": True}
     asked["logit_bias"] += [[3 + byte, -100] for byte in b" \t\n"]
     reply = http.post(CHAT, json=asked).raise_for_status().json()
     (made,) = reply["choices"][0]["message"]["tool_calls"]
@@ -174,9 +169,10 @@ def test_the_check_fetches_nothing_and_ends(served):
     assert (refusal.status_code, "$ref" in refusal.text) == (422, True)
     assert "/v1/models" not in served.http.get("/llamasup/requests").text
     # Each level of the value is tried twice, and fails at the bottom.
-    twice = {"if": {"items": {"$ref": "#"}}, "else": {"items": {"$ref": "#"}}, "type": "array"}
+    level = {"type": "array", "items": {"$ref": "#/if"}}
+    twice = {"if": {"anyOf": [level, level | {"minItems": 1}]}, "else": False}
     deep = json.loads("[" * 60 + "1" + "]" * 60)
-    answer = served.http.post(CHAT, json=formatted(twice | {"const": deep, "maxItems": 9}))
+    answer = served.http.post(CHAT, json=formatted(twice | {"const": deep}))
     assert (answer.status_code, "could not be checked" in answer.text) == (422, True)
 
 
