@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import inspect
 import logging
 import os
@@ -42,10 +43,17 @@ class Server:
     def __init__(self, service: Service, settings: dict[str, Any], client: Client) -> None:
         self.url = service.url
         self.client = client
-        self.app: ASGIApp = service.app(_for_a_host)
-        """The same routes, to be mounted in an application that runs on this event loop."""
         self._service = service
         self._settings = settings
+
+    @functools.cached_property
+    def app(self) -> ASGIApp:
+        """The same routes, to be mounted in an application that runs on this event loop.
+
+        From its first use on, `url` answers only `client`, so nobody gets around that application.
+        """
+        self._service.gate.close()
+        return self._service.app(_for_a_host)
 
     async def wait(self) -> NoReturn:
         """Raise ServerError once it has given up on its only model, or has been stopped."""
@@ -76,6 +84,7 @@ async def serve(
     allow_cpu: bool = False,
     require_gpu: bool = False,
     allowed_hosts: Sequence[str] = (),
+    no_key: bool = False,
     drain_timeout: float | None = None,
     hang_timeout: float | None = None,
     keep_cache: int | str | None = None,
@@ -93,6 +102,7 @@ async def serve(
         "allow_cpu": allow_cpu or None,
         "require_gpu": require_gpu or None,
         "allowed_hosts": allowed_hosts if isinstance(allowed_hosts, str) else list(allowed_hosts),
+        "no_key": no_key or None,
         "drain_timeout": drain_timeout,
         "hang_timeout": hang_timeout,
         "keep_cache": keep_cache,

@@ -39,7 +39,8 @@ class InputError(LlamasupError, ValueError):
 
     def __init__(self, *faults: str) -> None:
         super().__init__(*faults)
-        self.faults = tuple(one if isinstance(one, Fault) else Fault(one) for one in faults)
+        typed = (one if isinstance(one, Fault) else Fault(one) for one in faults)
+        self.faults = tuple(dict.fromkeys(typed))  # Two checks may find the same fault.
 
     def __str__(self) -> str:
         if len(self.faults) == 1:

@@ -12,12 +12,13 @@ from llamasup.errors import InputError, LlamasupError
 from llamasup.events import Event, Level, Listener, Notice
 from llamasup.options import roles
 from llamasup.options.model import flag_name
-from llamasup.plan.access import Access
+from llamasup.plan.access import Access, no_key_fault
 from llamasup.plan.fleet import FleetSpec
 from llamasup.plan.keys import digest_of
 from llamasup.plan.planner import Planner
 from llamasup.proxy.app import ProxyApp
 from llamasup.proxy.backend.fleet_backend import FleetBackend
+from llamasup.proxy.http.gate import Gate
 from llamasup.proxy.http.server import HttpServer
 from llamasup.proxy.http.sockets import listening, listening_privately
 from llamasup.proxy.traffic import Traffic
@@ -25,11 +26,12 @@ from llamasup.supervisor.fleet import Fleet
 from llamasup.supervisor.log_buffer import LogBuffer
 from llamasup.supervisor.reload import Changes, ReloadError
 from llamasup.system.claims import Claim
+from llamasup.system.machine import is_loopback
 from llamasup.system.tasks import ask_in_thread, in_thread, shielded
 
 STORE_POLL_SECONDS = 1
-# These are in use from the start: as sockets, as a TLS context, or as the log.
-_FIXED = roles.LOG | {"host", "port", "reuse_port", "api_prefix", "ssl_key_file", "ssl_cert_file"}
+# These are in use from the start: as sockets, or as the log.
+_FIXED = roles.LOG | {"host", "port", "reuse_port", "api_prefix"}
 
 
 class Service:
@@ -44,7 +46,8 @@ class Service:
         self._claim.set(_needed_files(spec))
         self.fleet = Fleet(spec, self.emit)
         self._backend = FleetBackend(self.fleet, self.traffic, self._log, self.reload, self.emit)
-        self.http = HttpServer(self.app(), spec.access.tls)
+        self.gate = Gate(self.app(), self.own_key)
+        self.http = HttpServer(self.gate, lambda: self.fleet.spec.access.tls)
 
     def emit(self, event: Event) -> None:
         self._listener(event)
@@ -112,7 +115,7 @@ class Service:
         running = self.fleet.spec
         spec = await in_thread(lambda emit: planner(emit, running), self.emit)
         _refuse_changes_that_need_a_restart(running, spec)
-        _refuse_a_withdrawal_that_grants_more(running.access, spec.access)
+        _refuse_a_withdrawal_that_grants_more(running.access, spec.access, spec.settings.no_key)
         await self._require_more_than_faults(spec, restart_all)
         return spec
 
@@ -144,6 +147,7 @@ async def serving(
     spec: FleetSpec, planner: Planner, listener: Listener, inherited: Sequence[socket.socket] = ()
 ) -> AsyncIterator[Service]:
     """Give a service that is ready, and reap every worker on every way out."""
+    _require_a_key_for(inherited, spec)
     service = Service(spec, planner, listener)
     stack = contextlib.AsyncExitStack()
     try:
@@ -151,7 +155,7 @@ async def serving(
         service.url = _url(spec.access, sockets[0])
         servers = {service.http: sockets}
         if path := spec.settings.control_socket:
-            control = HttpServer(service.app(_for_its_owner), tls=None, uses_the_reserve=True)
+            control = HttpServer(service.app(_for_its_owner), lambda: None, uses_the_reserve=True)
             servers[control] = [stack.enter_context(listening_privately(path))]
         for server, its_sockets in servers.items():
             stack.push_async_callback(server.close)
@@ -166,6 +170,14 @@ async def serving(
         yield service
     finally:
         await shielded(stack.aclose(), if_cancelled=service.fleet.kill)
+
+
+def _require_a_key_for(inherited: Sequence[socket.socket], spec: FleetSpec) -> None:
+    """A socket unit keeps its address, whatever the config has come to say."""
+    if not (spec.access.has_keys or spec.settings.no_key):
+        for one in inherited:
+            if one.family != socket.AF_UNIX and not is_loopback(host := one.getsockname()[0]):
+                raise InputError(no_key_fault(f"the socket unit's address {host}"))
 
 
 def _needed_files(spec: FleetSpec) -> Iterator[Path]:
@@ -186,6 +198,8 @@ def _refuse_changes_that_need_a_restart(old: FleetSpec, new: FleetSpec) -> None:
     flags = [flag_name(name) for name in names]
     if old.settings.control_socket != new.settings.control_socket:
         flags.append("--control-socket")
+    if bool(old.access.tls) != bool(new.access.tls):
+        flags.append("The use of TLS")
     if bool(old.catch_all) != bool(new.catch_all):
         raise InputError("A reload cannot go from options to a config, or back. Start anew.")
     if flags:
@@ -193,11 +207,12 @@ def _refuse_changes_that_need_a_restart(old: FleetSpec, new: FleetSpec) -> None:
         raise InputError(*(f"{flag} {advice}" for flag in flags))
 
 
-def _refuse_a_withdrawal_that_grants_more(old: Access, new: Access) -> None:
-    if old.named_keys and not new.has_keys:
+def _refuse_a_withdrawal_that_grants_more(old: Access, new: Access, no_key: bool) -> None:
+    # This holds on loopback too, where a web server may stand in front of us.
+    if old.has_keys and not (new.has_keys or no_key):
         raise InputError(
             "Without its last key the server would be open to everyone, so nothing was changed. "
-            "Add another key, or restart the server."
+            "Add another key, or allow that with no-key = true."
         )
     named = {one.digest for one in new.named_keys}
     unnamed = {digest_of(key.encode()) for key in new.keys}

@@ -16,6 +16,7 @@ from llamasup.binary.vulkan import find_sdk
 from llamasup.binary.wheel import is_from_a_wheel, wheel_server
 from llamasup.errors import InputError, LlamasupError
 from llamasup.options.model import Options
+from llamasup.options.settings import Settings
 from llamasup.plan.access import check_access
 from llamasup.plan.checks.devices import software_device
 from llamasup.plan.checks.launch import Finding, Severity, limits, stray_inputs
@@ -50,7 +51,7 @@ def examine(named: Path | None) -> list[Finding]:
     fix = "Correct or unset the variable."
     keys = [
         Finding("environment", Severity.PROBLEM, text, fix)
-        for text in check_access(Options(), ())[1]
+        for text in check_access(Options(), Settings())[1]
     ]
     return findings + ([*keys, *stray_inputs(binary)] or [clean])
 

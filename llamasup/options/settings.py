@@ -18,6 +18,7 @@ class Settings:
     allow_cpu: bool = False
     require_gpu: bool = False
     allowed_hosts: tuple[str, ...] = ()
+    no_key: bool = False  # It permits serving without a key. Keys that exist still apply.
     drain_timeout: float = 30
     hang_timeout: float | None = None  # None: it depends on the binary and the device
     keep_cache: int | None = (
@@ -76,6 +77,9 @@ _SETTINGS = {
     ),
     "allowed_hosts": _Setting(
         "--allowed-hosts", "NAMES", _hosts, "More host names that clients may use."
+    ),
+    "no_key": _Setting(
+        "--no-key", "", readers.switch, "Let other machines in although there is no API key."
     ),
     "drain_timeout": _Setting(
         "--drain-timeout",
@@ -140,7 +144,7 @@ def from_flags(uses: Mapping[str, list[str]]) -> dict[str, object]:
         if setting.hint:
             values[name] = words if setting.read is _hosts else words[-1]
         else:
-            values[name] = not setting.flag.startswith("--no-")
+            values[name] = setting.flag != f"--no-{name}"
     return values
 
 

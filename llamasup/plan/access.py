@@ -1,5 +1,6 @@
 """Who may reach the proxy, and how: the options that apply to it rather than to the worker."""
 
+import hashlib
 import ipaddress
 import os
 import re
@@ -13,7 +14,8 @@ from llamasup.binary.pin import load_pin
 from llamasup.errors import Fault, InputError
 from llamasup.options import readers, roles
 from llamasup.options.model import FIELD_BY_SPELLING, Options, flag_name, invalid_values
-from llamasup.plan.checks.files import read_text
+from llamasup.options.settings import Settings
+from llamasup.plan.checks.files import file_faults, read_text
 from llamasup.plan.keys import Key
 from llamasup.system.addresses import is_socket
 from llamasup.system.machine import is_loopback
@@ -26,6 +28,14 @@ _TOOLS = ("tools", "agent", "mcp_servers_config", "mcp_servers_json", "ui_mcp_pr
 
 
 @dataclass(frozen=True)
+class Tls:
+    """A certificate and its key, as they were when they were checked."""
+
+    context: ssl.SSLContext = field(compare=False)
+    digest: bytes  # of the certificate's file, by which a reload knows that it was renewed
+
+
+@dataclass(frozen=True)
 class Access:
     hosts: tuple[str, ...]
     port: int
@@ -33,7 +43,7 @@ class Access:
     prefix: str
     keys: tuple[str, ...] = field(repr=False)  # those without a name
     named_keys: tuple[Key, ...]
-    tls: tuple[Path, Path] | None  # certificate and key
+    tls: Tls | None
     allowed_hosts: tuple[str, ...]
     origins: tuple[str, ...]
     local_origins: bool  # whether any page that this machine serves may call us
@@ -60,7 +70,7 @@ class Access:
 
 
 def check_access(
-    options: Options, allowed_hosts: Sequence[str], named_keys: Sequence[Key] = ()
+    options: Options, settings: Settings, named_keys: Sequence[Key] = ()
 ) -> tuple[Access, list[str]]:
     keys, faults, warnings = _keys(options)
     if named_keys and not (keys or any(one.admin for one in named_keys)):
@@ -68,7 +78,7 @@ def check_access(
             "No key is an admin, so none may reload. Add admin = true to one, and send SIGHUP."
         )
     tools = tools_in(options)
-    certificate, key = options.ssl_cert_file, options.ssl_key_file
+    tls, tls_faults = _tls(options.ssl_cert_file, options.ssl_key_file)
     access = Access(
         hosts=tuple(host.strip("[]") for host in options.host or [DEFAULT_HOST]),
         port=DEFAULT_PORT if options.port is None else options.port,
@@ -76,8 +86,8 @@ def check_access(
         prefix=options.api_prefix or "",
         keys=keys,
         named_keys=tuple(named_keys),
-        tls=(certificate, key) if certificate and key else None,
-        allowed_hosts=tuple(allowed_hosts),
+        tls=tls,
+        allowed_hosts=settings.allowed_hosts,
         origins=tuple(origin.lower().rstrip("/") for origin in options.cors_origins or ()),
         # As in llama-server, other local pages may not call a server that has tools.
         local_origins=not (options.cors_origins or tools),
@@ -88,15 +98,28 @@ def check_access(
         chat_page=_chat_page(options),
         warnings=tuple(warnings),
     )
-    # Upstream makes this check too, but behind its Unix socket it sees only a local address.
-    is_guarded = access.has_keys or faults or options.allow_unauthenticated_tools
-    if tools and access.open_hosts and not is_guarded:
-        text = (
-            f"{tools[0]} on {access.open_hosts[0]} without an API key lets anyone there act on "
-            "this machine. Set LLAMA_API_KEY, or add --allow-unauthenticated-tools."
-        )
-        faults.append(Fault(text, FIELD_BY_SPELLING[tools[0]], "allow_unauthenticated_tools"))
-    return access, [*faults, *_host_faults(access), *_tls_faults(certificate, key)]
+    host_faults = _host_faults(access)
+    # A faulty source of keys, or a faulty address, is reported as that.
+    if access.open_hosts and not (access.has_keys or faults or host_faults):
+        if not settings.no_key:
+            faults.append(no_key_fault(access.open_hosts[0]))
+        # Upstream makes this check too, but behind its Unix socket it sees only a local address.
+        if tools and not options.allow_unauthenticated_tools:
+            text = (
+                f"{tools[0]} on {access.open_hosts[0]} without an API key lets anyone there act on "
+                "this machine. Set LLAMA_API_KEY, or add --allow-unauthenticated-tools."
+            )
+            faults.append(Fault(text, FIELD_BY_SPELLING[tools[0]], "allow_unauthenticated_tools"))
+    return access, [*faults, *host_faults, *tls_faults]
+
+
+def no_key_fault(address: str) -> Fault:
+    return Fault(
+        f"There is no API key, so anyone who can reach {address} could use this server. Give one "
+        "with --api-key-file or LLAMA_API_KEY, or allow that with --no-key (no-key = true in a "
+        "config, no_key=True in Python).",
+        "host",
+    )
 
 
 def tools_in(options: Options) -> list[str]:
@@ -180,17 +203,19 @@ def _host_faults(access: Access) -> list[Fault]:
     ]
 
 
-def _tls_faults(certificate: Path | None, key: Path | None) -> list[Fault]:
+def _tls(certificate: Path | None, key: Path | None) -> tuple[Tls | None, list[Fault]]:
     fields = "ssl_cert_file", "ssl_key_file"
     if not (certificate and key):
         alone = "TLS needs both --ssl-cert-file and --ssl-key-file. Add the other."
-        return [Fault(alone, *fields)] if certificate or key else []
+        return None, [Fault(alone, *fields)] if certificate or key else []
+    if of_files := file_faults(Options(ssl_cert_file=certificate, ssl_key_file=key)):
+        return None, [fault for some in of_files.values() for fault in some]
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
         # The empty password keeps OpenSSL from prompting for an encrypted key.
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
-    except (FileNotFoundError, IsADirectoryError):
-        return []  # `file_faults` reports these.
+        context.load_cert_chain(certificate, key, password="")
+        return Tls(context, hashlib.sha256(certificate.read_bytes()).digest()), []
     except OSError as error:
         text = f"--ssl-cert-file {certificate} and --ssl-key-file {key} cannot be used: {error}."
-        return [Fault(f"{text} Give a PEM certificate and its own unencrypted PEM key.", *fields)]
-    return []
+        advice = "Give a PEM certificate and its own unencrypted PEM key."
+        return None, [Fault(f"{text} {advice}", *fields)]

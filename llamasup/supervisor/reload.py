@@ -42,6 +42,8 @@ def compare(
     """
     models = {model.name: model for model in state.models if not model.is_removed}
     changes = Changes(settings=spec.settings_changed_from(state.spec))
+    if spec.access.tls != state.spec.access.tls and "ssl-cert-file" not in changes.settings:
+        changes.settings.append("ssl-cert-file")
     reload = Reload(spec, {}, set(), [], now)
     cache_limit = spec.pinned_cache_limit(state.needs_of)
     for new in spec.models:

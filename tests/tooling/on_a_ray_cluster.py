@@ -133,8 +133,18 @@ def test_after_a_node_is_killed_its_stream_is_completed_and_new_requests_succeed
     ] * 10
 
 
+def test_it_is_not_deployed_more_open_than_its_config_says(cluster, tiny, tmp_path):
+    text = f"host = '127.0.0.1'\nssl-cert-file = 'a.pem'\nmodels.a.model = '{tiny}'"
+    (config := tmp_path / "llamasup.toml").write_text(text)
+    result = deploy(config)
+    said = result.stdout + result.stderr
+    assert result.returncode and "no-key = true" in said and "TLS files" in said
+
+
 def test_a_node_that_lacks_the_model_says_so(http, tmp_path):
-    (config := tmp_path / "llamasup.toml").write_text("models.gone.model = 'absent.gguf'")
+    (config := tmp_path / "llamasup.toml").write_text(
+        "no-key = true\nmodels.a.model = 'absent.gguf'"
+    )
     result = deploy(config)
     said = result.stdout + result.stderr
     assert "On the node" in said and "absent.gguf does not exist" in said

@@ -13,7 +13,7 @@ from llamasup.events import Level, Notice, log_event
 from llamasup.integrations.ray.demands import demands_of
 from llamasup.integrations.ray.ingress import Ingress
 from llamasup.integrations.ray.replica import ModelReplica
-from llamasup.plan.access import Access, check_access, tools_in
+from llamasup.plan.access import Access, check_access, no_key_fault, tools_in
 from llamasup.plan.config.config import FILE_NAME, ParsedConfig, read_config
 from llamasup.plan.keys import Priority
 from llamasup.proxy.backend.fleet_backend import MAX_REQUESTS
@@ -23,7 +23,7 @@ INGRESS = "llamasup"
 _HEAD_NODE = "node:__internal_head__"
 # What Ray does instead, with its own setting.
 _RAYS = {
-    **dict.fromkeys(("host", "port", "ssl_cert_file", "ssl_key_file"), "http_options"),
+    **dict.fromkeys(("host", "port"), "http_options"),
     **dict.fromkeys(("memory", "max_loaded", "max_wait", "control_socket"), "node resources"),
     "api_prefix": "route_prefix",
 }
@@ -74,10 +74,16 @@ def app(arguments: Mapping[str, Any]) -> serve.Application:
 
 
 def _access(config: ParsedConfig) -> Access:
-    options = config.options.replace(ssl_cert_file=None, ssl_key_file=None, api_prefix=None)
-    access, faults = check_access(options, config.settings.allowed_hosts, config.named_keys)
+    options = config.options.replace(
+        host=None, ssl_cert_file=None, ssl_key_file=None, api_prefix=None
+    )
+    access, faults = check_access(options, config.settings, config.named_keys)
     with_tools = [one for one in config.entries if tools_in(one.options)]
-    if not access.has_keys:  # we cannot know who can reach Ray's port
+    if config.options.ssl_cert_file or config.options.ssl_key_file:
+        faults.append("Ray would not use the config's TLS files. Move them to its http_options.")
+    if not access.has_keys:  # Ray does not tell an application where it listens.
+        if not config.settings.no_key:
+            faults.append(no_key_fault("Ray's port"))
         faults += (
             f"[models.{one.name}] {tools_in(one.options)[0]} needs an api-key under Ray. Set one."
             for one in with_tools

@@ -1,6 +1,8 @@
 """`Config`, and reading a whole one with all of its faults."""
 
+import difflib
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +23,7 @@ from llamasup.plan.keys import Key
 
 FILE_NAME = "llamasup.toml"
 VERSION = 1
+_CONFIG_ENDINGS = {"toml", "tml", "tom", "tmol", "txt", "conf", "cfg", "ini", "yaml", "yml", "json"}
 
 
 class Config:
@@ -112,18 +115,34 @@ def read_config(
 
 
 def _open(path: Path) -> Document:
-    if (path / FILE_NAME).is_file():
+    if os.path.lexists(path / FILE_NAME):  # A dangling link is an error, and not "no config".
         return read_document(path / FILE_NAME)
     if path.is_dir():
+        _refuse_a_misnamed_config(path)
         return folder_document(path)
     if classify(path) is Word.GGUF:
         raise InputError(f"{path} is one model. Use `llamasup run`, or name its folder.")
     if not path.exists():
+        if path.name == FILE_NAME and not path.is_symlink():
+            _refuse_a_misnamed_config(path.parent)
         raise InputError(
             f"{path} does not exist. Name a llamasup.toml or a folder of GGUF files, "
             "or use `llamasup serve --all` for the models on this machine."
         )
     return read_document(path)
+
+
+def _refuse_a_misnamed_config(folder: Path) -> None:
+    """To serve the folder without it would drop its keys and limits in silence."""
+    for path in sorted(folder.glob("*")):
+        words = re.findall(r"[a-z]+", re.sub(r"(?<=llama)[-_ ]", "", path.name.casefold()))
+        is_ours = difflib.get_close_matches("llamasup", words, cutoff=0.85)
+        is_a_model = classify(path) is Word.GGUF or path.is_dir()
+        if is_ours and _CONFIG_ENDINGS.intersection(words) and not is_a_model:
+            raise InputError(
+                f"{str(path)!r} looks like a config, but only the name {FILE_NAME} is read. "
+                "Rename it, name it in the command, or move it out of the folder."
+            )
 
 
 def _entry(

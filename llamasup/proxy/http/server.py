@@ -9,13 +9,13 @@ import contextlib
 import socket
 import sys
 import time
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from llamasup.plan.access import Tls
 from llamasup.proxy.http.client_connection import ClientConnection
 from llamasup.proxy.relay.websocket import MAX_MESSAGE_BYTES
 from llamasup.proxy.traffic import OVERFLOW
@@ -33,9 +33,9 @@ SILENT_SECONDS = 2  # A connection with no request is closed after this, to make
 
 class HttpServer:
     def __init__(
-        self, app: ASGIApp, tls: tuple[Path, Path] | None, *, uses_the_reserve: bool = False
+        self, app: ASGIApp, tls: Callable[[], Tls | None], *, uses_the_reserve: bool = False
     ) -> None:
-        certificate, key = tls or (None, None)
+        """`tls` is asked for each connection, since a reload may renew the certificate."""
         self._config = uvicorn.Config(
             self._answer,
             interface="asgi3",
@@ -45,12 +45,11 @@ class HttpServer:
             lifespan="off",
             log_config=None,  # uvicorn would replace the logging setup of our host.
             proxy_headers=False,
-            ssl_certfile=certificate,
-            ssl_keyfile=key,
             timeout_keep_alive=IDLE_SECONDS,
         )
         self._config.load()
         self._app = app
+        self._tls = tls
         self._uses_the_reserve = uses_the_reserve
         # This server is never run. Its protocols register their connections and tasks with it.
         self._state = uvicorn.Server(self._config).server_state
@@ -130,8 +129,9 @@ class HttpServer:
         try:
             if sock.family != socket.AF_UNIX:
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-            loop = asyncio.get_running_loop()
-            await loop.connect_accepted_socket(lambda: client, sock, ssl=self._config.ssl)
+            loop, tls = asyncio.get_running_loop(), self._tls()
+            context = tls.context if tls else None
+            await loop.connect_accepted_socket(lambda: client, sock, ssl=context)
         except (OSError, asyncio.CancelledError):  # The client left, or its TLS handshake failed.
             forget()
             sock.close()
