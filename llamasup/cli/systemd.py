@@ -9,10 +9,14 @@ from llamasup.cli.common import reporting
 
 app = typer.Typer(help="Run `llamasup serve` as a systemd service.", no_args_is_help=True)
 
-ConfigPath = Annotated[Path, typer.Argument(help="A llamasup.toml, or a folder of models.")]
+ConfigPath = Annotated[
+    Path | None,
+    typer.Argument(help="A config or a folder of models: the installed one, or ./llamasup.toml."),
+]
 ForUser = Annotated[bool, typer.Option("--user", help="Your own unit, not the system's.")]
 WithSocket = Annotated[
-    bool, typer.Option("--socket", help="Add a socket unit, so a restart refuses no connection.")
+    bool | None,
+    typer.Option("--socket", help="Add a socket unit, so a restart refuses no connection."),
 ]
 KeyFile = Annotated[
     Path | None, typer.Option("--api-key-file", help="Keys that systemd hands to the service.")
@@ -23,29 +27,39 @@ RunAs = Annotated[
 ]
 Host = Annotated[str | None, typer.Option(help="Instead of the config's.")]
 Port = Annotated[int | None, typer.Option(help="Instead of the config's.")]
-_DEFAULT_CONFIG = Path("llamasup.toml")
+NoKey = Annotated[
+    bool | None,
+    typer.Option("--no-key", help="Let other machines in although there is no API key."),
+]
+Without = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME", help="Take an option or a variable of the installed unit away."),
+]
 
 
 @app.command()
 def install(
-    config: ConfigPath = _DEFAULT_CONFIG,
+    config: ConfigPath = None,
     user: ForUser = False,
     now: Annotated[bool, typer.Option("--now", help="Also enable it, and start it.")] = False,
-    socket: WithSocket = False,
+    socket: WithSocket = None,
     key_file: KeyFile = None,
+    no_key: NoKey = None,
     run_as: RunAs = None,
     host: Host = None,
     port: Port = None,
+    without: Without = None,
 ) -> None:
-    """Check the config, write the unit `llamasup`, and reload systemd."""
+    """Check the config, write the unit `llamasup`, and reload systemd. Earlier options stay."""
     with reporting() as console:
         from llamasup.events import Notice
         from llamasup.integrations.systemd import install as units
+        from llamasup.integrations.systemd.request import UnitRequest, on_top_of_installed
 
-        folder = units.unit_folder(user)
-        made = units.make_units(
-            units.UnitRequest(config, user, socket, key_file, run_as, host, port), console
-        )
+        units.require_systemd(for_user=user)
+        folder = units.unit_folder(for_user=user)
+        given = UnitRequest(config, user, socket, key_file, no_key, run_as, host, port)
+        made = units.make_units(on_top_of_installed(given, without or (), folder, console), console)
         for path in units.install(made, folder, for_user=user, now=now):
             typer.echo(path)
         systemctl = "systemctl --user" if user else "systemctl"
@@ -55,19 +69,24 @@ def install(
 
 @app.command("print")
 def print_units(
-    config: ConfigPath = _DEFAULT_CONFIG,
+    config: ConfigPath = None,
     user: ForUser = False,
-    socket: WithSocket = False,
+    socket: WithSocket = None,
     key_file: KeyFile = None,
+    no_key: NoKey = None,
     run_as: RunAs = None,
     host: Host = None,
     port: Port = None,
+    without: Without = None,
 ) -> None:
     """Check the config, and print what `install` would write."""
     with reporting() as console:
-        from llamasup.integrations.systemd.install import UnitRequest, make_units
+        from llamasup.integrations.systemd import install as units
+        from llamasup.integrations.systemd.request import UnitRequest, on_top_of_installed
 
-        made = make_units(UnitRequest(config, user, socket, key_file, run_as, host, port), console)
+        folder = units.unit_folder(for_user=user)
+        given = UnitRequest(config, user, socket, key_file, no_key, run_as, host, port)
+        made = units.make_units(on_top_of_installed(given, without or (), folder, console), console)
         typer.echo("\n".join(made.values()), nl=False)
 
 
@@ -80,5 +99,6 @@ def uninstall(
     with reporting():
         from llamasup.integrations.systemd import install as units
 
-        removed = units.uninstall(units.unit_folder(user), for_user=user)
+        units.require_systemd(for_user=user)
+        removed = units.uninstall(units.unit_folder(for_user=user), for_user=user)
         typer.echo("\n".join(f"Removed {path}" for path in removed) or "It is not installed.")

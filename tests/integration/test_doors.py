@@ -14,7 +14,7 @@ import llamasup as package
 from llamasup.plan.config.config import read_config
 from prerequisites import require
 from ray_cluster import without_a_network
-from running import CHAT, ENDLESS, MESSAGES, chat, llamasup
+from running import CHAT, ENDLESS, LLAMASUP, MESSAGES, chat, llamasup
 
 MODEL = "models.a = { model = 'tiny.gguf', threads = 1 }"
 
@@ -58,6 +58,25 @@ asyncio.run(main(no_key=True))
 """
     said = subprocess.check_output(without_a_network(sys.executable, "-c", program), text=True)
     assert said.split() == ["2", "True", "1"]
+
+
+def test_a_socket_unit_that_is_wider_than_the_config_is_refused(tiny):
+    activator = shutil.which("systemd-socket-activate")
+    is_possible = activator and not subprocess.call(without_a_network("true"))
+    require(is_possible, "systemd, network namespaces and iproute2")
+    command = [activator, "-l", "0.0.0.0:80", "-E", "LLAMASUP_SERVER", *LLAMASUP, "run", str(tiny)]
+    program = f"""
+import socket, subprocess
+with subprocess.Popen({command!r}, stderr=subprocess.PIPE, text=True) as server:
+    server.stderr.readline()  # It listens now.
+    socket.create_connection(("127.0.0.1", 80))
+    try:
+        print(server.communicate(timeout=60)[1], server.returncode)
+    finally:
+        server.kill()
+"""
+    said = subprocess.check_output(without_a_network(sys.executable, "-c", program), text=True)
+    assert "the socket unit's address 0.0.0.0" in said and said.split()[-1] == "2"
 
 
 def test_a_reload_takes_up_a_certificate_and_keeps_the_last_key(serve, config, tmp_path):

@@ -101,6 +101,38 @@ def test_from_install_to_stop(unit, systemd, tmp_path):
     assert unit.show("ExecMainStatus") == "0"
 
 
+def test_a_second_install_keeps_the_options_until_they_are_taken_away(unit, systemd, monkeypatch):
+    (keys := unit.config.with_name("keys")).write_text("secret\n")
+    url = f"http://127.0.0.1:{(port := free_port())}/v1/models"
+    options = ["--api-key-file", keys, "--socket", "--host", "localhost", "--port", port]
+    with monkeypatch.context() as patch:
+        patch.setenv("GGML_NOTE", 'a $$ "b" 100%')
+        unit.service("install", unit.config, *options)
+    first = unit.control("cat", "llamasup.service", "llamasup.socket").stdout
+
+    assert "--api-key-file" in unit.service("install", "--now").stderr
+    assert unit.control("cat", "llamasup.service", "llamasup.socket").stdout == first
+    assert unit.http.get(url).status_code == 401
+
+    gone = ("api-key-file", "socket", "GGML_NOTE")
+    unit.service("install", unit.config, "--now", *(f"--without={name}" for name in gone))
+    assert unit.http.get(url).status_code == 200
+    assert unit.show("TriggeredBy") == ""
+    assert "GGML_NOTE" not in unit.show("Environment")
+
+
+@only_system
+def test_beyond_loopback_an_install_needs_a_key_or_leave_to_do_without(unit, tmp_path):
+    """Nothing is started, so nothing listens."""
+    (keys := tmp_path / "keys").write_text("secret\n")
+    refused = unit.service("install", unit.config, "--host", "0.0.0.0", check=False)
+    assert (refused.returncode, "--no-key" in refused.stderr) == (2, True)
+    unit.service("install", unit.config, "--host", "0.0.0.0", "--no-key", "--run-as", "nobody")
+    assert {"--no-key", "User=nobody"} <= {*unit.service("print").stdout.split()}
+    unit.service("install", "--api-key-file", keys)
+    assert "--no-key" in unit.service("print", "--without", "api-key-file", check=False).stderr
+
+
 def test_no_conversation_outlives_a_killed_service(unit, systemd):
     unit.service("install", unit.config, "--now")
     unit.override("Restart=no")
@@ -218,7 +250,26 @@ def test_a_waiting_client_does_not_make_wrong_input_loop(unit):
     assert unit.http.get("/v1/models").status_code == 200
 
 
-def test_a_key_in_the_environment_is_not_dropped_in_silence(config):
+@pytest.mark.parametrize("name", ["LLAMA_API_KEY", "LLAMA_ARG_API_KEY_FILE"])
+def test_a_key_in_the_environment_is_not_dropped_in_silence(config, name):
     path = config("models.a.model = 'tiny.gguf'")
-    result = llamasup("service", "print", path, LLAMA_API_KEY="secret")
+    result = llamasup("service", "print", path, **{name: str(path)})
     assert (result.returncode, result.stdout) == (2, "")
+
+
+def test_a_unit_of_an_earlier_release_is_read_and_an_edited_one_is_not_replaced(config, tmp_path):
+    path = config("models.a.model = 'tiny.gguf'")
+    (tmp_path / "keys").write_text("secret\n")
+    (installed := tmp_path / "systemd/user/llamasup.service").parent.mkdir(parents=True)
+    text = f"""\
+# Written by `llamasup service install`, format 1. Make changes with `systemctl edit`.
+[Service]
+ExecStart=/gone/python -P -m llamasup serve {path} --port 9 --control-socket %t/llamasup/a.sock
+Environment=LLAMA_ARG_API_KEY_FILE={tmp_path}/keys
+"""
+    installed.write_text(text)
+    made = llamasup("service", "print", "--user", XDG_CONFIG_HOME=str(tmp_path)).stdout
+    assert f"serve {path} --port 9 " in made and text.splitlines()[-1] in made
+    installed.write_text(text.replace("--port 9", "--api-key hush"))
+    said = llamasup("service", "print", "--user", XDG_CONFIG_HOME=str(tmp_path)).stderr
+    assert "has been edited" in said and "hush" not in said

@@ -6,59 +6,58 @@ import os
 import pwd
 import shutil
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 
 from llamasup.binary.locate import Origin, find_server
 from llamasup.errors import InputError, ServerError
 from llamasup.events import Level, Listener, Notice
+from llamasup.integrations.systemd.request import UnitRequest
 from llamasup.integrations.systemd.sandbox_paths import sandbox_paths
-from llamasup.integrations.systemd.unit import MARK, NAME, Sandbox, service_unit, socket_unit
+from llamasup.integrations.systemd.unit import (
+    MARK,
+    NAME,
+    SERVICE,
+    SOCKET,
+    Sandbox,
+    service_unit,
+    socket_unit,
+)
 from llamasup.integrations.systemd.variables import carried_variables
 from llamasup.models.found import FoundModel
 from llamasup.models.names import MODEL_FIELDS, look_up
 from llamasup.options.model import Options, given, paths_in
-from llamasup.plan.config.config import ParsedConfig, read_config
+from llamasup.plan.config.config import FILE_NAME, ParsedConfig, read_config
 from llamasup.plan.config.tables import Values
 from llamasup.plan.fleet import FleetSpec
 from llamasup.plan.planner import plan_fleet
 from llamasup.system.tools import ToolError, run_tool
 
 SYSTEM_FOLDER = Path("/etc/systemd/system")
-SERVICE, SOCKET = f"{NAME}.service", f"{NAME}.socket"
 _GPU_GROUPS = ("video", "render")
-
-
-@dataclass(frozen=True)
-class UnitRequest:
-    config: Path
-    for_user: bool = False
-    with_socket: bool = False
-    key_file: Path | None = None
-    run_as: str | None = None
-    host: str | None = None
-    port: int | None = None
 
 
 def make_units(request: UnitRequest, listener: Listener) -> dict[str, str]:
     """Each unit's text, by its name. The config is checked as `serve` would."""
-    if request.for_user and request.run_as:
+    if request.user and request.run_as:
         raise InputError("--run-as is for the system's unit. Leave it or --user out.")
-    if "LLAMA_API_KEY" in os.environ and not request.key_file:
-        raise InputError(
-            "LLAMA_API_KEY would not reach the service, and a unit is no place for a secret. "
-            "Put the key in a file and pass --api-key-file, or unset the variable."
-        )
-    config = request.config.absolute()
-    keys = request.key_file.absolute() if request.key_file else None
+    for name in ("LLAMA_API_KEY", "LLAMA_ARG_API_KEY_FILE"):
+        if name in os.environ and not request.api_key_file:
+            raise InputError(
+                f"{name} would not reach the service. "
+                "Pass a file of keys with --api-key-file, or unset the variable."
+            )
+    config = (request.config or Path(FILE_NAME)).absolute()
+    keys = request.api_key_file.absolute() if request.api_key_file else None
     address = given(Options(host=request.host, port=request.port))
     credential = Values(options={"api_key_file": keys} if keys else {})
-    parsed = read_config(config, Values(options=address), otherwise=credential)
+    settings = {"no_key": True} if request.no_key else {}
+    parsed = read_config(config, Values(address, settings), otherwise=credential)
     words = [word for name in address for word in (f"--{name}", str(getattr(request, name)))]
+    words += ["--no-key"] if request.no_key else []
     spec = plan_fleet(parsed, listener)
-    variables = carried_variables(listener, for_user=request.for_user)
+    variables = carried_variables(listener, for_user=request.user)
     # A user's own service finds these again by itself, also after an upgrade.
-    found_again = (Origin.BUILD, Origin.WHEEL) if request.for_user else ()
+    found_again = (Origin.BUILD, Origin.WHEEL) if request.user else ()
     if (found := find_server(None)) and found[1] not in found_again:
         variables["LLAMASUP_SERVER"] = str(found[0])
     service = service_unit(
@@ -67,10 +66,10 @@ def make_units(request: UnitRequest, listener: Listener) -> dict[str, str]:
         variables,
         spec.settings.drain_timeout,
         keys=keys,
-        has_socket=request.with_socket,
-        sandbox=None if request.for_user else _sandbox(request, parsed, spec, listener),
+        has_socket=bool(request.socket),
+        sandbox=None if request.user else _sandbox(request, config, parsed, spec, listener),
     )
-    return {SERVICE: service} | ({SOCKET: socket_unit(spec.access)} if request.with_socket else {})
+    return {SERVICE: service} | ({SOCKET: socket_unit(spec.access)} if request.socket else {})
 
 
 def install(units: dict[str, str], folder: Path, *, for_user: bool, now: bool) -> list[Path]:
@@ -102,9 +101,9 @@ def uninstall(folder: Path, *, for_user: bool) -> list[Path]:
 
 
 def _sandbox(
-    request: UnitRequest, parsed: ParsedConfig, spec: FleetSpec, listener: Listener
+    request: UnitRequest, config: Path, parsed: ParsedConfig, spec: FleetSpec, listener: Listener
 ) -> Sandbox:
-    user = _user(request)
+    user = _user(request, config)
     _refuse_stored_names(parsed)
     named = {path for one in parsed.entries for path in paths_in((*given(one.options).values(),))}
     used = {
@@ -112,8 +111,10 @@ def _sandbox(
         for model in spec.models
         for path in paths_in((*given(model.replicas[0].options).values(),))
     }
-    apart = (used - named) | {request.key_file.absolute()} if request.key_file else used - named
-    paths = sandbox_paths(request.config.absolute(), spec, apart)
+    apart = (
+        (used - named) | {request.api_key_file.absolute()} if request.api_key_file else used - named
+    )
+    paths = sandbox_paths(config, spec, apart)
     for path in dict.fromkeys(paths.inaccessible_to(user)):
         who = user.pw_name if user else "The service's own user"
         text = f"{who} has no access to {path}. Change its permissions, or see --run-as."
@@ -123,7 +124,7 @@ def _sandbox(
         [group.gr_name for group in grp.getgrall() if group.gr_name in _GPU_GROUPS],
         paths.shown,
         paths.writable,
-        needs_a_low_port=0 < spec.access.port < 1024 and not request.with_socket,
+        needs_a_low_port=0 < spec.access.port < 1024 and not request.socket,
         nvidia_modprobe=shutil.which("nvidia-modprobe"),
     )
 
@@ -138,7 +139,7 @@ def _refuse_stored_names(parsed: ParsedConfig) -> None:
                 raise InputError(parsed.document.fault(entry.keys[field], f"{text} {advice}"))
 
 
-def _user(request: UnitRequest) -> pwd.struct_passwd | None:
+def _user(request: UnitRequest, config: Path) -> pwd.struct_passwd | None:
     """The one that is named, else the config's owner; never root."""
     if request.run_as:
         try:
@@ -149,22 +150,20 @@ def _user(request: UnitRequest) -> pwd.struct_passwd | None:
             raise InputError("--run-as must name a user other than root.")
         return user
     with contextlib.suppress(KeyError):
-        return pwd.getpwuid(owner) if (owner := request.config.stat().st_uid) else None
+        return pwd.getpwuid(owner) if (owner := config.stat().st_uid) else None
     return None
 
 
-def unit_folder(for_user: bool) -> Path:
+def require_systemd(*, for_user: bool) -> None:
     if not shutil.which("systemctl"):
         raise InputError("This machine has no systemd. `llamasup service print` shows the unit.")
-    if for_user:
-        return user_folder()
-    if os.geteuid() != 0:
+    if not for_user and os.geteuid() != 0:
         raise InputError("The system's unit needs root. Use sudo, or add --user.")
-    return SYSTEM_FOLDER
 
 
-def user_folder() -> Path:
-    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "systemd/user")
+def unit_folder(*, for_user: bool) -> Path:
+    own = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "systemd/user")
+    return own if for_user else SYSTEM_FOLDER
 
 
 def _installed(folder: Path) -> list[str]:

@@ -1,7 +1,9 @@
-"""The text of the units. No I/O."""
+"""The text of the units, and reading it back. No I/O."""
 
+import contextlib
 import math
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +13,7 @@ from llamasup.plan.access import KEYS_CREDENTIAL, Access, is_ip_literal
 from llamasup.system.addresses import is_socket
 
 NAME = "llamasup"
+SERVICE, SOCKET = f"{NAME}.service", f"{NAME}.socket"
 MARK = "# Written by `llamasup service install`"
 FORMAT = 1
 STOP_MARGIN_SECONDS = 60  # after the drain: saving prompt caches, and stopping the workers
@@ -58,7 +61,7 @@ class Sandbox:
 
 def service_unit(
     python: str,
-    words: Sequence[str],
+    serve_words: Sequence[str],
     variables: Mapping[str, str],
     drain_seconds: float,
     *,
@@ -67,7 +70,7 @@ def service_unit(
     sandbox: Sandbox | None,
 ) -> str:
     program = _command(python, "-P", "-m", "llamasup")
-    arguments = " ".join(map(_argument, words))
+    arguments = " ".join(map(_argument, serve_words))
     lines = [
         _HEADER,
         "[Unit]",
@@ -120,6 +123,22 @@ def socket_unit(access: Access) -> str:
         "WantedBy=sockets.target",
     ]
     return "\n".join([*lines, ""])
+
+
+def values(text: str, setting: str) -> list[str]:
+    """Return what each line of a unit gives to this setting."""
+    joined = re.sub(r"\\\r?\n", " ", text)
+    found = re.findall(rf"(?m)^[ \t]*{setting}[ \t]*=(.*)", joined)
+    return [value.strip().replace("%%", "%") for value in found]
+
+
+def words(text: str, setting: str) -> list[str]:
+    """Return the words of a setting that takes several, without their quoting."""
+    found = []
+    for value in values(text, setting):
+        with contextlib.suppress(ValueError):  # systemd ignores a line with an open quote too.
+            found += shlex.split(value.replace("$$", "$") if setting == "ExecStart" else value)
+    return found
 
 
 def _key_lines(keys: Path, *, is_sandboxed: bool) -> list[str]:

@@ -19,13 +19,17 @@ _CARRIED = re.compile(
 _WITH_A_FILE = "an EnvironmentFile= that only you can read, added with `systemctl edit`"
 
 
+def is_carried(name: str, *, for_user: bool) -> bool:
+    return bool(_CARRIED.fullmatch(name)) or (for_user and name in _FOLDERS)
+
+
 def carried_variables(listener: Listener, *, for_user: bool) -> dict[str, str]:
     """Warn of each secret, which stays out because every user can read a unit."""
     variables = {}
     for name, value in sorted(os.environ.items()):
-        is_carried = _CARRIED.fullmatch(name) or (for_user and name in _FOLDERS)
+        is_wanted = is_carried(name, for_user=for_user)
         is_an_address = name == "HF_ENDPOINT" or name.lower().endswith("_proxy")
-        if name == "HF_TOKEN" or (is_carried and is_an_address and "@" in value):
+        if name == "HF_TOKEN" or (is_wanted and is_an_address and "@" in value):
             other_way = "hf-token in the config, or " if name == "HF_TOKEN" else ""
             text = f"{name} holds a secret, so it is left out of the unit."
             listener(
@@ -33,6 +37,6 @@ def carried_variables(listener: Listener, *, for_user: bool) -> dict[str, str]:
                     f"{text} If the service needs it, use {other_way}{_WITH_A_FILE}.", Level.WARNING
                 )
             )
-        elif is_carried:
+        elif is_wanted:
             variables[name] = value
     return variables
