@@ -16,9 +16,14 @@ import textwrap
 from collections.abc import Iterable
 from typing import Any, Self
 
+from llamasup.safe_text import without_passwords
+
 
 class LlamasupError(Exception):
     """This is the base of our errors. Each message gives the cause and the next step."""
+
+    def __str__(self) -> str:
+        return without_passwords(super().__str__())  # A library's error may quote an address.
 
 
 class Fault(str):
@@ -29,7 +34,7 @@ class Fault(str):
     line: int  # its line in the config, or 0
 
     def __new__(cls, text: str, option: str | None = None, *related: str, line: int = 0) -> Self:
-        fault = super().__new__(cls, text)
+        fault = super().__new__(cls, without_passwords(text))
         fault.option, fault.related, fault.line = option, related, line
         return fault
 
@@ -66,7 +71,7 @@ class RequestError(LlamasupError):
 
     def __init__(self, message: str, status: int | None = None, body: Any = None) -> None:
         super().__init__(message)
-        self.message, self.status, self.body = message, status, body
+        self.message, self.status, self.body = str(self), status, body
 
 
 class ContextExceededError(RequestError):

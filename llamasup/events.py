@@ -7,6 +7,7 @@ from enum import IntEnum, StrEnum
 
 from llamasup.placement import Placement
 from llamasup.request_record import RequestRecord
+from llamasup.safe_text import printable, without_passwords
 
 
 class Level(IntEnum):
@@ -61,6 +62,10 @@ class Notice(Event):
 
     text: str
     level: Level = Level.INFO
+
+    def __post_init__(self) -> None:
+        # It may quote a client, a file or a library, and every listener would have to clean it.
+        object.__setattr__(self, "text", printable(without_passwords(self.text)))
 
 
 @dataclass(frozen=True)

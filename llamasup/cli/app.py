@@ -1,12 +1,16 @@
 """The commands and their options. The work is done elsewhere."""
 
 import functools
+import itertools
 import json
+import logging
+import re
 import signal
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from llamasup.binary.backend import Backend
 from llamasup.cli import agents, chat, remote, reports, rpc, store, systemd, team, tune
@@ -15,11 +19,25 @@ from llamasup.cli.launch_command import CheckCommand, LaunchCommand, ServeComman
 from llamasup.errors import InputError
 from llamasup.events import Level, Notice
 from llamasup.placement import Placement
+from llamasup.safe_text import printable, shown_variables, without_passwords
 
 if TYPE_CHECKING:
     from llamasup.plan.fleet import FleetSpec
 
+_PASTED_OPTION = re.compile(r"-?[\u2010-\u2015\u2212]+-?[a-z][a-z\d_-]*")
+
+
+class _Commands(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """A pasted option would be taken for a value, and the error would repeat the next word."""
+        for word in itertools.takewhile(lambda word: word != "--", args):
+            if pasted := _PASTED_OPTION.fullmatch(word.partition("=")[0]):
+                ctx.fail(f"{pasted[0]} has a typographic dash. Type plain hyphens (--).")
+        return super().parse_args(ctx, args)
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="Run llama.cpp's llama-server so that what you asked for is what runs.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -104,7 +122,7 @@ def _commands(spec: "FleetSpec", placements: dict[str, list[Placement]]) -> str:
     described = {
         model.name: {
             "argv": model.replicas[0].argv,
-            "env": [one.env for one in model.replicas],
+            "env": [shown_variables(one.env) for one in model.replicas],
             "placement": vars(placements[model.name][0]),
             "placements": list(map(vars, placements[model.name])),
         }
@@ -115,7 +133,10 @@ def _commands(spec: "FleetSpec", placements: dict[str, list[Placement]]) -> str:
     return "\n".join(
         line
         for model in spec.models
-        for line in (f"# {model.name}", *(shell_line(one.env, one.argv) for one in model.replicas))
+        for line in (
+            f"# {model.name}",
+            *(shell_line(shown_variables(one.env), one.argv) for one in model.replicas),
+        )
     )
 
 
@@ -224,5 +245,13 @@ app.command("rpc-worker")(rpc.rpc_worker)
 app.add_typer(systemd.app, name="service")
 
 
+class _SafeRecord(logging.LogRecord):
+    """Libraries log by handlers of their own, and the hub's names HF_ENDPOINT at each retry."""
+
+    def getMessage(self) -> str:
+        return printable(without_passwords(super().getMessage()))
+
+
 def main() -> None:
+    logging.setLogRecordFactory(_SafeRecord)
     app(prog_name="llamasup")

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from llamasup.cli.common import printable
 from llamasup.cli.remote import DEFAULT_URL, ApiKey, ModelName, Url, connected
 from llamasup.errors import ContextExceededError, LlamasupError
+from llamasup.safe_text import printable
 
 if TYPE_CHECKING:
     from llamasup.client.client import Client

@@ -43,13 +43,6 @@ def reporting(when_stopped: int = INTERRUPTED) -> Iterator[Console]:
             raise typer.Exit(when_stopped) from None
 
 
-def printable(text: str, keep: str = "\n\t") -> str:
-    """Text from a file or a server must not steer the terminal."""
-    return "".join(
-        letter if letter.isprintable() or letter in keep else repr(letter)[1:-1] for letter in text
-    )
-
-
 def table(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

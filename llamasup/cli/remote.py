@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
-from llamasup.cli.common import AsJson, printable, reporting, shell_line, table
+from llamasup.cli.common import AsJson, reporting, shell_line, table
 from llamasup.errors import InputError, RequestError, UnauthorizedError
+from llamasup.safe_text import printable
 from llamasup.units import shown_size
 
 if TYPE_CHECKING:

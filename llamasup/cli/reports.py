@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from llamasup.cli.common import AsJson, ServerPath, printable, reporting
+from llamasup.cli.common import AsJson, ServerPath, reporting
 from llamasup.errors import InputError
 from llamasup.options import readers
+from llamasup.safe_text import printable
 from llamasup.units import shown_size
 
 if TYPE_CHECKING:

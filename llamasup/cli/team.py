@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from llamasup.cli.common import AsJson, printable, reporting, table
+from llamasup.cli.common import AsJson, reporting, table
 from llamasup.cli.remote import DEFAULT_URL, FOLLOW_SECONDS, ApiKey, Url, connected, shown_time
 from llamasup.errors import InputError
 from llamasup.request_record import KeyUsage, RequestRecord
+from llamasup.safe_text import printable
 
 if TYPE_CHECKING:
     from llamasup.client.client import Client
@@ -35,7 +36,7 @@ def requests(
         widths: list[int] = []
         while True:
             for line in map(json.dumps, map(vars, records)) if as_json else _lines(records, widths):
-                typer.echo(printable(line))
+                typer.echo(printable(line, keep=""))
             if not follow:
                 return
             last = max([last, *(one.number or 0 for one in records)])

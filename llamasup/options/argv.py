@@ -28,6 +28,9 @@ from llamasup.options.values import Items
 
 # This is a sentinel: a caller that may do without a model drops it by identity.
 NO_MODEL = Fault("No model is named. Give a GGUF file or hf:OWNER/REPO[:QUANT].")
+_SECRET_OPTION = re.compile(
+    r"\W*(api.?key|hf.?token|hft\b|connect.?code|mcp.?servers.?json)", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -91,7 +94,11 @@ class _Parser:
         previous = None
         while self._argv:
             word = self._argv.popleft()
-            if _is_flag(word):
+            if mistyped := self._mistyped_secret_option(word):
+                text = f"The word that starts with {mistyped} is no option."
+                self.faults.append(Fault(f"{text} Write --NAME and its value as two words."))
+                self._skip_values()
+            elif _is_flag(word):
                 name, equals, attached = word.partition("=")
                 previous = spelled(name)
                 self._option(previous, [attached] if equals else [])
@@ -106,13 +113,23 @@ class _Parser:
         if self.fields.keys().isdisjoint(roles.NAME_THE_MODEL):
             self.faults.append(NO_MODEL)
 
+    def _mistyped_secret_option(self, word: str) -> str | None:
+        """Return the start of a word such as --api-key:KEY, whose rest must not be repeated."""
+        name = word.partition("=")[0]
+        is_an_option = _is_flag(word) and self._flag(spelled(name))
+        found = None if is_an_option or _is_model(word) else _SECRET_OPTION.match(word)
+        return found[0] if found else None
+
+    def _skip_values(self) -> None:
+        """What follows an unknown option is probably its values, and may be a secret."""
+        while self._argv and not (_is_flag(self._argv[0]) or _is_model(self._argv[0])):
+            self._argv.popleft()
+
     def _option(self, spelling: str, attached: list[str]) -> None:
         flag = self._flag(spelling)
         if flag is None:
             self.faults.append(Fault(self._unknown(spelling), spelling))
-            # What follows is probably its values, and may be a secret: do not report it too.
-            while self._argv and not (_is_flag(self._argv[0]) or _is_model(self._argv[0])):
-                self._argv.popleft()
+            self._skip_values()
         elif reason := roles.refusal(long_name(flag.names)):
             self.faults.append(_fault(spelling, reason))
             self._values(spelling, flag, attached)

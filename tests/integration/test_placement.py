@@ -313,11 +313,11 @@ def test_a_cuda_abort_shows_its_reason(gpus, launch, tiny):
     assert "could not start: CUDA error: an illegal memory access" in running.stderr
 
 
-def test_a_build_for_another_gpu_is_not_retried(gpus, launch, tiny):
+def test_a_build_for_another_gpu_is_given_up_once_a_start_confirms_it(gpus, launch, tiny):
     cards = gpus(ROOMY)
     running = launch(tiny, variables=cards.variables)
     cards.abort_with("CUDA error: no kernel image is available for execution on the device")
     running.http.post(CHAT, json=chat(1))
     assert running.wait() == 1
     assert "llamasup build --force" in running.stderr
-    assert "Starting a new worker" not in running.stderr
+    assert "no restart can help. llama-server could not start" in running.stderr

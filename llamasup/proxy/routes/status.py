@@ -7,6 +7,7 @@ from llamasup.plan.fleet import ModelSpec
 from llamasup.plan.memory.budget import MODELS, in_bytes, total
 from llamasup.plan.memory.needs import Memory, is_in_host_memory
 from llamasup.proxy.routing import Catalog
+from llamasup.safe_text import shown_variables
 from llamasup.supervisor.fleet import Fleet
 from llamasup.supervisor.log_buffer import Entry
 from llamasup.supervisor.state import Deployment, Model, Worker
@@ -99,7 +100,7 @@ def log_entry(entry: Entry) -> Json:
 
 
 def _without_secrets(model: Json) -> Json:
-    """Commands and variables may hold secrets, and a diagnosis quotes the log."""
+    """Commands and variables tell of the machine, and a diagnosis quotes the log."""
     workers = [one | {"command": [], "env": {}} for one in model["workers"]]
     return model | {"command": [], "last_error": None, "last_error_at": None, "workers": workers}
 
@@ -113,6 +114,6 @@ def _worker(worker: Worker) -> Json:
         "placement": vars(worker.runner.placement),
         "requests": len(worker.leases),
         "cache_ram": worker.replica.cache_ram,
-        "env": worker.replica.spec.env,
+        "env": shown_variables(worker.replica.spec.env),
         "command": worker.runner.process.argv,
     }

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from llamasup.errors import ServerError, quoted
 from llamasup.events import Cause, Level, WorkerLine
-from llamasup.supervisor.worker.log import ABORT
+from llamasup.supervisor.worker.log import ABORT, DoubtfulLine
 
 SHOWN_LINES = 12
 RECENT_LINES = 20
@@ -25,6 +25,12 @@ _NO_MEMORY = (
 _DEVICE_LOST = "ErrorDeviceLost|ggml_vulkan: device lost"
 # This is logged before the abort, whose own message is just "CUDA error".
 _GPU_ERROR = re.compile(r"^(?:CUDA|ROCm|MUSA) error: ")
+# The lines of the backends and the model's loader start so. The server's own may quote a client.
+_FROM_THE_ENGINE = re.compile(
+    r"(?:CUDA|ROCm|MUSA) error: |error: |vk::|radv/|(?:ggml|gguf|llama|graph|alloc)_(?!grammar)"
+    r"|process_ubatch: |decode: |(?:srv +\w+: )?decode\(\) failed: "
+    r"|Remote RPC server|Failed to connect to "
+)
 _LESS_MEMORY = "Lower --ctx-size, quantize the cache (-ctk q8_0), or use a smaller model."
 
 
@@ -35,7 +41,6 @@ class Diagnosis:
     is_lasting: bool = False  # another start would end the same way
     kind: Cause = Cause.CRASH
     is_transient: bool = False  # another start may well work, so even a first load is retried
-    is_always_lasting: bool = False  # It is lasting even if the worker had served before.
     is_external: bool = False  # an RPC worker or a file is at fault, which the next start waits for
 
 
@@ -71,11 +76,10 @@ _SIGNATURES = {
     r"invalid magic|failed to read (?:magic|key-v)|within the file bounds|found nan": Diagnosis(
         "a model file is damaged", "Download or copy it again.", is_lasting=True
     ),
-    r"(no kernel image|has no device code compatible)": Diagnosis(
+    r"^(?:\w+ error:|\S+ ERROR: \w+ kernel \S+) (no kernel image|has no device code)": Diagnosis(
         "it was built for another GPU ({})",
         "Build it again on this machine, with `llamasup build --force`.",
         is_lasting=True,
-        is_always_lasting=True,
     ),
     rf"(?i){_NO_MEMORY}": Diagnosis(
         "there is not enough memory", _LESS_MEMORY, kind=Cause.OUT_OF_MEMORY
@@ -123,13 +127,17 @@ def diagnose(
     status: int, log: Sequence[WorkerLine], out_of_memory: bool, served: bool
 ) -> Diagnosis:
     """`out_of_memory`: whether the kernel has just killed some process for that."""
-    if served:  # then the log has old news, and its warnings quote clients
-        log = [line for line in list(log)[-RECENT_LINES:] if line.level is not Level.WARNING]
+    if served:  # Then the log has old news, and what clients have sent.
+        recent = list(log)[-RECENT_LINES:]
+        log = _without_clients_text(recent)
+        # An abort's own message is the last line, whatever came before it.
+        if status == -signal.SIGABRT and recent and ABORT.search(recent[-1].text):
+            log.append(recent[-1])
     killed_for_memory = out_of_memory and status == -signal.SIGKILL
     found = _OUT_OF_MEMORY if killed_for_memory else _ENDINGS.get(status) or _from_log(status, log)
     # After a death, only the next start can show that no start will work.
     cause = f"{found.cause} ({describe_exit(status)})"
-    is_lasting = found.is_lasting and (found.is_always_lasting or not served)
+    is_lasting = found.is_lasting and not served
     # An abort is the server's own verdict, as an exit status is. Other signals come from outside.
     is_transient = status <= 0 and status != -signal.SIGABRT and not is_lasting
     return dataclasses.replace(found, cause=cause, is_lasting=is_lasting, is_transient=is_transient)
@@ -139,12 +147,24 @@ def diagnose_compute_errors(log: Sequence[WorkerLine]) -> Diagnosis:
     """Explain a worker that lives but fails everything, as after Metal has run out of memory."""
     # A driver's own lines have no level.
     errors = "\n".join(
-        line.text for line in log if line.level is Level.ERROR or line.text.startswith("radv/")
+        line.text
+        for line in _without_clients_text(log)
+        if line.level is Level.ERROR or line.text.startswith("radv/")
     )
     if re.search(_NO_MEMORY, errors, re.IGNORECASE):
         cause = "its GPU ran out of memory, and it fails every request"
         return Diagnosis(cause, _LESS_MEMORY, kind=Cause.OUT_OF_MEMORY)
     return _LOST_ITS_GPU if re.search(_DEVICE_LOST, errors) else _FAILS_TO_COMPUTE
+
+
+def _without_clients_text(log: Sequence[WorkerLine]) -> list[WorkerLine]:
+    return [
+        line
+        for line in log
+        if line.level in (Level.ERROR, Level.INFO)
+        and not isinstance(line, DoubtfulLine)
+        and (_FROM_THE_ENGINE.match(line.text) or ABORT.search(line.text))
+    ]
 
 
 def _from_log(status: int, log: Sequence[WorkerLine]) -> Diagnosis:

@@ -1,13 +1,19 @@
-"""A worker's output. It is always read, because a full pipe freezes inference."""
+"""A worker's output. It is always read, because a full pipe freezes inference.
+
+A worker that can do so writes each message as one line of JSON, so a client's text in it cannot
+pass for another message. Aborts, drivers and older binaries write plain lines.
+"""
 
 import asyncio
+import json
 import re
 import time
 from collections import deque
 from typing import cast
 
 from llamasup.events import Level, Listener, WorkerLine
-from llamasup.plan.worker_spec import WorkerSpec
+from llamasup.plan.worker_spec import SHORTEST_SECRET, WorkerSpec
+from llamasup.safe_text import MASK, printable, shown_variables, without_passwords
 
 TAIL_LINES = 200
 LINE_BYTES = 16 << 10  # the rest of a longer line is dropped
@@ -15,20 +21,34 @@ REST_SECONDS = 0.02  # between two reads
 BUSY_BYTES = 16 << 10  # the least that a pipe holds; after so much, more is read at once
 
 WITHHELD = "[The rest is not logged, as it may quote a prompt. The client got it; -v logs it.]"
-ABORT = re.compile(r"GGML_ASSERT|^\S+\.(?:c|cpp|cu):\d+: |^ +what\(\): ")
+ABORT = re.compile(r"^(?:GGML_ASSERT|[^:]+\.(?:c|cpp|cu|cuh|h|m):\d+: | +what\(\): )")
 # After these, a warning or an error quotes a request or an answer, maybe over several lines.
 _QUOTING = re.compile(
     r"got (another )?exception:|unparsed .{1,40} output:|anthropic string not as expected:"
     r"|task id = \d+, error: Failed to parse input|grammar sampler for grammar:"
-    r"|error parsing grammar:"
+    r"|error parsing grammar:|Tool call mismatch:|JSON schema conversion was incomplete:"
 )
-_LINE = re.compile(r"^(?:\d+\.\d\d\.\d{3}\.\d{3} ([DIWE]) )?(.*)", re.MULTILINE)
+# After these comes a name, an address or an exception, where a client's text may have several lines too.
+_NAMING = re.compile(
+    r"Ignoring [\w -]*content part|unsupported Responses tool|unable to match sampler"
+    r"|loading image from|unknown completion id|unknown stream session|what\(\): "
+)
+# This also matches a record that was cut for its length.
+_RECORD = re.compile(
+    r'\{"type":"log","time":\d+,"level":"(\w+)","msg":'
+    r'("(?:[^"\\]++|\\["\\/bfnrt]|\\u[0-9a-f]{4})*+)'
+)
+_PREFIX = re.compile(r"\d+\.\d\d\.\d{3}\.\d{3} ([DIWE]) ")
 _COLOUR = re.compile(r"\033\[[\d;]*m")
-_LEVELS = {"D": Level.DEBUG, "": Level.INFO, "W": Level.WARNING, "E": Level.ERROR}
+_LEVELS = {"D": Level.DEBUG, "W": Level.WARNING, "E": Level.ERROR}  # by their first letters
 # This warning is untrue of the list options that we repeat, whose values add up.
 _FALSE_ALARM = "specified multiple times, use comma-separated values"
 # It warns of these whenever a prompt was cached whole.
 _ROUTINE = re.compile("need to evaluate at least 1 token|n_past was set to")
+
+
+class DoubtfulLine(WorkerLine):
+    """It came after a plain line that quoted a client, and nothing marks the end of a quote."""
 
 
 class WorkerLog(asyncio.Protocol):
@@ -36,13 +56,16 @@ class WorkerLog(asyncio.Protocol):
         self.tail: deque[WorkerLine] = deque(maxlen=TAIL_LINES)
         self.ended = asyncio.Event()
         self.missed_a_peer = False
-        self._secrets = spec.secrets
+        shown = shown_variables(spec.env)
+        hidden = (value for name, value in spec.env.items() if shown[name] == MASK)
+        self._secrets = (*spec.secrets, *(one for one in hidden if len(one) >= SHORTEST_SECRET))
         # Only a verbose log may hold what clients sent.
         self._verbose = spec.options.verbose or (spec.options.verbosity or 0) >= Level.DEBUG
         self._listener = listener
         self._model = model
         self._partial = b""
         self._in_a_quote = False
+        self._is_in_doubt = False
         self._last_read = 0.0
         self._may_rest = True
         self._pipe: asyncio.ReadTransport | None = None
@@ -79,30 +102,38 @@ class WorkerLog(asyncio.Protocol):
         self._rest = None
 
     def _read(self, raw: bytes) -> None:
-        """Pass on whole lines. They are cleaned together, which costs less than one by one."""
-        lines = raw.decode(errors="replace")
-        if "\033" in lines:
-            lines = _COLOUR.sub("", lines)
-        for secret in self._secrets:
-            lines = lines.replace(secret, "***")
-        self.missed_a_peer |= "Failed to connect to " in lines
-        for letter, text in _LINE.findall(lines):
-            if not (text := text.rstrip()) or _FALSE_ALARM in text:
-                continue
-            if letter == "I":
-                line, self._in_a_quote = WorkerLine(text, Level.INFO, model=self._model), False
-            elif letter or not self._in_a_quote or ABORT.search(text):
-                line = self._without_quotes(text, _LEVELS[letter], has_prefix=bool(letter))
+        for line in raw.decode(errors="replace").split("\n"):
+            if record := _RECORD.match(line):
+                self._in_a_quote = False
+                text = json.loads(f'{record[2]}"', strict=False).lstrip("\n")
+                self._pass_on(text, _LEVELS.get(record[1][0].upper(), Level.INFO))
             else:
-                continue
-            self.tail.append(line)
-            self._listener(line)
+                self._read_plain(_COLOUR.sub("", line))
 
-    def _without_quotes(self, text: str, level: Level, *, has_prefix: bool) -> WorkerLine:
+    def _read_plain(self, line: str) -> None:
+        prefix = _PREFIX.match(line)
+        if self._in_a_quote and not (prefix or ABORT.search(line)):
+            return
+        text = line[prefix.end() :] if prefix else line
+        level = _LEVELS.get(prefix[1], Level.INFO) if prefix else Level.INFO
+        quote = _QUOTING.search(text)
+        self._in_a_quote = bool(quote) and not self._verbose
+        self._pass_on(text, level)
+        # An error's body is quoted as JSON, which has no line breaks.
+        is_open_ended = quote and not text.startswith(' {"error":', quote.end())
+        self._is_in_doubt |= bool(is_open_ended or _NAMING.search(text))
+
+    def _pass_on(self, text: str, level: Level) -> None:
+        if not (text := text.rstrip()) or _FALSE_ALARM in text:
+            return
+        self.missed_a_peer |= "Failed to connect to " in text
         if level is Level.WARNING and _ROUTINE.search(text):
             level = Level.INFO
-        may_quote = not (self._verbose or (has_prefix and level >= Level.INFO))
-        quote = _QUOTING.search(text) if may_quote else None
-        self._in_a_quote = quote is not None
-        text = f"{text[: quote.end()]} {WITHHELD}" if quote else text
-        return WorkerLine(text, level, model=self._model)
+        if not self._verbose and (quote := _QUOTING.search(text)):
+            text = f"{text[: quote.end()]} {WITHHELD}"
+        for secret in self._secrets:
+            text = text.replace(secret, MASK)
+        text = printable(without_passwords(text), keep="\t")
+        line = WorkerLine(text, level, model=self._model)
+        self.tail.append(DoubtfulLine(text, level) if self._is_in_doubt else line)
+        self._listener(line)
