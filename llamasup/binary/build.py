@@ -103,10 +103,10 @@ def last_default(pin: Pin) -> Path | None:
 
 
 def _is_whole(binary: Path) -> bool:
-    record = manifest.intact_manifest(binary)
+    record = manifest.read_manifest(binary)
     if record is None or record.beside is None:
         return False
-    return all(binary.with_name(name).exists() for name in record.beside)
+    return manifest.damaged_file(binary, record) is None
 
 
 def _compile(

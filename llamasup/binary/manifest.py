@@ -25,6 +25,7 @@ class Manifest(BaseModel, frozen=True):
     devices: list[str]
     library_folders: list[str] = []  # outside the build, and needed to run it
     beside: list[str] | None = None  # further files; None in a build from before those
+    beside_sha256: dict[str, str] = {}  # by name; empty in a build from before those
     sha256: str
 
     def is_of(self, other: "Pin | Manifest") -> bool:
@@ -56,6 +57,7 @@ def manifest_of(
         devices=[*devices],
         library_folders=[*library_folders],
         beside=beside,
+        beside_sha256={name: file_hash(built.with_name(name)) for name in beside or ()},
         sha256=file_hash(built),
     )
 
@@ -76,6 +78,16 @@ def intact_manifest(binary: Path) -> Manifest | None:
     """None also if the binary is not the one that the manifest describes."""
     record = read_manifest(binary)
     return record if record and binary.exists() and record.sha256 == file_hash(binary) else None
+
+
+def damaged_file(binary: Path, record: Manifest) -> Path | None:
+    """Return the first of a manifest's files that is missing, or is not as it was built."""
+    hashes = {**dict.fromkeys(record.beside or ()), **record.beside_sha256}
+    for name, expected in {binary.name: record.sha256, **hashes}.items():
+        path = binary.with_name(name)
+        if not path.exists() or (expected and file_hash(path) != expected):
+            return path
+    return None
 
 
 def file_hash(path: Path) -> str:

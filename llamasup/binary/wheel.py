@@ -4,7 +4,7 @@ from pathlib import Path
 
 from llamasup.binary.backend import Backend
 from llamasup.binary.build import BINARY_NAME
-from llamasup.binary.manifest import read_manifest
+from llamasup.binary.manifest import damaged_file, read_manifest
 from llamasup.errors import InputError
 
 FOLDER = Path(__file__).parent.parent / "bin"  # Only a wheel from `make wheels` has it.
@@ -41,16 +41,15 @@ def extras_of(server: Path) -> tuple[Backend, ...]:
 
 
 def check_installation(server: Path) -> None:
-    """Raise if a wheel lacks a file, or an extra does not match the server that would load it."""
+    """Raise if a wheel's file is damaged, or an extra does not match the server that loads it."""
     own = read_manifest(server)
-    if own and is_from_a_wheel(server):
-        # Without its CPU's library, the server would take a slower one in silence.
-        for name in own.beside or ():
-            if not (FOLDER / name).exists():
-                raise InputError(f"{FOLDER / name} is missing. {_reinstall('llamasup')}.")
+    # If its CPU's library does not load, the server takes a slower one in silence.
+    if own and is_from_a_wheel(server) and (file := damaged_file(server.resolve(), own)):
+        fault = "has changed since it was built" if file.exists() else "is missing"
+        raise InputError(f"{file} {fault}. {_reinstall('llamasup')}.")
     for backend in extras_of(server):
         theirs = read_manifest(server, extra_manifest(backend))
-        if not (theirs and server.resolve().with_name(extra_library(backend)).exists()):
+        if not theirs or damaged_file(server.resolve().with_name(extra_library(backend)), theirs):
             fault = "is not whole"
         elif not (own and theirs.is_of(own)):
             fault = "was built from another llama.cpp, or with other patches, than its server"
@@ -58,9 +57,12 @@ def check_installation(server: Path) -> None:
             continue
         raise InputError(
             f"The {backend} backend in {server.resolve().parent} {fault}. "
-            f"{_reinstall(f'llamasup[{backend}]')}, or run `pip uninstall llamasup-{backend}`."
+            f"{_reinstall('llamasup', f'llamasup_{backend}')}, "
+            f"or run `pip uninstall llamasup-{backend}`."
         )
 
 
-def _reinstall(requirement: str) -> str:
-    return f"Install {requirement} again as you did before, with --force-reinstall"
+def _reinstall(*wheels: str) -> str:
+    """This names files, because a name on a package index may be a stranger's."""
+    files = " ".join(f"FOLDER/{name}-*.whl" for name in wheels)
+    return f"Install it again with `pip install --force-reinstall {files}`"

@@ -13,13 +13,13 @@ UBUNTU_22_04_GLIBC = 35
 
 
 class Installed:
-    def __init__(self, folder, wheels, requirement):
+    def __init__(self, folder, wheels, *extras):
         self.programs = folder / "bin"
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
         pip = [shutil.which("env"), "-u", "PYTHONPATH", self.programs / "pip", "--quiet", "install"]
-        subprocess.run(
-            [*pip, "--only-binary=:all:", "--find-links", wheels, requirement], check=True
-        )
+        names = ("llamasup", *(f"llamasup_{extra}" for extra in extras))
+        files = [file for name in names for file in wheels.glob(f"{name}-*.whl")]
+        subprocess.run([*pip, "--only-binary=:all:", *files], check=True)
         (self.site,) = folder.resolve().glob("lib/python*/site-packages")
         self.server = self.site / "llamasup" / "bin" / "llama-server"
 

@@ -43,12 +43,12 @@ def cuda_wheels(pytestconfig, wheels, driver_stub):
 
 @pytest.fixture(scope="module")
 def with_vulkan(install, vulkan_wheels):
-    return install(vulkan_wheels, "llamasup[vulkan]")
+    return install(vulkan_wheels, "vulkan")
 
 
 @pytest.fixture(scope="module")
 def with_cuda(install, cuda_wheels):
-    return install(cuda_wheels, "llamasup[cuda]")
+    return install(cuda_wheels, "cuda")
 
 
 @pytest.fixture
@@ -88,7 +88,7 @@ def test_a_cpu_build_that_hides_the_vulkan_backend_is_announced(with_vulkan, sta
 @pytest.mark.parametrize(
     ("name", "content", "said"),
     [
-        ("libggml-vulkan.so", "damaged", "vulkan backend does not load: "),
+        ("libggml-vulkan.so", "damaged", "is not whole"),
         ("libggml-vulkan.so", None, "is not whole"),
         ("manifest-vulkan.json", None, "is not whole"),
     ],
@@ -130,6 +130,6 @@ def test_cuda_loads_from_nvidias_wheels(with_cuda, start, driver_stub, tmp_path)
 def test_a_cuda_backend_that_fails_is_not_hidden_by_another(
     install, vulkan_wheels, cuda_wheels, start, on_lavapipe
 ):
-    running = start(install(cuda_wheels, "llamasup[cuda,vulkan]"), **on_lavapipe)
+    running = start(install(cuda_wheels, "cuda", "vulkan"), **on_lavapipe)
     assert [*running.model()["placement"]["layers"]] == ["Vulkan0"]
     assert "The cuda backend finds no device. NVIDIA's driver" in running.stderr

@@ -32,7 +32,7 @@ def wheel(wheels):
 
 @pytest.fixture(scope="module")
 def installed(install, wheel):
-    return install(wheel.parent, "llamasup")
+    return install(wheel.parent)
 
 
 def libraries(process):
@@ -137,4 +137,4 @@ def test_a_missing_file_is_named(installed, tiny, tmp_path):
 def test_asking_for_a_gpu_names_the_extras(installed, tiny, tmp_path):
     refused = installed.run(tmp_path, "check", tiny, "--require-gpu")
     assert refused.returncode == 2
-    assert "llamasup[cuda] or llamasup[vulkan]" in refused.stderr
+    assert "llamasup_cuda-*.whl or llamasup_vulkan-*.whl" in refused.stderr
