@@ -42,6 +42,7 @@ RUN --mount=from=server-wheel,target=/dist python3 -m venv /opt/llamasup \
 ENV PATH=/opt/llamasup/bin:$PATH
 EXPOSE 8080
 ENTRYPOINT ["llamasup"]
+# It refuses to start without a key: pass LLAMA_API_KEY, or name keys in /models/llamasup.toml.
 CMD ["serve", "/models", "--host", "0.0.0.0"]
 
 FROM base AS vulkan

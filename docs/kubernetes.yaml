@@ -22,7 +22,7 @@ spec:
           args:
             - run
             - /models/model.gguf
-            - --host=0.0.0.0
+            - --host=0.0.0.0  # This needs the key below, or --no-key.
             - --drain-timeout=120
             - --ctx-size=16k
             - --threads=8  # as many as the pod requests; llama-server would count the node's cores
