@@ -101,8 +101,6 @@ def check_access(
     host_faults = _host_faults(access)
     # A faulty source of keys, or a faulty address, is reported as that.
     if access.open_hosts and not (access.has_keys or faults or host_faults):
-        if not settings.no_key:
-            faults.append(no_key_fault(access.open_hosts[0]))
         # Upstream makes this check too, but behind its Unix socket it sees only a local address.
         if tools and not options.allow_unauthenticated_tools:
             text = (
@@ -110,6 +108,8 @@ def check_access(
                 "this machine. Set LLAMA_API_KEY, or add --allow-unauthenticated-tools."
             )
             faults.append(Fault(text, FIELD_BY_SPELLING[tools[0]], "allow_unauthenticated_tools"))
+        elif not settings.no_key:
+            faults.append(no_key_fault(access.open_hosts[0]))
     return access, [*faults, *host_faults, *tls_faults]
 
 

@@ -6,6 +6,7 @@ import shutil
 import sys
 import tempfile
 import tomllib
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -89,6 +90,7 @@ class Packer:
                 wheel = self._audit(wheel, backend, stage / "audited")
         except ToolError as error:
             raise BuildError(f"The {backend} wheel could not be packed; {error}") from error
+        _require_unchanged(wheel, compiled)
         self._output.mkdir(parents=True, exist_ok=True)
         return Path(shutil.copy(wheel, self._output))
 
@@ -100,6 +102,17 @@ class Packer:
         run_tool([*repair, *excluded, wheel], variables={"PATH": path})
         (audited,) = folder.iterdir()
         return audited
+
+
+def _require_unchanged(wheel: Path, compiled: Path) -> None:
+    """auditwheel edits a file that needs a foreign library, and its hash would then be wrong."""
+    with zipfile.ZipFile(wheel) as archive:
+        for file in compiled.iterdir():
+            if archive.read(f"llamasup/{FOLDER.name}/{file.name}") != file.read_bytes():
+                raise BuildError(
+                    f"auditwheel has changed {file.name}, which needs a library that the wheel "
+                    "lacks. Build it without that library."
+                )
 
 
 def _requirements(backend: Backend, compiled: Path) -> list[str]:

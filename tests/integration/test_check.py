@@ -94,6 +94,7 @@ def test_faults_of_every_stage_come_at_once_with_status_2(command, tiny):
         ("--ssl-key-file {model} --ssl-cert-file {model}", "cannot be used", "PEM"),
         ("--host 127.0.0.1:80", "no address", "--port"),
         ("--cors-origins example.com", "wrong form", "https://HOST"),
+        ("--host 0.0.0.0 --tools all --allow-unauthenticated-tools", "no API key", "--no-key"),
         ("--host 0.0.0.0 --tools all", "without an API key", "LLAMA_API_KEY"),
         ("--host 127.0.0.1,:: --agent", "without an API key", "LLAMA_API_KEY"),
         ("--host 0.0.0.0 --mcp-servers-json {}", "without an API key", "LLAMA_API_KEY"),

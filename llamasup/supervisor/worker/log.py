@@ -28,7 +28,7 @@ _QUOTING = re.compile(
     r"|task id = \d+, error: Failed to parse input|grammar sampler for grammar:"
     r"|error parsing grammar:|Tool call mismatch:|JSON schema conversion was incomplete:"
 )
-# After these comes a name, an address or an exception, where a client's text may have several lines too.
+# After these comes a name, an address or an exception, which may hold a client's lines too.
 _NAMING = re.compile(
     r"Ignoring [\w -]*content part|unsupported Responses tool|unable to match sampler"
     r"|loading image from|unknown completion id|unknown stream session|what\(\): "
