@@ -30,6 +30,7 @@ from llamasup.plan.fleet import FleetSpec
 from llamasup.plan.planner import Planner, plan_fleet, plan_fleet_of_one
 from llamasup.plan.worker_spec import WorkerSpec, make_spec
 from llamasup.runtime import Service, serving
+from llamasup.system.addresses import check_hub_address
 from llamasup.system.tasks import all_of, in_thread
 
 LAST_ERRORS_SECONDS = 1  # for the client to read why its requests were cut
@@ -118,6 +119,7 @@ async def serve(
         raise InputError(
             "on_event is never awaited. Make it a plain function; it may start a task."
         )
+    check_hub_address()
     planner, listener = _planner(_as_options(options), settings), _listener(on_event)
     spec = await in_thread(lambda emit: planner(emit, None), listener)
     async with contextlib.AsyncExitStack() as at_last, serving(spec, planner, listener) as service:

@@ -11,6 +11,8 @@ _USER_INFO = re.compile(
     r"|(?<![^\s'\"])[\w.-]{1,200}:(?!//)[^\s/]{1,500}(?=@)"
 )
 _QUERY = re.compile(r"(https?://[^\s?]{1,500}\?)[^\s'\"]+")
+# httpx reads a password with a slash in it as a port.
+_MISREAD_PORT = re.compile(r"(?<=Invalid port: ')[^']+")
 _SOUNDS_SECRET = re.compile("KEY|TOKEN|SECRET|PASS|AUTH|CREDENTIAL", re.IGNORECASE)
 _HARMLESS = re.compile(
     r"(GGML|CUDA|HIP|ROCR|HSA|OMP|MESA|RADV|ANV|LD|DYLD|VK_LOADER)_\w+|DRI_PRIME|PATH"
@@ -29,6 +31,8 @@ def printable(text: str, keep: str = "\n\t") -> str:
 
 def without_passwords(text: str) -> str:
     """Mask the user, the password and the query of each address, since a query may be signed."""
+    if "Invalid port" in text:
+        text = _MISREAD_PORT.sub(MASK, text)
     if "@" in text:
         text = _USER_INFO.sub(MASK, text)
     return _QUERY.sub(rf"\1{MASK}", text) if "?" in text else text

@@ -12,6 +12,7 @@ import typer
 from llamasup.cli.console import Console
 from llamasup.errors import InputError, LlamasupError
 from llamasup.events import Level, Notice
+from llamasup.system.addresses import check_hub_address
 
 INTERRUPTED = 130
 
@@ -28,6 +29,7 @@ def reporting(when_stopped: int = INTERRUPTED) -> Iterator[Console]:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as for Ctrl-C
     with contextlib.closing(Console()) as console:
         try:
+            check_hub_address()
             yield console
         except LlamasupError as error:
             console(Notice(str(error), Level.ERROR))

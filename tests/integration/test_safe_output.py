@@ -34,6 +34,7 @@ def test_a_models_variables_are_masked_unless_they_are_known_settings(serve, wra
         ("http://me:h/u#s@h@hub", "http://***@hub"),
         ("'me:hush@hub:x'", "'***@hub:x'"),
         ("'https://hub/a?signed=hush' failed", "'https://hub/a?***' failed"),
+        ("Invalid port: 'hush'", "Invalid port: '***'"),
         *((same, same) for same in ("http://hub:80/a@b", "hf:a/b@c", "a@b.example?")),
     ],
 )
@@ -46,10 +47,11 @@ def test_errors_do_not_repeat_a_password(tmp_path):
     results = [
         llamasup("status", "--url", address),
         llamasup("pull", "hf:a/b", HF_ENDPOINT=address, HF_HUB_CACHE=str(tmp_path)),
+        llamasup("pull", "hf:a/b", HF_ENDPOINT=address.replace("hush", "hush#")),
         llamasup("status", "\N{EM DASH}api-key", "hush"),
         llamasup("run", "a.gguf", "\N{EN DASH}\N{EN DASH}api-key=hush"),
     ]
-    assert [one.returncode for one in results] == [1, 1, 2, 2]
+    assert [one.returncode for one in results] == [1, 1, 2, 2, 2]
     assert [one.stderr for one in results if "hush" in one.stdout + one.stderr] == []
     with pytest.raises(InputError, match=r"ftp://\*\*\*@a"):
         Client("ftp://me:hush@a")
