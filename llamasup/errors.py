@@ -16,9 +16,14 @@ import textwrap
 from collections.abc import Iterable
 from typing import Any, Self
 
+from llamasup.safe_text import without_passwords
+
 
 class LlamasupError(Exception):
     """This is the base of our errors. Each message gives the cause and the next step."""
+
+    def __str__(self) -> str:
+        return without_passwords(super().__str__())  # A library's error may quote an address.
 
 
 class Fault(str):
@@ -29,7 +34,7 @@ class Fault(str):
     line: int  # its line in the config, or 0
 
     def __new__(cls, text: str, option: str | None = None, *related: str, line: int = 0) -> Self:
-        fault = super().__new__(cls, text)
+        fault = super().__new__(cls, without_passwords(text))
         fault.option, fault.related, fault.line = option, related, line
         return fault
 
@@ -39,7 +44,8 @@ class InputError(LlamasupError, ValueError):
 
     def __init__(self, *faults: str) -> None:
         super().__init__(*faults)
-        self.faults = tuple(one if isinstance(one, Fault) else Fault(one) for one in faults)
+        typed = (one if isinstance(one, Fault) else Fault(one) for one in faults)
+        self.faults = tuple(dict.fromkeys(typed))  # Two checks may find the same fault.
 
     def __str__(self) -> str:
         if len(self.faults) == 1:
@@ -65,7 +71,7 @@ class RequestError(LlamasupError):
 
     def __init__(self, message: str, status: int | None = None, body: Any = None) -> None:
         super().__init__(message)
-        self.message, self.status, self.body = message, status, body
+        self.message, self.status, self.body = str(self), status, body
 
 
 class ContextExceededError(RequestError):
