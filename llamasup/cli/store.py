@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from llamasup.cli.common import AsJson, ServerPath, printable, reporting, table
+from llamasup.cli.common import AsJson, ServerPath, reporting, table
 from llamasup.errors import InputError
 from llamasup.events import Listener, Notice
 from llamasup.options import readers
+from llamasup.safe_text import printable
 from llamasup.units import shown_size
 
 if TYPE_CHECKING:

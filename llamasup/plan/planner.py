@@ -73,7 +73,7 @@ def _revisions(running: FleetSpec | None) -> ChainMap[object, Revision]:
 
 
 def _access(options: Options, settings: Settings, named_keys: Sequence[Key] = ()) -> Access:
-    access, faults = check_access(options, settings.allowed_hosts, named_keys)
+    access, faults = check_access(options, settings, named_keys)
     if faults:
         raise InputError(*faults)
     return access

@@ -138,7 +138,7 @@ def check_options(
     earlier_faults = [*earlier_faults, *name_faults]
     variables = environment.server_environment(binary.variables) | _secret_variables(options)
     variables |= driver_stand_in(binary.path) | dict(env or {})
-    access, access_faults = check_access(options, settings.allowed_hosts, named_keys)
+    access, access_faults = check_access(options, settings, named_keys)
     saves_slots = settings.keep_cache and not has_prompt_store(binary)
     if saves_slots and options.cache_idle_slots is None and "--no-cache-idle-slots" in binary.flags:
         # Otherwise each request moves idle slots to the RAM cache, which cannot be saved.
@@ -278,8 +278,6 @@ def _warnings(options: Options, binary: Binary, offload: Offload, access: Access
     if offload.warning:
         yield offload.warning
     yield from access.warnings
-    if access.open_hosts and not access.has_keys:
-        yield f"Anyone who can reach {access.open_hosts[0]} can use the model. Set LLAMA_API_KEY."
     yield from rule_warnings(options)
     if options.ui and binary.manifest and not options.path:
         yield "--ui has no page to show: the pinned build has none. Serve one with --path."

@@ -47,7 +47,7 @@ def ray(bench: Bench) -> Table:
 def _ray_beside_serve(bench: Bench) -> Table:
     options = "".join(f"{name} = {value}\n" for name, value in OPTIONS.items())
     (config := bench.folder / "ray.toml").write_text(
-        f"[models.a]\nmodel = '{bench.tiny}'\n{options}"
+        f"no-key = true\n[models.a]\nmodel = '{bench.tiny}'\n{options}"
     )
     with ray_cluster.two_nodes(cpus=1), bench.serve({"a": bench.tiny}) as alone:
         ray_cluster.deploy(config).check_returncode()

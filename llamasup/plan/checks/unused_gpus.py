@@ -26,8 +26,8 @@ def idle_gpu(binary: Binary) -> str | None:
 def how_to_get(binary: Binary, backend: Backend | None = None) -> str:
     """Name the way to a GPU backend that suits how this binary was installed."""
     if is_from_a_wheel(binary.path):
-        extras = (f"llamasup[{one}]" for one in ([backend] if backend else EXTRAS))
-        return f"Install the extra {' or '.join(extras)}"
+        extras = (f"llamasup_{one}-*.whl" for one in ([backend] if backend else EXTRAS))
+        return f"Install the wheel {' or '.join(extras)}"
     others = "" if backend else " (or `vulkan` or `metal`)"
     return f"Run `llamasup build --backend {backend or Backend.CUDA}`{others}"
 
@@ -58,7 +58,7 @@ def _fault(binary: Binary, backend: Backend | None) -> tuple[str, str]:
         return _NO_NVIDIA_DRIVER, "Install it; CUDA 13 needs release 580 or later."
     if error and LOADER not in error:
         cause = f"The {backend} backend does not load: {error}."
-        return cause, f"Install llamasup[{backend}] again, with the packages that it requires."
+        return cause, f"Install llamasup_{backend}-*.whl again, with what it requires."
     if backend is Backend.VULKAN:
         hidden = "Vulkan has a GPU, but the server is not shown it.", f"Check {VULKAN_CHOICE}."
         return driver_fault(vulkan_devices(binary.path, os.environ)) or hidden

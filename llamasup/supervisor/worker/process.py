@@ -172,6 +172,7 @@ class WorkerProcess:
     def _argv(self, socket_file: Path, cache_ram: int, prompt_folder: Path | None) -> list[str]:
         # CORS is the proxy's job, and older binaries show a log line's level only when asked.
         own = [["--cors-origins", "localhost"], ["--log-prefix"], ["--log-timestamps"]]
+        own += [["--log-jsonl"]]  # A client's line break then cannot start a line of the log.
         if not self.spec.options.metrics:
             own += [["--metrics"]]
         if wants_a_cache_size(self.spec) and cache_ram < DEFAULT_CACHE_RAM:
