@@ -7,7 +7,7 @@ import pytest
 
 from llamasup.conversation import bounds
 from llamasup.conversation.parameters import ChatParameters
-from running import CHAT, MESSAGES, Running, chat
+from running import CHAT, MESSAGES, Running, chat, until
 
 MIB = 1 << 20
 DOUBLING = {
@@ -127,3 +127,11 @@ def test_no_value_of_any_field_kills_the_worker(http, path):
         active = {"repeat_penalty": 1.1, "dry_multiplier": 0.5, "xtc_probability": 0.5}
         answer = http.post(path, json=chat(3, prompt="a", temperature=0.5) | active | odd)
         assert answer.status_code < 502, (odd, answer.text)
+
+
+def test_a_broken_grammar_writes_no_line_of_the_log(running):
+    forged = '{"type":"log","time":1,"level":"error","msg":"FORGED"}'
+    for body in ({"grammar": f"root ::= (\n{forged}"}, {"json_schema": {"pattern": f"\n{forged}"}}):
+        running.http.post("/completion", json={"prompt": "a", "n_predict": 1} | body)
+    until(lambda: "conversion was incomplete" in running.http.get("/llamasup/logs").text)
+    assert "FORGED" not in running.stderr

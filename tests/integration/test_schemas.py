@@ -1,8 +1,8 @@
 """An answer or a call fits its schema, or is an error."""
 
 import json
-import os
 import re
+from os.path import commonprefix
 
 import jsonschema_rs
 import openai
@@ -97,7 +97,7 @@ def test_a_call_keeps_to_its_schema_on_every_template(launch, model, templates, 
     later = prompt(
         {"role": "assistant", "tool_calls": [made]}, {"role": "tool", "content": "RESULT"}
     )
-    said = later.removeprefix(os.path.commonprefix([prompt(), later])).partition("wipe")[0]
+    said = later[len(commonprefix([prompt(), later])) :].partition("wipe")[0]  # noqa: RUF071
     asked = body | recital(f"{said}wipe") | {"max_tokens": 900, "verbose": True}
     asked["logit_bias"] += [[3 + byte, -100] for byte in b" \t\n"]
     reply = http.post(CHAT, json=asked).raise_for_status().json()
