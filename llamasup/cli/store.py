@@ -56,10 +56,8 @@ def rm(
 
         removal = plan_removal(names)
         removal.require_unused()
-        rows = [
-            (shown_size(one.stat().st_size) if one.exists() else "-", str(one))
-            for one in removal.files
-        ]
+        rows = [(shown_size(one.stat().st_size), _with_its_blob(one)) for one in removal.files]
+        rows += [("-", f"{one} (only the link, not {one.readlink()})") for one in removal.links]
         typer.echo(printable("\n".join(table(rows))))
         shared = " Other programs share the hub's cache, and may need them."
         if yes or _confirms(f"Delete these files?{shared if removal.shared else ''}"):
@@ -102,6 +100,10 @@ def prune(
             for item in old:
                 remove(item)
             typer.echo(f"Freed {shown_size(sum(map(sizes.__getitem__, old)))}.")
+
+
+def _with_its_blob(path: Path) -> str:
+    return f"{path} -> {path.readlink()}" if path.is_symlink() else str(path)
 
 
 def _hub_name(written: str) -> str:

@@ -1,6 +1,11 @@
-"""Sorting the cached builds, environments and leftovers into those to keep and those to free."""
+"""Sorting the cached builds, environments and leftovers into those to keep and those to free.
 
+Other programs may keep files in the same folders, so only a name of our making counts as ours.
+"""
+
+import contextlib
 import os
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -14,7 +19,11 @@ from llamasup.models.store import unfinished_downloads
 from llamasup.system.claims import files_in_use
 from llamasup.system.folders import cache_folder
 
-_FOR_MAINTAINERS = ("bisect", "test-servers", "test-agents")
+_COMMIT = "[0-9a-f]{7}"
+_OF_A_PIN = rf"{_COMMIT}-[0-9a-f]{{8}}"
+_SOURCE_OR_BUILD = r"(source|[a-z-]+-[0-9a-f]{8})(\.work|\.partial)?"
+_BESIDE_BUILDS = rf"{_SOURCE_OR_BUILD}\.lock|source\.json|default(\.\d+)?|had-a-default"
+_ENVIRONMENT = r"[\w-]+-[0-9a-f]{12}"
 
 
 @dataclass(frozen=True)
@@ -66,23 +75,24 @@ def remove(item: Item) -> None:
     (item.path / "complete").unlink(missing_ok=True)
     shutil.rmtree(item.path)
     parent = item.path.parent
-    if parent.parent == cache_folder() / "llama.cpp" and not any(_subfolders(parent)):
-        shutil.rmtree(parent)  # Only its stamp, its locks and a dangling link are left.
+    if parent.parent == cache_folder() / "llama.cpp" and not _subfolders(parent, _SOURCE_OR_BUILD):
+        with contextlib.suppress(OSError):  # The folder stays if it holds anything else.
+            for path in parent.iterdir():
+                if re.fullmatch(_BESIDE_BUILDS, path.name):
+                    path.unlink()
+            parent.rmdir()
 
 
 def _folders(pin: Pin) -> Iterator[tuple[Path, str, bool]]:
     """Yield each folder with its kind, and whether this version of llamasup would use it."""
-    for of_a_pin in _subfolders(cache_folder() / "llama.cpp"):
-        if of_a_pin.name.startswith("unpatched-"):
-            yield of_a_pin, "for maintainers", True
-            continue
-        for folder in _subfolders(of_a_pin):
+    for of_a_pin in _subfolders(cache_folder() / "llama.cpp", _OF_A_PIN):
+        for folder in _subfolders(of_a_pin, _SOURCE_OR_BUILD):
             kind = "source" if folder.stem == "source" else "build"
             if folder.suffix:
                 yield folder, f"unfinished {kind}", False
             else:
                 yield folder, kind, of_a_pin == pin.folder
-    environments = _subfolders(cache_folder() / "environments")
+    environments = _subfolders(cache_folder() / "environments", _ENVIRONMENT)
     whole = [
         one for one in environments if (one / "complete").exists() and (one / "bin/python").exists()
     ]
@@ -90,11 +100,14 @@ def _folders(pin: Pin) -> Iterator[tuple[Path, str, bool]]:
     newest = {one.name.rpartition("-")[0]: one for one in whole}
     for folder in environments:
         yield folder, "environment", folder in newest.values()
-    for folder in _subfolders(cached_page(pin).parent):
+    for folder in _subfolders(cached_page(pin).parent, rf"{_COMMIT}(\.work)?"):
         yield folder, "chat page", False
-    for folder in _subfolders(cache_folder()):
-        if folder.name in _FOR_MAINTAINERS:
-            yield folder, "for maintainers", True
+    for folder in (
+        *_subfolders(cache_folder() / "llama.cpp", f"unpatched-{_COMMIT}"),
+        *_subfolders(cache_folder() / "bisect", "[0-9a-f]{8}"),
+        *_subfolders(cache_folder(), "test-servers|test-agents"),
+    ):
+        yield folder, "for maintainers", True
 
 
 def _needs(file: Path, folder: Path) -> bool:
@@ -104,5 +117,6 @@ def _needs(file: Path, folder: Path) -> bool:
     return file.is_relative_to(folder)
 
 
-def _subfolders(folder: Path) -> list[Path]:
-    return sorted(one for one in folder.glob("*") if one.is_dir() and not one.is_symlink())
+def _subfolders(folder: Path, pattern: str) -> list[Path]:
+    named = (one for one in folder.glob("*") if re.fullmatch(pattern, one.name))
+    return sorted(one for one in named if one.is_dir() and not one.is_symlink())

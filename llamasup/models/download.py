@@ -1,6 +1,7 @@
 """A model from a plain address (--model-url, --mmproj-url), kept in the cache."""
 
 import hashlib
+import re
 from pathlib import Path
 
 from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
@@ -34,6 +35,12 @@ def download(address: str, offline: bool, listener: Listener) -> Path:
                 url if shard == name else url.copy_with(path=f"{parent}/{shard}"), target, listener
             )
     return targets[0]
+
+
+def is_downloaded(path: Path) -> bool:
+    """Tell if a file of the downloads' folder lies where `download` puts one."""
+    is_named_so = re.fullmatch("[0-9a-f]{12}", path.parent.name)
+    return bool(is_named_so) and path.parent.parent == cache_folder() / "downloads"
 
 
 def _save(url: httpx.URL, target: Path, listener: Listener) -> None:

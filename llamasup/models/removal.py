@@ -1,6 +1,7 @@
 """Deleting models from our store."""
 
 import contextlib
+import os
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import huggingface_hub
 from llamasup.errors import InputError
 from llamasup.models import hub_cache, store
 from llamasup.models.convert import cached_conversions
+from llamasup.models.download import is_downloaded
 from llamasup.models.folder import repository_files, repository_models
 from llamasup.models.found import FoundModel
 from llamasup.models.names import served_name
@@ -22,10 +24,11 @@ from llamasup.system.claims import files_in_use
 
 @dataclass(frozen=True)
 class Removal:
-    """The files of some models. `shared` are those in the hub's cache, which others use too."""
+    """The files of some models."""
 
-    own: list[Path]
-    shared: list[Path]
+    own: list[Path]  # in our own cache folder
+    shared: list[Path]  # in the hub's cache, which others use too; each goes with its blob
+    links: list[Path]  # These lead elsewhere or nowhere, and what they lead to stays.
     repositories: set[str]
 
     @property
@@ -35,6 +38,7 @@ class Removal:
     def require_unused(self) -> None:
         used = files_in_use()
         users = {used[real]: path for path in self.files if (real := path.resolve()) in used}
+        users |= {used[link]: link for link in self.links if link in used}
         advice = "Stop that, or under `serve --all` unload the model. Nothing was deleted."
         if users:
             raise InputError(*(f"{users[one]} is in use by {one}. {advice}" for one in users))
@@ -42,34 +46,29 @@ class Removal:
     def carry_out(self) -> int:
         """Return the number of bytes that were freed."""
         self.require_unused()  # again, as the user may have taken long to answer
+        for link in self.links:  # They go first, as the library would delete what they lead to.
+            link.unlink(missing_ok=True)
         freed = self._delete_shared() if self.shared else 0
         for path in self.own:
             with contextlib.suppress(FileNotFoundError):
                 freed += path.stat().st_size
             path.unlink(missing_ok=True)
+        for repository in self.repositories:
+            _remove_if_empty(hub_cache.repository_folder(repository))
         return freed
 
     def _delete_shared(self) -> int:
-        for link in [path for path in self.shared if not path.exists()]:
-            link.unlink(missing_ok=True)
         cache = huggingface_hub.scan_cache_dir()
         revisions = (revision for repository in cache.repos for revision in repository.revisions)
         known = {file.file_path: file for revision in revisions for file in revision.files}
         wanted = [path.parent.resolve() / path.name for path in self.shared if path.exists()]
         if unknown := [path for path in wanted if path not in known]:
             raise InputError(
-                f"{unknown[0]} is in a damaged part of the hub's cache, so nothing was deleted. "
+                f"{unknown[0]} is in a damaged part of the hub's cache, so no file was deleted. "
                 "Pull the model again, or delete its repository's folder yourself."
             )
         strategy = cache.delete_files(*(known[path] for path in wanted))
         strategy.execute()
-        for folder in map(hub_cache.repository_folder, self.repositories):
-            if not any(
-                path.is_file()
-                for name in ("blobs", "snapshots")
-                for path in (folder / name).rglob("*")
-            ):
-                shutil.rmtree(folder, ignore_errors=True)
         return strategy.expected_freed_size
 
 
@@ -95,6 +94,8 @@ def plan_removal(names: Sequence[str]) -> Removal:
     for source, model in found:
         if source in (store.HUB, store.CONVERTED):
             by_repository.setdefault(_repository(model), []).append((source, model))
+        elif strangers := [path for path in model.files if not is_downloaded(path)]:
+            raise InputError(f"llamasup did not download {strangers[0]}. Delete it yourself.")
         else:
             own += model.files
     for repository, models in by_repository.items():
@@ -112,7 +113,43 @@ def plan_removal(names: Sequence[str]) -> Removal:
         shared += files
     repositories = {*by_repository, *bare.values()}
     shared += [link for one in repositories for link in _dangling_links(one)] if shared else ()
-    return Removal([*dict.fromkeys(own)], [*dict.fromkeys(shared)], repositories)
+    for path in shared:
+        _require_no_linked_folder(path)
+    links = {one: None for one in (*own, *shared) if one.is_symlink() and not _leads_to_a_blob(one)}
+
+    def plain(paths: list[Path]) -> list[Path]:
+        return [one for one in dict.fromkeys(paths) if one not in links and one.exists()]
+
+    return Removal(plain(own), plain(shared), list(links), repositories)
+
+
+def _require_no_linked_folder(path: Path) -> None:
+    """A snapshot, or a folder in it, may be a link to the folder of another program."""
+    repository = next(one for one in path.parents if one.name.startswith("models--"))
+    if not path.parent.resolve().is_relative_to(repository.resolve()):
+        raise InputError(
+            f"{path} lies in {path.parent.resolve()}, outside the hub's cache, so nothing was "
+            "deleted. Remove the link to that folder yourself."
+        )
+
+
+def _leads_to_a_blob(link: Path) -> bool:
+    """Tell if it is an entry of a snapshot as the hub's library makes one."""
+    blobs = Path(os.path.normpath(link.parent / link.readlink())).parent
+    return (
+        blobs.name == "blobs" and link.is_relative_to(blobs.parent / "snapshots") and link.exists()
+    )
+
+
+def _remove_if_empty(repository: Path) -> None:
+    """Remove the folder if only the library's own records are left in it."""
+    left = (path.relative_to(repository) for path in repository.rglob("*") if _holds_data(path))
+    if all(path.parts[0] in ("refs", ".no_exist") for path in left):
+        shutil.rmtree(repository, ignore_errors=True)
+
+
+def _holds_data(path: Path) -> bool:
+    return path.is_symlink() or not path.is_dir()
 
 
 def _repository(model: FoundModel) -> str:

@@ -17,6 +17,7 @@ from huggingface_hub import constants
 from llamasup.errors import InputError
 from llamasup.models import lm_studio, ollama
 from llamasup.models.convert import cached_conversions
+from llamasup.models.download import is_downloaded
 from llamasup.models.folder import gguf_files, models_in, repository_files, repository_models
 from llamasup.models.found import FoundModel
 from llamasup.models.gguf import read_header
@@ -67,7 +68,7 @@ def unfinished_downloads() -> dict[Path, Path]:
         for part in sorted(folder.glob("blobs/*.llamasup.incomplete")):
             etag = part.name.removesuffix(".llamasup.incomplete")
             parts[part] = folder.parent / ".locks" / folder.name / f"{etag}.lock"
-    from_urls = sorted(cache_folder().glob("downloads/*/*.partial"))
+    from_urls = sorted(filter(is_downloaded, cache_folder().glob("downloads/*/*.partial")))
     return parts | {part: part.parent.with_suffix(".lock") for part in from_urls}
 
 

@@ -10,6 +10,8 @@ from llamasup.binary.pin import load_pin
 from running import llamasup
 from stores import put
 
+OLD = "llama.cpp/0000000-00000000"
+
 
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
@@ -39,14 +41,24 @@ def prune(*words, **more):
 def test_prune_shows_first_and_frees_what_is_old(cache, tmp_path):
     assert "nothing to free" in prune()
     pin = f"llama.cpp/{load_pin().folder.name}"
-    old = ["llama.cpp/0-0/cpu-1", "llama.cpp/0-0/source", f"{pin}/cpu-3.work", "environments/a-1"]
-    current = [f"{pin}/cuda-2", f"{pin}/source", "environments/a-2", "environments/b-1"]
-    current.append("llama.cpp/unpatched-0")
-    always = [f"{pin}/cpu-1", "converted/owner/repo", "prompts"]
+    old = [
+        f"{OLD}/cpu-11111111",
+        f"{OLD}/source",
+        f"{pin}/cpu-33333333.work",
+        "environments/a-111111111111",
+    ]
+    current = [
+        f"{pin}/cuda-22222222",
+        f"{pin}/source",
+        "environments/a-222222222222",
+        "environments/b-111111111111",
+    ]
+    current.append("llama.cpp/unpatched-0000000")
+    always = [f"{pin}/cpu-11111111", "converted/owner/repo", "prompts"]
     folders = [*old, *current, *always]
     fill(cache, *folders)
-    (cache / pin / "default").symlink_to("cpu-1")
-    (cache / "llama.cpp/0-0/default").symlink_to("cpu-1")
+    (cache / pin / "default").symlink_to("cpu-11111111")
+    (cache / f"{OLD}/default").symlink_to("cpu-11111111")
     parts = ["models--a--b/blobs/1.llamasup.incomplete", "models--a--b/blobs/2.incomplete"]
     put(tmp_path / "hub", dict.fromkeys(parts, __file__))
 
@@ -55,23 +67,23 @@ def test_prune_shows_first_and_frees_what_is_old(cache, tmp_path):
     assert llamasup("prune").returncode == 2
     assert left(cache, folders) == folders
     prune(stdin="yes\n")
-    assert left(cache, ["llama.cpp/0-0", *folders]) == [*current, *always]
+    assert left(cache, [OLD, *folders]) == [*current, *always]
     assert left(tmp_path / "hub", parts) == parts[1:]
     prune("--all", "--yes")
     assert left(cache, folders) == always
 
 
 def test_prune_keeps_the_build_whose_settings_the_next_one_repeats(cache):
-    earlier = f"llama.cpp/{load_pin().short_commit}-earlier"
-    fill(cache, f"{earlier}/cpu-1", f"{earlier}/source")
-    (cache / earlier / "default").symlink_to("cpu-1")
+    earlier = f"llama.cpp/{load_pin().short_commit}-eeeeeeee"
+    fill(cache, f"{earlier}/cpu-11111111", f"{earlier}/source")
+    (cache / earlier / "default").symlink_to("cpu-11111111")
     prune("--all", "--yes")
-    assert sorted(path.name for path in (cache / earlier).iterdir()) == ["cpu-1", "default"]
+    assert sorted(path.name for path in (cache / earlier).iterdir()) == ["cpu-11111111", "default"]
 
 
 def test_prune_keeps_what_a_server_a_unit_or_a_build_needs(cache, server, serve, config, tmp_path):
     names = ("idle", "of-a-unit", "of-its-config", "named", "unused")
-    builds = {name: cache / "llama.cpp/0-0" / name / "llama-server" for name in names}
+    builds = {name: cache / OLD / f"{name}-00000000" / "llama-server" for name in names}
     for path in builds.values():
         path.parent.mkdir(parents=True)
         shutil.copy(server, path)
@@ -80,12 +92,28 @@ def test_prune_keeps_what_a_server_a_unit_or_a_build_needs(cache, server, serve,
     unit = llamasup("service", "print", path, "--user", LLAMASUP_SERVER=str(builds["of-a-unit"]))
     (tmp_path / "config/systemd/user").mkdir(parents=True)
     (tmp_path / "config/systemd/user/llamasup.service").write_text(unit.stdout)
-    building = ["llama.cpp/1-1/cpu-1.work", "llama.cpp/1-1/source"]
+    building = ["llama.cpp/1111111-11111111/cpu-11111111.work", "llama.cpp/1111111-11111111/source"]
     fill(cache, *building)
-    with filelock.FileLock(cache / "llama.cpp/1-1/cpu-1.lock"):
+    with filelock.FileLock(cache / "llama.cpp/1111111-11111111/cpu-11111111.lock"):
         prune("--all", "--yes", LLAMASUP_SERVER=str(builds["named"]))
     assert [name for name in names if not builds[name].exists()] == ["unused"]
     assert left(cache, building) == building
     running.close()
     prune("--yes")
     assert [name for name in names if builds[name].exists()] == ["of-a-unit", "of-its-config"]
+
+
+def test_prune_leaves_what_other_programs_keep_in_the_same_folders(cache, tiny):
+    theirs = [
+        "llama.cpp/models--o--r/snapshots/1/m-Q8_0.gguf",
+        "llama.cpp/owner/repo/m.gguf",
+        "environments/production/settings",
+        "chat-page/mine/index.html",
+        "bisect/mine/log",
+        "downloads/films/holiday.partial",
+        f"{OLD}/my-copy",
+    ]
+    put(cache, dict.fromkeys(theirs, tiny))
+    fill(cache, f"{OLD}/cpu-11111111")
+    assert prune("--all", "--yes", LLAMA_CACHE=str(cache / "llama.cpp")).count("  free\n") == 1
+    assert left(cache, [*theirs, f"{OLD}/cpu-11111111"]) == theirs

@@ -104,6 +104,29 @@ def test_rm_takes_every_revision_and_no_other_programs_files(machine, tiny):
     assert len(list(cache.glob("models--a--b/blobs/*"))) == 1
 
 
+def test_rm_deletes_a_link_and_never_what_it_leads_to(machine, tiny):
+    studio = machine.home / ".lmstudio/models/o/m"
+    put(studio, {"m-Q8_0.gguf": tiny, "sub/m-Q4_0.gguf": tiny})
+    snapshot = cache_repository(machine.hub.cache, "o/m", {"m-F16.gguf": tiny})
+    (snapshot / "m-Q8_0.gguf").symlink_to(studio / "m-Q8_0.gguf")
+    (snapshot / "sub").symlink_to(studio / "sub")
+    (notes := snapshot.parent.with_name("notes.txt")).touch()
+    assert f"only the link, not {studio}" in machine.succeed("rm", "--yes", "hf:o/m:Q8_0")
+    assert "outside the hub's cache" in machine.refusal("rm", "--yes", "hf:o/m:Q4_0")
+    (snapshot / "sub").unlink()
+    assert "-> ../../blobs/" in machine.succeed("rm", "--yes", "hf:o/m:F16")
+    assert len(list(studio.rglob("*.gguf"))) == 2 and notes.exists()
+    assert not list(snapshot.iterdir())
+
+
+def test_rm_takes_only_our_own_downloads(machine, tiny):
+    downloads = Path(machine.variables["LLAMASUP_HOME"], "cache/downloads")
+    put(downloads, {"0123456789ab/ours.gguf": tiny, "browser/theirs.gguf": tiny})
+    assert "did not download" in machine.refusal("rm", "--yes", "url:theirs")
+    machine.succeed("rm", "--yes", "url:ours")
+    assert [path.name for path in downloads.rglob("*.gguf")] == ["theirs.gguf"]
+
+
 def test_rm_takes_the_safetensors_with_their_last_conversion(machine, tiny):
     converted = Path(machine.variables["LLAMASUP_HOME"], "cache/converted/a/b")
     put(converted, {f"{'1' * 12}-{kind}.gguf": tiny for kind in ("auto", "q8_0")})

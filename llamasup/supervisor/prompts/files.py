@@ -2,10 +2,14 @@
 
 import contextlib
 import os
+import re
 import secrets
 from pathlib import Path
 
 from llamasup.system.folders import cache_folder
+
+# The root may be a link to a disk with other files, so only folders that we named are ours.
+_OUR_FOLDER = re.compile(r"v\d+-[0-9a-f]{32}(-[0-9a-f]+)*")
 
 
 def disk_root() -> Path:
@@ -16,6 +20,10 @@ def make_disk_root() -> Path:
     """Make the folder private, since it holds conversations."""
     disk_root().mkdir(mode=0o700, parents=True, exist_ok=True)
     return disk_root()
+
+
+def folders_in(root: Path) -> list[Path]:
+    return [one for one in root.glob("v*") if _OUR_FOLDER.fullmatch(one.name)]
 
 
 def size_of(root: Path) -> int:
@@ -54,7 +62,7 @@ def move_all(source: Path, target: Path) -> None:
 def _oldest_first(root: Path) -> list[tuple[os.stat_result, Path]]:
     files = []
     with contextlib.suppress(OSError):
-        for path in root.glob("v*/*.*"):
+        for path in (path for folder in folders_in(root) for path in folder.glob("*.*")):
             with contextlib.suppress(OSError):  # A worker has just deleted or renamed it.
                 files.append((path.stat(), path))
     return sorted(files, key=lambda file: file[0].st_mtime_ns)

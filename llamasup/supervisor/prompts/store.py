@@ -141,7 +141,7 @@ class PromptStore:
         root = self._memory.path
         try:
             self._memory.open()
-            for folder in root.glob("v*"):
+            for folder in files.folders_in(root):
                 if empty or folder.name not in names:
                     shutil.rmtree(folder, ignore_errors=True)
             free = min(machine.available_memory(), self._memory.free_bytes())
