@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from llamasup.errors import InputError
+from llamasup.models.damage import Damage, Tensor, find_damage
 from llamasup.models.tensor_types import TENSOR_TYPES, UNKNOWN_TYPE
 
 MAX_KEYS = 1 << 16
@@ -47,7 +48,9 @@ class Header:
     tensor_bytes: int = 0
     vocabulary_at: int = 0  # in the file
     has_classifier: bool = False
+    has_pooler: bool = False  # the first layer of a BERT's classifier
     has_layer_0: bool = False
+    damage: Damage | None = None  # If it is certain, `read_header` raises instead.
     outer_dimensions: set[int] = field(
         default_factory=set
     )  # of tensors outside an encoder's layers
@@ -85,7 +88,7 @@ class _NotGguf(Exception):
 
 
 def read_header(path: Path) -> Header:
-    """Read the header, and check that the file is as long as it says."""
+    """Read the header, and check that the file is whole."""
     return read_header_as(path, str(path))
 
 
@@ -94,7 +97,7 @@ def read_header_as(path: Path, name: str) -> Header:
     try:
         if not path.is_file():
             raise InputError(_not_a_file(path))
-        return _read_header(path, file_version(path))
+        header = _read_header(path, file_version(path))
     except OSError as error:
         raise InputError(f"{name} cannot be read: {error.strerror}. Check its path.") from error
     except _NotGguf as error:
@@ -103,6 +106,12 @@ def read_header_as(path: Path, name: str) -> Header:
         raise InputError(f"{name} is cut short: {error}. Download or copy it again.") from None
     except _Damaged as error:
         raise InputError(f"{name} has a damaged header: {error}. Download it again.") from None
+    if header.damage and header.damage.is_certain:
+        raise InputError(
+            f"{name} is damaged, as by a download that was stopped: {header.damage.cause}. "
+            "Delete it, and download or copy it again."
+        )
+    return header
 
 
 def read_tokens(path: Path) -> Iterator[bytes]:
@@ -173,16 +182,21 @@ class _Reader:
             key = self._string() or ""
             if (value := self._value(key, self._integer(_U32))) is not None:
                 header.metadata[key] = value
-        data_size = max((self._tensor_end() for _ in range(tensors)), default=0)
+        found = sorted(self._tensor() for _ in range(tensors))
         alignment = header.count("general.alignment") or 32
-        expected = self._file.tell() + -self._file.tell() % alignment + data_size
-        if data_size and self._size < expected:
-            raise EOFError(f"it has {self._size:,} bytes of {expected:,}")
+        data_start = self._file.tell() + -self._file.tell() % alignment
+        data_size = max((one.start + one.size for one in found), default=0)
+        if data_size and self._size < data_start + data_size:
+            raise EOFError(f"it has {self._size:,} bytes of {data_start + data_size:,}")
+        placed = [Tensor(data_start + start, size, name) for start, size, name in found]
+        header.damage = find_damage(self._file.fileno(), placed, alignment)
         return header
 
-    def _tensor_end(self) -> int:
+    def _tensor(self) -> Tensor:
+        """Its start is counted from that of the first."""
         name = self._string() or ""
         self._header.has_classifier |= name.startswith("cls.")
+        self._header.has_pooler |= name == "cls.weight"
         self._header.has_layer_0 |= "blk.0." in name
         if (rank := self._integer(_U32)) > 4:
             raise _Damaged(f"a tensor has {rank} dimensions")
@@ -194,7 +208,7 @@ class _Reader:
         size = weights // kind.block_weights * kind.block_bytes
         self._header.weights_by_type[kind.name] += weights
         self._header.tensor_bytes += size
-        return self._integer(_U64) + size
+        return Tensor(self._integer(_U64), size, name)
 
     def _value(self, key: str, kind: int) -> Value | None:
         if kind == _STRING:

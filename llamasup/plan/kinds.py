@@ -1,8 +1,12 @@
 """Telling chat, embedding and rerank models apart."""
 
+from collections.abc import Iterator
 from enum import StrEnum
+from pathlib import Path
 
-from llamasup.models.gguf import Header
+from llamasup.errors import Fault
+from llamasup.models.gguf import Header, read_header
+from llamasup.models.shards import read_parts
 from llamasup.options.generated import Pooling
 from llamasup.options.model import Options
 from llamasup.options.slots import context_parts
@@ -26,6 +30,25 @@ def kind_of(options: Options) -> Kind:
 
 def is_encoder(header: Header) -> bool:
     return header.count(".attention.causal") == 0
+
+
+def ranking_faults(options: Options, model: Path) -> Iterator[Fault]:
+    """llama-server ranks with any model, and takes the first value of its output for the score."""
+    if kind_of(options) is not Kind.RERANK:
+        return
+    own = read_parts(model, shards_are_listed=bool(options.shard))
+    parts = [*own.values(), *map(read_header, options.shard or ())]
+    if not any(part.has_classifier for part in parts):
+        lacks = "has no classifier"
+    elif parts[0].architecture == "bert" and not any(part.has_pooler for part in parts):
+        lacks = "was converted without its pooler"
+    else:
+        return
+    yield Fault(
+        f"{model} {lacks}, so it would rank at random. Name the hub repository of a reranker's "
+        "original safetensors, as hf:OWNER/REPO, and llamasup converts it whole.",
+        "model",
+    )
 
 
 def suited_to_its_kind(options: Options, header: Header) -> Options:

@@ -31,10 +31,10 @@ from llamasup.plan.card import Card, read_card
 from llamasup.plan.checks.architecture import model_faults, model_warnings
 from llamasup.plan.checks.argv_check import parser_faults
 from llamasup.plan.checks.devices import NAME_DEVICES, Offload, choose_offload
-from llamasup.plan.checks.files import file_faults, without_byte_order_marks
+from llamasup.plan.checks.files import damage_warnings, file_faults, without_byte_order_marks
 from llamasup.plan.checks.launch import Severity, limits, stray_inputs
 from llamasup.plan.keys import Key
-from llamasup.plan.kinds import suited_to_its_kind
+from llamasup.plan.kinds import ranking_faults, suited_to_its_kind
 from llamasup.system.files import Stamp, stamp
 
 SHORTEST_SECRET = 8  # shorter strings of a secret setting are words such as "stdio"
@@ -185,11 +185,12 @@ def complete(
     model, header = options.model, read_header(options.model)
     options = suited_to_its_kind(options, header)
     arguments, faults = render(options, binary.flags)
-    _raise(faults + rule_faults(options, binary.flags))
+    _raise([*faults, *rule_faults(options, binary.flags), *ranking_faults(options, model)])
     for warning in (
         *checked.warnings,
         *_warnings(options, binary, checked.offload, checked.access),
         *model_warnings(options, header),
+        *damage_warnings(_gguf_files(options)),
     ):
         listener(Notice(warning, Level.WARNING))
     argv = [word for argument in arguments for word in argument.words]

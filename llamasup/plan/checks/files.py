@@ -2,6 +2,7 @@
 
 import codecs
 import os
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +10,11 @@ from llamasup.errors import Fault, InputError
 from llamasup.models.gguf import read_header
 from llamasup.models.roles import ROLES, gguf_role
 from llamasup.models.shards import read_parts
-from llamasup.options.grammar import grammar_fault
 from llamasup.options.model import Options, flag_name, given, marker, paths_in
-from llamasup.options.readers import json_object
-from llamasup.options.rules import is_jinja
 from llamasup.options.values import Needs
+from llamasup.plan.checks.contents import content_fault
 from llamasup.system.files import read_text as read_text
 
-_JSON_FILES = ("json_schema_file", "ui_config_file", "mcp_servers_config")
 _NOUNS = {
     None: "a model",
     "mmproj": "a projector",
@@ -28,13 +26,15 @@ _INLINE_TWINS = {"grammar_file": "grammar", "chat_template_file": "chat_template
 
 
 def file_faults(options: Options) -> dict[str, list[Fault]]:
-    """Return the faults of all paths, by field. Of a GGUF file, only the header is read."""
+    """Return the faults of all paths, by field. No GGUF file is read in full."""
     faults: dict[str, list[Fault]] = {}
     for field, value in given(options).items():
         needs = None if field == "extra" else marker(field, Needs)
-        for path in paths_in(value) if needs else ():
+        for path in paths_in(value):
             try:
-                _check(field, path, needs, options)
+                if needs:
+                    _check_path(field, path, needs, options)
+                _check_content(field, path)
             except InputError as error:
                 label = "The model" if field == "model" else flag_name(field)
                 faults.setdefault(field, []).append(Fault(f"{label} {error}", field))
@@ -49,7 +49,23 @@ def without_byte_order_marks(options: Options) -> Options:
     return options.replace(**changes)
 
 
-def _check(field: str, path: Path, needs: Needs | None, options: Options) -> None:
+def damage_warnings(ggufs: Iterable[Path]) -> Iterator[str]:
+    """Tell of what may be damage, but may also be meant. Certain damage is a fault."""
+    for path in ggufs:
+        if damage := read_header(path).damage:
+            yield (
+                f"{path} may be damaged, as by a download that was stopped: {damage.cause}. "
+                "It would then answer nonsense. Compare its SHA-256 with that of its source."
+            )
+
+
+def _check_content(field: str, path: Path) -> None:
+    """A file that is to be written may not exist yet, and a log need not be readable."""
+    if os.access(path, os.R_OK) and path.is_file() and (fault := content_fault(field, path)):
+        raise InputError(f"{path} {fault}")
+
+
+def _check_path(field: str, path: Path, needs: Needs, options: Options) -> None:
     if needs is Needs.GGUF:
         _check_gguf(field, path, shards_are_listed=field == "model" and bool(options.shard))
     elif needs in (Needs.OUTPUT_FILE, Needs.OUTPUT_FOLDER):
@@ -62,15 +78,17 @@ def _check(field: str, path: Path, needs: Needs | None, options: Options) -> Non
             raise InputError(f"{path} is not a folder. Name one.")
     elif not path.is_file():  # a pipe would be drained by the dry run
         raise InputError(f"{path} is not a regular file, and is read more than once. Name one.")
-    elif fault := _content_fault(field, path):
-        raise InputError(f"{path} {fault}")
+    elif not os.access(path, os.R_OK):
+        raise InputError(f"{path} cannot be read. Check its permissions.")
 
 
 def _check_gguf(field: str, path: Path, shards_are_listed: bool) -> None:
     if field == "shard":
-        read_header(path)
-        return
-    header = read_parts(path, shards_are_listed=shards_are_listed)[path]
+        header = read_header(path)
+    else:
+        header = read_parts(path, shards_are_listed=shards_are_listed)[path]
+    if header.text("general.type") == "imatrix":
+        raise InputError(f"{path} is an importance matrix, for quantizing. Name the right file.")
     found = gguf_role(header)
     wanted = next((kind for kind in ROLES.values() if field.startswith(kind)), None)
     if found != wanted:
@@ -85,17 +103,3 @@ def _is_writable(path: Path, is_folder: bool) -> bool:
     return (
         (is_folder or nearest == path.parent) and nearest.is_dir() and os.access(nearest, os.W_OK)
     )
-
-
-def _content_fault(field: str, path: Path) -> str | None:
-    if field == "grammar_file":
-        return grammar_fault(read_text(path))
-    if field == "chat_template_file" and not is_jinja(read_text(path)):
-        return "holds no Jinja, so every prompt would be the same text. Name a template."
-    if field in _JSON_FILES:
-        text = read_text(path)
-        try:
-            json_object(text)
-        except ValueError as error:
-            return str(error)
-    return None
