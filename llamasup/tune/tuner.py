@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
 
 from llamasup.errors import LlamasupError, ServerError
 from llamasup.events import Listener, Notice, Progress
@@ -48,6 +47,10 @@ async def tune(bench: Bench, seconds: float, listener: Listener) -> Result:
     finally:
         listener(Progress("Tuning", 1))
         await bench.unload()
+
+
+class _NotConfirmed(Exception):
+    """Its argument is what was found instead."""
 
 
 class _Tuner:
@@ -147,7 +150,7 @@ class _Tuner:
 
     async def _measure(self, candidate: Candidate, changes: Changes, setup: Setup) -> Trial:
         """The guards are only run for a candidate that gains, which saves time on the others."""
-        task, end = f"Trying {as_words(changes)}", self._end - self._final_seconds(setup)
+        task, end = f"Trying {as_words(changes)}", self._end - self._final_seconds(candidate, setup)
 
         def open_aims(results: Results) -> Sequence[Workload]:
             return candidate.aims if gains(results.values()) is None else ()
@@ -179,28 +182,69 @@ class _Tuner:
 
     async def _confirm(self) -> None:
         """Measure afresh, since the runs by which the winners were picked flatter them."""
-        best, workloads = self._best, _shown_for(self._best)
+        kept, aims = self._best, [*self._winners[0][1]]
+        if len(self._winners) > 1:
+            kept, aims = await self._confirm_each()
+        if not kept.changes:
+            return
+        workloads = _shown_for(kept)
+
+        def is_confirmed(results: Results) -> bool:
+            return bool(gains(results[one] for one in aims)) and not _is_slower(results)
 
         def still_open(results: Results) -> Sequence[Workload]:
-            is_settled = _is_slower(results) or self._confirmed(results) == best.changes
-            return () if is_settled else workloads
+            return () if _is_slower(results) or is_confirmed(results) else workloads
 
-        try:
+        with self._leaving_out(kept.changes):
             task = "Measuring before and after"
-            speeds = await self._compare(task, self._first, best, workloads, still_open, self._end)
-            kept, found = await self._setup_for(self._confirmed(speeds)), _ratios(speeds)
-        except TimeoutError:
-            kept, found = self._first, "no time was left"
-        except LlamasupError as error:
-            kept, found = self._first, _cause(error)
-        if kept.changes:
+            speeds = await self._compare(task, self._first, kept, workloads, still_open, self._end)
+            if not is_confirmed(speeds):
+                raise _NotConfirmed(_ratios(speeds))
             self._recommend(kept, speeds)
-            found = "the figures above still include it"
-        if dropped := dict(one for one in best.changes.items() if one not in kept.changes.items()):
-            self._result.notes.append(
-                f"{as_words(dropped)} is left out, as the last runs did not confirm it ({found}). "
-                "Try again on a quiet machine, or with more --minutes."
-            )
+
+    async def _confirm_each(self) -> tuple[Setup, list[Workload]]:
+        """Each winner has to gain over those before it, or one's gain would confirm them all."""
+        kept, kept_aims = self._first, list[Workload]()
+        for changes, aims in self._winners:
+            if "spec_type" in changes:  # Its list of kinds includes those of an earlier winner.
+                kinds = (kept.changes.get("spec_type"), changes["spec_type"].split(",")[-1])
+                changes = {**changes, "spec_type": ",".join(filter(None, kinds))}
+            with self._leaving_out(changes):
+                kept = await self._confirm_one(kept, changes, aims)
+                kept_aims += aims
+        return kept, kept_aims
+
+    async def _confirm_one(self, kept: Setup, changes: Changes, aims: Sequence[Workload]) -> Setup:
+        end = self._end - self._before_and_after_seconds(self._best)
+        async with self._until(end):
+            setup = await self._bench.setup({**kept.changes, **changes})
+        # It may not fit without a change that was left out.
+        if reason := objection(kept.needs, setup.needs, self._bench.name):
+            raise _NotConfirmed(reason)
+
+        def still_open(results: Results) -> Sequence[Workload]:
+            return aims if gains(results.values()) is None else ()
+
+        task = f"Confirming {as_words(changes)}"
+        results = await self._compare(task, kept, setup, aims, still_open, end)
+        if not gains(results.values()):
+            raise _NotConfirmed(_ratios(results))
+        return setup
+
+    @contextlib.contextmanager
+    def _leaving_out(self, changes: Changes) -> Iterator[None]:
+        """Note why these changes are left out, if their confirmation fails."""
+        try:
+            yield
+            return
+        except TimeoutError:
+            found = "no time was left"
+        except (_NotConfirmed, LlamasupError) as error:
+            found = _cause(error)
+        self._result.notes.append(
+            f"{as_words(changes)} is left out, as the last runs did not confirm it ({found}). "
+            "Try again on a quiet machine, or with more --minutes."
+        )
 
     def _recommend(self, setup: Setup, speeds: Results) -> None:
         result = self._result
@@ -216,28 +260,6 @@ class _Tuner:
                 f"One request can still use {after.context} tokens, but up to {after.slots} "
                 f"running requests now share them, instead of {before.slots}."
             )
-
-    def _confirmed(self, results: Results) -> Changes:
-        """Return the changes whose own aims are faster, unless anything is slower."""
-        kept: dict[str, Any] = {}
-        dropped_kinds: list[str] = []
-        for changes, aims in () if _is_slower(results) else self._winners:
-            # A later winner's list of kinds of speculation includes the earlier one's.
-            kinds = [one for one in changes.get("spec_type", "").split(",") if one]
-            if not gains(results[one] for one in aims):
-                dropped_kinds += kinds
-                continue
-            kept |= changes
-            if kinds:
-                kept["spec_type"] = ",".join(one for one in kinds if one not in dropped_kinds)
-        return kept
-
-    async def _setup_for(self, changes: Changes) -> Setup:
-        """A part of the changes may not fit without the rest, and then none is made."""
-        if not changes or changes == self._best.changes:
-            return self._best if changes else self._first
-        setup = await self._bench.setup(changes)
-        return self._first if objection(self._first.needs, setup.needs, self._bench.name) else setup
 
     async def _compare(
         self,
@@ -278,9 +300,16 @@ class _Tuner:
         bench, prompt = self._bench, self._bench.prompt_tokens(self._best, setup)
         aims = MIN_PAIRS * bench.pair_seconds(candidate.aims, prompt)
         guards = GUARD_PAIRS * bench.pair_seconds(candidate.guards, prompt)
-        return aims + guards + self._final_seconds(setup)
+        return aims + guards + self._final_seconds(candidate, setup)
 
-    def _final_seconds(self, winner: Setup) -> float:
+    def _final_seconds(self, candidate: Candidate, setup: Setup) -> float:
+        """Estimate the time for all confirmations, should this candidate win too."""
+        prompt = self._bench.prompt_tokens(self._first, setup)
+        singly = [*(aims for _, aims in self._winners), candidate.aims] if self._winners else []
+        each = sum(FINAL_PAIRS * self._bench.pair_seconds(aims, prompt) for aims in singly)
+        return each + self._before_and_after_seconds(setup)
+
+    def _before_and_after_seconds(self, winner: Setup) -> float:
         prompt = self._bench.prompt_tokens(self._first, winner)
         return FINAL_PAIRS * self._bench.pair_seconds(_shown_for(winner), prompt)
 
@@ -306,5 +335,5 @@ def _is_slower(results: Results) -> bool:
     return any(one.verdict is Verdict.SLOWER for one in results.values())
 
 
-def _cause(error: LlamasupError) -> str:
+def _cause(error: Exception) -> str:
     return str(error).splitlines()[0].rstrip(".")

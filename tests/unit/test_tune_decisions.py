@@ -93,6 +93,10 @@ async def tuned(machine, seconds=300):
     return result
 
 
+def is_confirming(event):
+    return getattr(event, "task", "").startswith(("Confirming", "Measuring before and after"))
+
+
 def tried(situation):
     candidates = filter(None, (step(situation) for step in STEPS))
     return {option for one in candidates for variant in one.variants for option in variant}
@@ -168,12 +172,27 @@ async def test_a_gain_that_the_last_runs_do_not_confirm_is_dropped(kept):
     machine = Machine({("parallel", "throughput"): 1.6} | {(one, "rewrite"): 3 for one in kept})
 
     def listener(event):
-        if getattr(event, "task", "") == "Measuring before and after":
+        if is_confirming(event):
             machine.effects.pop(("parallel", "throughput"), None)
 
     result = await tune(machine, 300, listener)
     assert (result.changes, result.after) == (kept, result.before)
     assert result.notes[0].startswith("--parallel 16 is left out")
+
+
+@pytest.mark.parametrize(("fluke", "real"), [("spec_type", "threads"), ("threads", "spec_type")])
+async def test_one_gain_does_not_confirm_two_changes(fluke, real):
+    at = dataclasses.replace(CPU, clients=4, has_draft_head=True)
+    machine = Machine({(fluke, "output"): 1.5, (real, "output"): 1.5}, at)
+
+    def listener(event):
+        if is_confirming(event):
+            machine.effects.pop((fluke, "output"), None)
+
+    result = await tune(machine, 300, listener)
+    assert sum(one.outcome is Outcome.FASTER for one in result.trials) == 2
+    assert real in result.changes and fluke not in result.changes
+    assert machine.measured[-1] in ({}, result.changes)
 
 
 async def test_an_unconfirmed_draft_head_does_not_return_with_the_other_speculation():
@@ -186,7 +205,7 @@ async def test_an_unconfirmed_draft_head_does_not_return_with_the_other_speculat
         return speed(changes if kind in changes.get("spec_type", "") else {}, workload)
 
     def listener(event):
-        if getattr(event, "task", "") == "Measuring before and after":
+        if is_confirming(event):
             effects.pop(("spec_type", "output"), None)
 
     machine._speed = by_kind
