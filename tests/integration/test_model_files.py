@@ -1,10 +1,16 @@
 """A model's file changes under a running server."""
 
+import contextlib
+import mmap
+import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 
+from llamasup.supervisor.worker.weights import Change, Watcher
+from llamasup.system.files import stamp
 from running import CHAT, ENDLESS, chat, is_gone, until
 from tiny_model import write_tiny_model
 
@@ -89,6 +95,51 @@ def test_a_new_mode_or_link_changes_nothing(launch, model, tmp_path):
     model.chmod(0o600)
     (tmp_path / "backup").hardlink_to(model)
     assert (answer(running), running.worker) == (before, worker)
+
+
+def test_a_touch_keeps_the_worker_and_its_stream(launch, model):
+    running = launch(model)
+    worker, before = running.worker, answer(running)
+    for touch in (["touch", model], ["touch", "-c", "-t", "202001010000", model]):
+        subprocess.run(touch, check=True)
+        assert answer(running) == before
+    with running.http.stream("POST", CHAT, json=chat(2000, stream=True)) as response:
+        lines = response.iter_lines()
+        next(lines)
+        subprocess.run(["touch", model], check=True)
+        assert [line for line in lines if line][-1] == "data: [DONE]"
+    assert running.worker == worker
+
+
+def write_plainly(file, data):
+    file.write(data)
+
+
+def write_through_a_mapping(file, data):
+    with mmap.mmap(file.fileno(), 0) as mapping:
+        mapping[:] = data
+
+
+@pytest.mark.parametrize(
+    ("write", "keeps_the_time"),
+    [(write_plainly, False), (write_plainly, True), (write_through_a_mapping, False)],
+)
+def test_setting_the_time_hides_no_write(model, other, write, keeps_the_time):
+    then = model.stat()
+    with contextlib.closing(Watcher({model: stamp(model)})) as watcher:
+        with model.open("r+b") as file:
+            write(file, other.read_bytes())
+        if keeps_the_time:
+            os.utime(model, ns=(then.st_atime_ns, then.st_mtime_ns))
+        else:
+            subprocess.run(["touch", "-t", "202001010000", model], check=True)
+        assert watcher.changes() == {model: Change.OVERWRITTEN}
+
+
+def test_a_touch_hides_no_writer_that_is_still_at_work(model):
+    with contextlib.closing(Watcher({model: stamp(model)})) as watcher, model.open("r+b"):
+        os.utime(model, (1, 1))
+        assert watcher.changes() == {model: Change.OVERWRITTEN}
 
 
 def test_a_copy_that_was_interrupted_does_not_end_the_server(launch, model, other):

@@ -91,6 +91,7 @@ class WorkerRunner:
         self._slot_cache: SlotCache | None = None  # for a binary that cannot
         self._heard_at = self._now()  # when it last logged or reported progress
         self._has_heartbeat = False
+        self._watcher: weights.Watcher | None = None  # from just before the process starts
         self._reported: set[Path] = set()
 
     @property
@@ -111,6 +112,7 @@ class WorkerRunner:
             raise WorkerError("was not started", refusal, self._spec.argv, ())
         self.warning, self.active_at = fit.warning(self._layout.usage), self._now()
         self.prompt_folder = await self._assignment.open_prompt_folder()
+        self._watcher = weights.Watcher(self.weights)
         self.process = process = self._spawn()
         self.spawned_at = self._now()
         await first_of(self._load(process, fit), self._watch_the_load(process), process.wait())
@@ -128,8 +130,12 @@ class WorkerRunner:
         return await self.process.diagnose("died")
 
     async def stop(self, *, gently: bool) -> None:
-        if self.spawned_at:
-            await self.process.stop(gently=gently)
+        try:
+            if self.spawned_at:
+                await self.process.stop(gently=gently)
+        finally:
+            if self._watcher:
+                self._watcher.close()
 
     def abort(self) -> None:
         """Kill the process, without counting that as its failure."""
@@ -183,7 +189,7 @@ class WorkerRunner:
 
         `own_leases` are those of the caller that have not reached the worker yet.
         """
-        for path, change in weights.changes(self.weights).items():
+        for path, change in self._changes().items():
             if change is Change.OVERWRITTEN:
                 self.is_corrupt = True
                 self.process.kill(_changed(path))
@@ -199,6 +205,9 @@ class WorkerRunner:
                     " `llamasup reload` loads the new ones." if change is Change.REPLACED else ""
                 )
                 self._listener(Notice(text + advice, Level.WARNING))
+
+    def _changes(self) -> dict[Path, Change]:
+        return self._watcher.changes() if self._watcher and not self.is_corrupt else {}
 
     async def _wait_for_obstacles(self) -> None:
         while obstacle := await self._find_obstacle():
@@ -287,7 +296,7 @@ class WorkerRunner:
         if self._spec.offload.required and usage.measured and not usage.holders:
             advice = f"{fit.warning(usage) or 'Check the free memory.'} --allow-cpu accepts this."
             return Diagnosis("it loaded the model on the CPU alone", advice)
-        return next(map(_changed, weights.changes(self.weights)), None)
+        return next(map(_changed, self._changes()), None)
 
     async def _watch_the_load(self, process: WorkerProcess) -> None:
         """Count CPU time as activity, but not for ever, since a hung thread may spin."""
