@@ -4,6 +4,7 @@ import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 
+from llamasup.models.modelfile import Modelfile
 from llamasup.models.shards import shard_paths
 
 
@@ -14,6 +15,7 @@ class FoundModel:
     aliases: tuple[str, ...] = ()
     projector: Path | None = None
     adapters: tuple[Path, ...] = ()
+    modelfile: Modelfile | None = None
     warnings: tuple[str, ...] = ()  # of what it runs without
     fault: str | None = None  # why it cannot be served
 

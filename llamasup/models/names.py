@@ -13,11 +13,11 @@ from llamasup.options.readers import HUB_PREFIX
 MODEL_FIELDS = ("model", "spec_draft_model")
 
 
-def with_stored_models(options: Options) -> tuple[Options, list[Fault], list[str]]:
-    """Return the options with files for names, the faults of the others, and any warnings."""
+def with_stored_models(options: Options) -> tuple[Options, list[Fault], FoundModel | None]:
+    """Return the options with files for names, the faults of other names, and the main model."""
     changes: dict[str, Any] = {}
     faults: list[Fault] = []
-    warnings: list[str] = []
+    main = None
     for field in MODEL_FIELDS:
         if not isinstance(path := getattr(options, field), Path):
             continue
@@ -29,10 +29,10 @@ def with_stored_models(options: Options) -> tuple[Options, list[Fault], list[str
             continue
         if isinstance(model, FoundModel):
             changes |= _options_for(model, options) if field == "model" else {field: model.path}
-            warnings += model.warnings if field == "model" else ()
+            main = model if field == "model" else main
         elif model:
             changes[field] = model
-    return options.replace(**changes) if changes else options, faults, warnings
+    return options.replace(**changes) if changes else options, faults, main
 
 
 def look_up(path: Path) -> FoundModel | str | None:

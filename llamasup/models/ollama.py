@@ -5,19 +5,20 @@ import dataclasses
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
 from llamasup.errors import InputError
 from llamasup.models.found import FoundModel
+from llamasup.models.modelfile import Modelfile, read_parameters
 from llamasup.models.shards import read_parts
 from llamasup.system.files import read_text
 
 SERVICE_STORE = Path("/usr/share/ollama/.ollama/models")  # of its installer's Linux service
 _DEFAULT_HOSTS = ("registry.ollama.ai", "ollama.com")
 _LAYER = "application/vnd.ollama.image."
-_NOT_APPLIED = {"system": "system prompt", "messages": "messages", "draft": "draft model"}
+_NOT_APPLIED = {"messages": "messages", "draft": "draft model"}
 
 Decoded = TypeVar("Decoded")
 Digest = Annotated[str, msgspec.Meta(pattern="^sha256[:-][0-9a-fA-F]{64}$")]
@@ -75,7 +76,7 @@ def _model(name: str, manifest: Path) -> FoundModel | None:
         )
         for path in model.files:
             read_parts(path)
-        return dataclasses.replace(model, warnings=tuple(_warnings(model, layers)))
+        return _with_its_modelfile(model, layers)
     except InputError as error:
         return dataclasses.replace(model, fault=str(error))
 
@@ -96,18 +97,24 @@ def _layers(path: Path, blobs: Path) -> dict[str, list[Path]]:
     return layers
 
 
-def _warnings(model: FoundModel, layers: dict[str, list[Path]]) -> Iterator[str]:
-    """Tell of what Ollama would apply besides the weights."""
-    lost = [noun for kind, noun in _NOT_APPLIED.items() if kind in layers]
-    for path in layers.get("params", ()):
-        # Stop words belong to Ollama's own template, and nearly every model has them.
-        lost += (name for name in _decode(path, dict) if name != "stop")
-    if lost:
-        yield f"Ollama's settings are not applied: {', '.join(lost)}. Use options or a preset."
+def _with_its_modelfile(model: FoundModel, layers: dict[str, list[Path]]) -> FoundModel:
+    """Add what Ollama applies besides the weights, and a warning of what we do not."""
     header = read_parts(model.path)[model.path]
-    has_template = header.text("tokenizer.chat_template") or header.count(".pooling_type")
-    if "template" in layers and not has_template:
-        yield "Its chat template exists only in Ollama's own format. Set chat-template-file."
+    template = header.text("tokenizer.chat_template") or ""
+    parameters: dict[str, Any] = {}
+    for path in layers.get("params", ()):
+        parameters |= _decode(path, dict)
+    sampling, unused = read_parameters(parameters, template)
+    system = read_text(layers["system"][-1]) if "system" in layers else None
+    lost = [*(noun for kind, noun in _NOT_APPLIED.items() if kind in layers), *unused]
+    warning = f"Of its Modelfile, these are not applied: {', '.join(lost)}. Use options."
+    is_the_only = "template" in layers and not (template or header.count(".pooling_type"))
+    modelfile = Modelfile(system, sampling, is_the_only)
+    return dataclasses.replace(
+        model,
+        modelfile=None if modelfile == Modelfile() else modelfile,
+        warnings=(warning,) if lost else (),
+    )
 
 
 def _decode(path: Path, kind: type[Decoded]) -> Decoded:

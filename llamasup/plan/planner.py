@@ -14,6 +14,7 @@ from pathlib import Path
 from llamasup.binary.locate import Binary, describe, find_server, obtain_server
 from llamasup.errors import DownloadError, Fault, InputError, LlamasupError, ServerError
 from llamasup.events import Event, Level, Listener, Notice
+from llamasup.models import ollama
 from llamasup.models.revision import Revision, Revisions
 from llamasup.options.argv import NO_MODEL
 from llamasup.options.model import Options, given
@@ -98,6 +99,10 @@ class _ConfigPlanner:
         self._said: set[str] = set()
         self._discovery = config.document.discovery
         self._skipped: dict[str, InputError] = {}
+        # Under --all the config names files, from which no way leads back to a Modelfile.
+        is_the_store = self._discovery and self._discovery.store_version is not None
+        stored = ollama.models() if is_the_store else ()
+        self._modelfiles = {model.name: model.modelfile for model in stored}
 
     def plan(self) -> FleetSpec:
         config, accesses = self._config, []
@@ -165,6 +170,8 @@ class _ConfigPlanner:
 
     def _complete(self, entry: Entry, checked: Sequence[CheckedOptions]) -> ModelSpec:
         emit, revisions = functools.partial(self._emit, entry.name), _revisions(self._running)
+        if modelfile := self._modelfiles.get(entry.name):
+            checked = [dataclasses.replace(one, modelfile=modelfile) for one in checked]
         specs = tuple(complete(one, emit, revisions) for one in checked)
         estimates = tuple(map(estimated_usage, specs))
         return ModelSpec(

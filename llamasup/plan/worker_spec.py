@@ -13,6 +13,7 @@ from llamasup.binary.probe import driver_stand_in
 from llamasup.errors import Fault, InputError, ServerError
 from llamasup.events import Level, Listener, Notice
 from llamasup.models.gguf import Header, file_version, read_header
+from llamasup.models.modelfile import Modelfile
 from llamasup.models.names import with_stored_models
 from llamasup.models.resolve import fetch_models
 from llamasup.models.revision import Revisions
@@ -58,6 +59,7 @@ class WorkerSpec:
     access: Access
     files: tuple[object, ...]  # the version of each file that the worker reads, when it was checked
     weights: Mapping[Path, Stamp | None]  # the GGUF files, which the worker may map
+    modelfile: Modelfile | None = None  # The proxy applies it, so it needs no new worker.
 
     @property
     def adapters(self) -> object:
@@ -87,6 +89,7 @@ class CheckedOptions:
     offload: Offload
     access: Access
     warnings: Sequence[str]
+    modelfile: Modelfile | None
 
 
 def has_prompt_store(binary: Binary) -> bool:
@@ -134,7 +137,7 @@ def check_options(
     env: Mapping[str, str] | None = None,
     named_keys: Sequence[Key] = (),
 ) -> CheckedOptions:
-    options, name_faults, warnings = with_stored_models(options)
+    options, name_faults, stored = with_stored_models(options)
     earlier_faults = [*earlier_faults, *name_faults]
     variables = environment.server_environment(binary.variables) | _secret_variables(options)
     variables |= driver_stand_in(binary.path) | dict(env or {})
@@ -167,7 +170,10 @@ def check_options(
     _raise([*faults, *parser_faults(binary.path, arguments, variables)])
     if missing_gpu:
         raise missing_gpu
-    return CheckedOptions(sound, settings, binary, variables, env or {}, offload, access, warnings)
+    warnings, modelfile = (stored.warnings, stored.modelfile) if stored else ((), None)
+    return CheckedOptions(
+        sound, settings, binary, variables, env or {}, offload, access, warnings, modelfile
+    )
 
 
 def complete(
@@ -211,6 +217,7 @@ def complete(
         access=checked.access,
         files=tuple(map(file_version, files_in_use(binary, model, read))),
         weights={path: stamp(path) for path in _gguf_files(options)},
+        modelfile=checked.modelfile and checked.modelfile.without(options),
     )
 
 

@@ -1,6 +1,7 @@
 """Which model a request is for."""
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -32,35 +33,54 @@ class ModelInfo:
     is_pinned: bool = False
     can_think: bool = True  # or it is not known
     is_patched: bool = False  # Its workers are known to be our own build.
-    preset: Preset | None = None  # if this is a preset's name for the model
+    preset: Preset | None = None  # its defaults for requests: a config's, or a Modelfile's
 
     @property
     def served_by(self) -> str:
         return self.preset.model if self.preset else self.name
+
+    @property
+    def is_preset(self) -> bool:
+        """Whether this is a preset's name for a model."""
+        return self.name != self.served_by
 
 
 def with_presets(models: Sequence[ModelInfo], presets: Sequence[Preset]) -> list[ModelInfo]:
     by_name = {model.name: model for model in models}
     return [
         *models,
-        *(
-            dataclasses.replace(by_name[one.model], name=one.name, aliases=(), preset=one)
-            for one in presets
-        ),
+        *(_under(by_name[one.model], one) for one in presets),
     ]
+
+
+def _under(model: ModelInfo, preset: Preset) -> ModelInfo:
+    whole = preset.over(model.preset)
+    return dataclasses.replace(model, name=preset.name, aliases=(), preset=whole)
+
+
+def _folded(name: str) -> str:
+    return name.casefold().removesuffix(LATEST)
 
 
 class Catalog:
     def __init__(self, models: Sequence[ModelInfo], withheld: Sequence[ModelInfo] = ()) -> None:
         self.models = models
-        self._withheld = {name for one in withheld for name in (one.name, *one.aliases)}
+        self._withheld = {_folded(name) for one in withheld for name in (one.name, *one.aliases)}
         self._views: dict[frozenset[str], Catalog] = {}
-        plain = [one for one in models if not one.preset] or models
+        plain = [one for one in models if not one.is_preset] or models
         self._only = plain[0] if len(plain) == 1 else None
         names = {name: one for one in models for name in (one.name, *one.aliases)}
         # Ollama's clients add this tag to a name or drop it, and on every route.
         untagged = {name.removesuffix(LATEST): one for name, one in names.items()}
         self._by_name = {name + LATEST: one for name, one in untagged.items()} | untagged | names
+        # Letter case counts only where it tells two models apart, be they withheld or not.
+        meanings = defaultdict(set)
+        for one in (*models, *withheld):
+            for name in (one.name, *one.aliases):
+                meanings[_folded(name)].add(one.name)
+        self._by_folded_name = {
+            _folded(name): one for name, one in names.items() if len(meanings[_folded(name)]) == 1
+        }
         self._catch_all = next((one for one in models if one.catch_all), None)
 
     def seen_by(self, key: Key) -> "Catalog":
@@ -72,12 +92,15 @@ class Catalog:
         return self._views[names]
 
     def has(self, name: str) -> bool:
-        return name in self._by_name
+        return self._look_up(name) is not None
 
     def find(self, name: object) -> ModelInfo | None:
         if not name and self._only:
             return self._only
-        return self._catch_all or self._by_name.get(str(name) if name else "")
+        return self._catch_all or self._look_up(str(name) if name else "")
+
+    def _look_up(self, name: str) -> ModelInfo | None:
+        return self._by_name.get(name) or self._by_folded_name.get(_folded(name))
 
     def named(self, name: object) -> ModelInfo:
         if model := self.find(name):
@@ -86,7 +109,7 @@ class Catalog:
             f"{one.name} ({', '.join(one.aliases)})" if one.aliases else one.name
             for one in self.models
         )
-        if {str(name), str(name).removesuffix(LATEST)} & self._withheld:
+        if _folded(str(name)) in self._withheld:
             raise HTTPError(403, f"This key may not use {name}. Choose from: {known}.")
         if name:
             raise HTTPError(404, f"There is no model {str(name)[:200]!r}. Choose from: {known}.")

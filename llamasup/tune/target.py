@@ -149,9 +149,11 @@ def _new_name(options: Options) -> str:
 
 def _with_files(options: Options) -> Options:
     """A config takes only some of the names that `run` does, so the others become files."""
-    resolved, faults, _ = with_stored_models(options)
+    resolved, faults, stored = with_stored_models(options)
     if faults:
         raise InputError(*faults)
+    if stored and stored.modelfile:  # Only its full name keeps that.
+        options = options.replace(model=stored.name)
     words = filter(None, (getattr(options, field) for field in MODEL_FIELDS))
     return options if Word.NAME in map(classify, words) else resolved
 

@@ -15,6 +15,8 @@ from running import CHAT, chat, free_port, llamasup, until
 from stores import cache_repository, ollama_blob, ollama_manifest, put
 from tiny_model import write_tiny_adapter, write_tiny_model, write_tiny_projector
 
+PARAMETERS = "PARAMETER top_k 3\nPARAMETER temperature 0.7\nPARAMETER num_ctx 999"
+
 
 class Machine:
     def __init__(self, home, hub):
@@ -199,7 +201,7 @@ def test_serve_all_follows_the_store(machine, launch):
 
 def test_a_real_ollamas_models_run_by_their_names(machine, ollama, tiny, launch):
     shutil.copy(tiny, machine.home / "tiny.gguf")
-    (machine.home / "Modelfile").write_text("FROM tiny.gguf\nSYSTEM Hi\nPARAMETER top_k 3")
+    (machine.home / "Modelfile").write_text("FROM tiny.gguf\nSYSTEM Ahoy\n" + PARAMETERS)
     variables = {"OLLAMA_HOST": f"127.0.0.1:{free_port()}", "OLLAMA_NO_CLOUD": "1"}
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     settings = {"env": os.environ | machine.variables | variables, "cwd": machine.home, **quiet}
@@ -219,7 +221,61 @@ def test_a_real_ollamas_models_run_by_their_names(machine, ollama, tiny, launch)
     assert "llamasup run tiny" in machine.refusal("pull", "tiny")
     running = launch("tiny", variables=machine.variables, cwd=machine.home)
     assert running.http.post(CHAT, json=chat(2)).json()["model"] == "tiny:latest"
-    assert "not applied: system prompt, top_k" in running.stderr
+    assert "not applied: num_ctx." in running.stderr
+    assert "Ahoy" in prompt_of(running)
+    assert settings_of(running)["top_k"] == 3
+
+
+def prompt_of(running, **fields):
+    return running.http.post("/apply-template", json=chat(1, **fields)).json()["prompt"]
+
+
+def settings_of(running, **fields):
+    answer = running.http.post("/completion", json={"prompt": "a", "n_predict": 1, **fields})
+    return answer.json()["generation_settings"]
+
+
+@pytest.mark.parametrize("how", ["--all", "config"])
+def test_a_modelfile_gives_the_defaults_that_nothing_else_sets(machine, tiny, launch, config, how):
+    parameters = {"top_k": 3, "temperature": 0.25, "min_p": 0.5, "stop": ["Arr"], "num_gpu": 1}
+    layers = {"system": b"Ahoy", "params": json.dumps(parameters).encode()}
+    for name, more in (("pirate", layers), ("plain", {})):
+        manifest = ollama_manifest(machine.ollama, model=tiny.read_bytes(), **more)
+        machine.add_to_ollama(f"manifests/registry.ollama.ai/library/{name}/latest", manifest)
+    path = config("""
+        models.pirate.model = "pirate:latest"
+        models.plain.model = "plain:latest"
+        presets.calm = { model = "pirate", temperature = 0 }
+    """)
+    source = path if how == "config" else how
+    running = launch(source, "--min-p", "0.125", verb="serve", variables=machine.variables)
+
+    def sampling(**fields):
+        settings = settings_of(running, **fields)
+        return [settings[name] for name in ("top_k", "temperature", "min_p", "stop")]
+
+    assert sampling(model="Pirate") == [3, 0.25, 0.125, ["Arr"]]
+    assert sampling(model="PIRATE:Latest", top_k=7, stop=[]) == [7, 0.25, 0.125, []]
+    assert "Ahoy" in prompt_of(running, model="pirate")
+    own = [{"role": "system", "content": "Hush"}, {"role": "user", "content": "Hello"}]
+    assert "Ahoy" not in prompt_of(running, model="pirate", messages=own)
+    assert "Ahoy" not in prompt_of(running, model="plain")
+    assert running.http.post("/api/show", json={"model": "Pirate"}).json()["system"] == "Ahoy"
+    assert "not applied: num_gpu." in running.stderr
+    if how == "config":
+        assert sampling(model="calm") == [3, 0, 0.125, ["Arr"]]
+        assert "Ahoy" in prompt_of(running, model="calm")
+
+
+def test_a_model_with_only_ollamas_template_chats_once_it_is_given_one(machine, tiny, serve):
+    manifest = ollama_manifest(machine.ollama, model=tiny.read_bytes(), template=b"{{ .Prompt }}")
+    machine.add_to_ollama("manifests/registry.ollama.ai/library/old/7b", manifest)
+    text = "models.a.model = 'old:7b'\nmodels.b = { model = 'old:7b', chat-template = 'chatml' }"
+    running = serve(text, variables=machine.variables)
+    refused = running.http.post(CHAT, json=chat(1, model="a"))
+    assert refused.status_code == 400 and "chat-template-file" in refused.text
+    assert settings_of(running, model="a")
+    assert running.http.post(CHAT, json=chat(1, model="b")).is_success
 
 
 def test_ollamas_newer_layout_and_its_other_layers(machine, tiny, tmp_path):

@@ -35,6 +35,13 @@ class Preset:
     system: str | None
     defaults: Mapping[str, Any]
 
+    def over(self, base: "Preset | None") -> "Preset":
+        """Take from `base` whatever this leaves open."""
+        if base is None:
+            return self
+        system = base.system if self.system is None else self.system
+        return Preset(self.name, self.model, system, {**base.defaults, **self.defaults})
+
 
 def read_presets(document: Document, names: Mapping[str, str], faults: list[Fault]) -> list[Preset]:
     """`names` leads from each name and alias of a model to the model's own name."""

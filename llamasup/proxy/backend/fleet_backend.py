@@ -10,6 +10,7 @@ from llamasup.conversation.decoding import Json
 from llamasup.errors import ServerError
 from llamasup.events import Listener, State
 from llamasup.plan.access import Access
+from llamasup.plan.config.presets import Preset
 from llamasup.plan.fleet import FleetSpec, ModelSpec
 from llamasup.plan.keys import Key
 from llamasup.plan.kinds import Kind, is_encoder
@@ -39,6 +40,10 @@ MAX_REQUESTS = 1000  # for one model; llama-server may get a thread for each, an
 # So that one caller's flood shuts nobody out, there is more room for callers that have few.
 SPARE_REQUESTS = 100
 FEW_REQUESTS = 8
+_NO_TEMPLATE = (
+    "has a chat template only in Ollama's own format, and would misread a chat in any other. "
+    "Set chat-template-file to its Jinja template, or take a newer GGUF of it from the hub."
+)
 
 
 class FleetBackend:
@@ -112,6 +117,8 @@ class FleetBackend:
             await oversize.refuse_if_too_long(asked, found.spec.replicas[0].model, context)
             found = self._named(model.name, request.key)  # A reload may have removed it meanwhile.
         spec = found.spec.replicas[0]
+        if asked.route.takes_messages and spec.modelfile and spec.modelfile.has_the_only_template:
+            raise HTTPError(400, f"{model.name} {_NO_TEMPLATE}")
         # --keep-cache gives the worker a folder for slots, which is not for clients to fill.
         is_ours = spec.settings.keep_cache and not spec.options.slot_save_path
         if is_ours and request.route.role is Role.SLOT_ACTION and request.method == "POST":
@@ -218,6 +225,7 @@ async def _no_slots(_: Request, writer: ResponseWriter) -> None:
 
 def _info(model: ModelSpec) -> ModelInfo:
     spec = model.replicas[0]
+    own = spec.modelfile
     has_known_routes = Capability.KNOWN_ROUTES in spec.binary.capabilities and not spec.options.path
     # Under `run` the worker decides, unless it would answer another kind with nonsense or a 500.
     has_one_kind = model.kind is Kind.RERANK or is_encoder(spec.header)
@@ -233,4 +241,5 @@ def _info(model: ModelSpec) -> ModelInfo:
         is_pinned=model.policy.pinned,
         can_think=spec.card.can_think,
         is_patched=Capability.MENDED_CHAT in spec.binary.capabilities,
+        preset=Preset(model.name, model.name, own.system, own.sampling) if own else None,
     )
