@@ -72,7 +72,7 @@ def _paths_of(process: psutil.Process) -> Iterator[str]:
 
 
 def _live_claims() -> Iterator[tuple[int, list[str]]]:
-    for path in _folder().glob("*"):
+    for path in _folder().glob("tmp????????"):  # as tempfile names them
         # One that cannot be parsed is being written.
         with contextlib.suppress(OSError, ValueError), path.open() as file:
             claim = json.load(file)

@@ -391,6 +391,18 @@ def test_a_request_passes_a_list_of_prompts(server, tiny):
         assert "requests_deferred 0" not in http.get("/metrics").text
 
 
+def test_infill_cuts_nothing(server, tiny):
+    def infill(prefix, suffix, file):
+        body = {"input_prefix": "a" * prefix, "input_suffix": "b" * suffix, "n_predict": 1}
+        return http.post("/infill", json=body | {"input_extra": [{"text": "c" * file}]}).json()
+
+    with bare_server(server, tiny, "-c", "512", "-b", "512", "-np", "1") as (_, http):
+        least = infill(1, 1, 1)["tokens_evaluated"]
+        for sizes in ((401, 1, 1), (1, 401, 1), (1, 1, 401)):
+            assert infill(*sizes)["tokens_evaluated"] == least + 400
+        assert infill(1, 1, 600)["error"]["type"] == "exceed_context_size_error"
+
+
 def test_a_bert_classifier_keeps_its_pooler(reranker, embedder):
     def head(model):
         return {one.name for one in gguf.GGUFReader(model).tensors if one.name.startswith("cls.")}

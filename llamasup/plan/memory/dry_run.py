@@ -154,5 +154,5 @@ def _write(path: Path, report: dict[str, Any]) -> None:
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(report))
-        if len(kept := list(path.parent.iterdir())) > KEPT_REPORTS:
+        if len(kept := list(path.parent.glob("[0-9a-f]" * 32 + ".json"))) > KEPT_REPORTS:
             min(kept, key=os.path.getmtime).unlink()

@@ -58,7 +58,7 @@ class Trace:
             key=request.key.name,
             client=request.client,
             model=model.served_by if model else None,
-            preset=model.name if model and model.preset else None,
+            preset=model.name if model and model.is_preset else None,
             route=request.path[:100],
             status=self.status if number else None,
             phase="ended" if number else phase,

@@ -33,7 +33,7 @@ def status(fleet: Fleet, catalog: Catalog, *, is_admin: bool) -> Json:
     names = dict.fromkeys(one.served_by for one in catalog.models)
     keepings = fleet.prompts.describe([fleet.models[name].spec.replicas[0] for name in names])
     for name, keeping in zip(names, keepings, strict=True):
-        presets = [one.name for one in catalog.models if one.preset and one.served_by == name]
+        presets = [one.name for one in catalog.models if one.is_preset and one.served_by == name]
         model = model_status(fleet, fleet.models[name]) | {"presets": presets}
         model["conversations"] = vars(keeping)
         model["allowed"] = catalog.find(name) is not None  # or else only through its presets

@@ -15,6 +15,7 @@
 #include <cinttypes>
 #include <cstring>
 #include <fstream>
+#include <regex>
 #include <thread>
 #include <utility>
 
@@ -346,6 +347,11 @@ bool server_store::make_room(size_t size, fs::file_time_type t_used, const std::
     std::vector<std::tuple<fs::file_time_type, size_t, fs::path>> files;
     std::error_code error;
     for (const auto & sibling : fs::directory_iterator(folder.parent_path())) {
+        // the root may hold the folders of other programs; llamasup names its own after a hash
+        static const std::regex named_by_us("v[0-9]+-[0-9a-f]{32}(-[0-9a-f]+)*");
+        if (sibling.path() != folder && !std::regex_match(sibling.path().filename().string(), named_by_us)) {
+            continue;
+        }
         for (const auto & file : fs::directory_iterator(sibling.path(), error)) {
             const auto extension = file.path().extension();
             const auto time      = file.last_write_time(error);
