@@ -16,6 +16,7 @@ from llamasup.client.connection import DEFAULT_TIMEOUT, DEFAULT_URL, Connection,
 from llamasup.client.parameters import Messages, as_json, checked, one_answer
 from llamasup.client.replies import ChatReply, Completion
 from llamasup.client.stream import Chunk, Stream, Whole
+from llamasup.conversation.dialects.embeddings import OWN_TOKENS
 from llamasup.conversation.parameters import ChatParameters, CompletionParameters, Templating
 from llamasup.errors import InputError, RequestError
 
@@ -129,6 +130,7 @@ class Client:
         model: str | None = None,
     ) -> replies.Embeddings:
         body = {"input": texts, "dimensions": dimensions, "truncate": truncate, "model": model}
+        body[OWN_TOKENS] = True  # Any ids are from `tokenize`.
         return await self._post("/v1/embeddings", body, replies.Embeddings.model_validate)
 
     async def rerank(

@@ -14,22 +14,23 @@ class Counts(NamedTuple):
 
 def counts_of(usage: Json, timings: Json) -> Counts:
     """A chat's stream may have only timings, and embeddings and transcripts have only a usage."""
-    if "predicted_n" in timings:
-        cached, seconds = timings.get("cache_n", 0), timings.get("predicted_ms", 0) / 1000
-        output = usage.get("completion_tokens", timings["predicted_n"])
-        return Counts(cached + timings.get("prompt_n", 0), cached, output, seconds)
     details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details") or {}
+    evaluated, cached, milliseconds = map(timings.get, ("prompt_n", "cache_n", "predicted_ms"))
+    timed_input = None if evaluated is None else evaluated + (cached or 0)
     return Counts(
-        usage.get("prompt_tokens", usage.get("input_tokens")),
-        details.get("cached_tokens"),
-        usage.get("completion_tokens", usage.get("output_tokens")),
+        usage.get("prompt_tokens", usage.get("input_tokens", timed_input)),
+        details.get("cached_tokens", None if evaluated is None else cached or 0),
+        usage.get("completion_tokens", usage.get("output_tokens", timings.get("predicted_n"))),
+        None if milliseconds is None else milliseconds / 1000,
     )
 
 
 class Tally:
     """A stream reports each choice by itself, and clients keep only the last report."""
 
-    def __init__(self) -> None:
+    def __init__(self, choices: int = 1) -> None:
+        """Each prompt has this many `choices`, which follow each other and share its tokens."""
+        self._choices = choices
         self._usages: dict[int, Json] = {}
         self._timings: dict[int, Json] = {}
 
@@ -39,22 +40,20 @@ class Tally:
         return self._timings[min(self._timings)] if self._timings else {}
 
     @property
-    def usage(self) -> Json:
-        first = self._usages[min(self._usages)] if self._usages else {}
-        if len(self._usages) < 2:
-            return first
-        output = sum(one["completion_tokens"] for one in self._usages.values())
-        return first | {
-            "completion_tokens": output,
-            "total_tokens": first["prompt_tokens"] + output,
-        }
-
-    @property
     def counts(self) -> Counts:
-        counts = counts_of(self.usage, self.timings)
-        if len(self._timings) < 2:
-            return counts
-        return counts._replace(output=sum(one["predicted_n"] for one in self._timings.values()))
+        each = {
+            index: counts_of(self._usages.get(index, {}), self._timings.get(index, {}))
+            for index in sorted({*self._usages, *self._timings}, reverse=True)
+        }
+        if len(each) < 2:
+            return next(iter(each.values()), Counts())
+        prompts = {index // self._choices: one for index, one in each.items()}.values()
+        return Counts(
+            sum(one.input or 0 for one in prompts),
+            sum(one.cached or 0 for one in prompts),
+            sum(one.output or 0 for one in each.values()),
+            max(one.generating_seconds or 0 for one in each.values()),
+        )
 
     def add(self, index: int, event: Json) -> None:
         """Note the figures of one choice, and make the event's usage the total so far."""
@@ -62,4 +61,14 @@ class Tally:
             self._timings[index] = timings
         if usage := event.get("usage"):
             self._usages[index] = usage
-            event["usage"] = self.usage
+            if len(self._usages) > 1:
+                event["usage"] = usage | _as_usage(self.counts)
+
+
+def _as_usage(counts: Counts) -> Json:
+    return {
+        "prompt_tokens": counts.input,
+        "prompt_tokens_details": {"cached_tokens": counts.cached},
+        "completion_tokens": counts.output,
+        "total_tokens": (counts.input or 0) + (counts.output or 0),
+    }

@@ -161,8 +161,8 @@ class ProxyApp:
         catalog = self._backend.catalog.seen_by(request.key)
         trace.model = model = catalog.route(request)
         asked = prepare(request, model)
-        catalog.require_kind(model, asked.kind)
         self._traffic.permissions.check_fields(asked)
+        catalog.require_kind(model, asked.kind)
         if asked.path == UNLOAD and asked.encoder:
             await self._unload(trace, model)
             await trace.writer.whole(200, encode(asked.encoder({}).whole()))

@@ -19,7 +19,7 @@ import uvicorn
 import uvloop
 
 import llamasup
-from llamasup import State
+from llamasup import Client, State
 from running import MESSAGES, eventually, workers
 
 
@@ -190,3 +190,14 @@ async def test_it_can_be_mounted_in_fastapi(options):
             assert "<title>llamasup" in page.text
         host.should_exit = True
         await hosting
+
+
+async def test_token_ids_are_embedded_only_if_they_are_the_models_own(launch, embedder):
+    running = launch(embedder)
+    for ids in ([32, 8415], [[32, 8415]]):
+        refusal = running.http.post("/v1/embeddings", json={"input": ids})
+        assert (refusal.status_code, "check_embedding_ctx_length" in refusal.text) == (400, True)
+    ids = running.http.post("/tokenize", json={"content": "A cat", "add_special": True}).json()
+    async with Client(running.url) as client:
+        of_ids, of_text = (await client.embed([ids["tokens"], "A cat"])).vectors
+    assert of_ids == pytest.approx(of_text, abs=1e-4)

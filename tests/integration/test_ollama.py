@@ -220,13 +220,13 @@ def test_nothing_is_truncated_unless_that_is_asked_for(client):
 
 def test_what_is_not_honoured_is_reported(running):
     options = FEW | {"num_ctx": 512, "tfs_z": 1, "a\r\nb": 1}
-    more = {"keep_alive": 0, "truncate": True, "shift": False, "think": True, "tools": [SAY]}
+    more = {"keep_alive": 0, "truncate": True, "shift": False, "think": True}
     messages = [{"role": "user", "content": "Hello", "audio": ["a"], "empty": ""}]
     body = {"model": "plain", "messages": messages, "options": options, **more}
     named = running.http.post("/api/chat", json=body).headers["x-llamasup-ignored"].split(", ")
     assert named == [
         *("keep_alive", "truncate", "messages.audio", "num_ctx"),
-        *("tfs_z", "a%0D%0Ab", "think", "tools"),
+        *("tfs_z", "a%0D%0Ab", "think"),
     ]
     assert until(lambda: "num_ctx had no effect" in running.stderr)
     model = running.models()["plain"]

@@ -139,3 +139,20 @@ async def test_a_program_gets_events_and_typed_records(embedder):
         (usage,) = (await server.client.usage()).keys
     assert [one.record for one in events if isinstance(one, package.RequestEnded)] == [record]
     assert (record.input_tokens, record.output_tokens, usage.input_tokens) == (6, None, 6)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", ["/v1/completions", "/completion"])
+def test_all_prompts_and_choices_are_counted(served, path, stream):
+    body = {"prompt": ["abc", "abcdefg"], "n": 2, "max_tokens": 5, "stream": stream}
+    served.http.post(path, json=body).raise_for_status()
+    record = records(served)[-1]
+    assert (record["input_tokens"], record["output_tokens"]) == (4 + 8, 20)
+
+
+def test_a_stream_that_ends_in_the_engines_error_is_recorded_with_its_status(served):
+    grammar = 'root ::= "a" root "b"? | "a" root "c"? | "a"'
+    body = chat(200, stream=True, grammar=grammar, logit_bias=[[3 + ord("a"), 1000]])
+    answer = served.http.post(CHAT, json=body)
+    assert (answer.status_code, "too ambiguous" in answer.text) == (200, True)
+    assert records(served)[-1]["status"] == 400

@@ -44,10 +44,11 @@ class Answer:
         self._new_encoder = new_encoder
         self._fields = asked.fields
         self._streams = asked.streams
+        self._choices = asked.choices
         self._promises = asked.promises if asked.kind else None
         self._transcript = Transcript() if asked.streams and may_resume else None
         self._earlier_tokens: list[int] = []
-        self._parser, self._tally = EventParser(), Tally()
+        self._parser, self._tally = EventParser(), Tally(self._choices)
         self.encoder = writer.encoder = new_encoder(
             asked.fields
         )  # Pings and errors may come first.
@@ -74,7 +75,7 @@ class Answer:
             self.encoder = self._writer.encoder = self._new_encoder(defaults | self._fields)
             self._claims = self._promises and Claims(self._promises)
         self._earlier_tokens = self.tokens
-        self._parser, self._tally = EventParser(), Tally()
+        self._parser, self._tally = EventParser(), Tally(self._choices)
         self._status = status
         self.headers = [one for one in passed_on(headers) if not one[0].startswith(_FRAMING)]
         self._held = None if is_event_stream(headers) else bytearray()
