@@ -1,4 +1,4 @@
-"""Many clients against a worker that is killed, frozen and reloaded at seeded random moments.
+"""Many clients against a worker that is killed, stopped, frozen and reloaded at seeded moments.
 
 Every answer is compared with the one that the same request got before any fault. With
 --real, SmolLM2 samples its answers, and each is checked against its grammar. Linux only.
@@ -49,7 +49,7 @@ HANG_SECONDS = 2
 PATIENCE_SECONDS = 120
 LEAVING_SECONDS = 0.02  # between two clients that leave
 MEMORY_GROWTH_BYTES = 8 << 20  # what still counts as flat
-FAULTS = ("kill", "kill", "kill", "freeze", "freeze inference", "reload")
+FAULTS = ("kill", "kill", "stop", "freeze", "freeze inference", "reload")
 
 
 @dataclass
@@ -211,6 +211,8 @@ class Soak:
         with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
             if fault == "kill":
                 worker.kill()
+            elif fault == "stop":
+                worker.terminate()
             elif fault == "freeze":
                 worker.suspend()
             else:

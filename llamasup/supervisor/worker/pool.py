@@ -105,6 +105,12 @@ class ConnectionPool:
         data = None if body is None else json.dumps(body).encode()
         return json.loads(await self.request(path, seconds, data))
 
+    async def check_listening(self) -> None:
+        """Return once the worker accepts a connection, has ended, or was reported as deaf."""
+        with contextlib.suppress(OSError):
+            async with asyncio.timeout(2 * CLOSED_SOCKET_SECONDS):
+                (await self._connect(math.inf)).close()
+
     def refuse_more(self) -> None:
         self._is_closed = True
         self._close_idle()

@@ -112,6 +112,8 @@ class WorkerProcess:
 
     async def death(self) -> str | None:
         """After a broken connection, say for a client how it died. Return None if it did not."""
+        # After SIGTERM it stops listening, but may linger. The pool has such a worker killed.
+        await self.pool.check_listening()
         if not await _happens(self._ended, EXIT_SECONDS) or self._was_stopped:
             return None
         status = self._process.child.returncode
