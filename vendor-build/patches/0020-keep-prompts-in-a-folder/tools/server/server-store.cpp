@@ -15,6 +15,7 @@
 #include <cinttypes>
 #include <cstring>
 #include <fstream>
+#include <regex>
 #include <thread>
 #include <utility>
 
@@ -24,6 +25,7 @@ namespace {
 
 // a file is: FORMAT, the head's size, the head's checksum, the head, the states, their checksum
 constexpr uint64_t FORMAT      = 0x32'65'72'6f'74'73'73'6c; // "lsstore2"
+constexpr uint64_t FORMAT_SWA  = 0x32'77'64'6e'77'73'73'6c; // "lsswndw2", the same for a sliding window
 constexpr int32_t  MIN_TOKENS  = 32;
 constexpr char     PARTIAL[]   = "saving.partial";
 constexpr size_t   MAX_FILES   = 512;
@@ -88,13 +90,13 @@ std::string scope_of(const std::string & owner, const std::vector<common_adapter
     return string_format("%016" PRIx64 "%016" PRIx64 "-", (uint64_t) sum.high64, (uint64_t) sum.low64);
 }
 
-void read_head(server_store::entry & saved, const mapping & file, bool has_mtmd) {
+void read_head(server_store::entry & saved, const mapping & file, bool has_mtmd, int32_t n_swa) {
     reader in { file.data, file.data + file.size };
     const auto format = in.get<uint64_t>();
     const auto n_head = in.get<uint64_t>();
     saved.sum = in.get<uint64_t>();
     const uint8_t * start = in.take(n_head);
-    if (format != FORMAT || saved.sum != XXH3_64bits(start, n_head)) {
+    if ((format != FORMAT && format != FORMAT_SWA) || saved.sum != XXH3_64bits(start, n_head)) {
         throw std::runtime_error("its checksum is wrong");
     }
     saved.offset = in.at - file.data;
@@ -117,6 +119,18 @@ void read_head(server_store::entry & saved, const mapping & file, bool has_mtmd)
     llama_tokens packed((head.end - head.at) / sizeof(llama_token));
     std::memcpy(packed.data(), head.at, packed.size() * sizeof(llama_token));
     saved.prompt.tokens = server_tokens::deserialize(packed, has_mtmd);
+
+    // servers that wrote a window as FORMAT could resume a checkpoint with a part of its window missing.
+    // nothing in a file shows whether that happened, unless it has no checkpoint or has lost no position
+    if (n_swa > 0 && format == FORMAT && !saved.prompt.checkpoints.empty() && saved.prompt.origin.pos_min > 0) {
+        throw std::runtime_error("an earlier release may have computed its sliding window wrongly");
+    }
+}
+
+// the parent may hold other people's files, so only a folder named like v2-HASH counts as a sibling
+bool is_a_store(const std::string & name) {
+    static const std::regex ours("v[0-9]+-[0-9a-f]{32}(-[0-9a-f]+)*");
+    return std::regex_match(name, ours);
 }
 
 void discard(const fs::path & path, const char * why) {
@@ -160,7 +174,7 @@ std::vector<const server_store::entry *> server_store::entries(const std::string
                 entry saved;
                 saved.path = it->path();
                 if (file.data) {
-                    read_head(saved, file, has_mtmd);
+                    read_head(saved, file, has_mtmd, n_swa);
                     present.emplace(name, std::move(saved));
                 }
             } catch (const std::exception & e) {
@@ -205,9 +219,10 @@ const server_store::entry * server_store::find(const server_prompt & in_slot, ll
 }
 
 bool server_store::load(const entry & saved, server_prompt & prompt, const state_setter & set_state) {
+    const fs::path path = saved.path; // set_state may save another prompt, which ends this entry
     // should this file crash the server, the next one does not find it
-    const fs::path in_use = fs::path(saved.path).replace_extension(".reading");
-    if (!is_ours() || rename(saved.path.c_str(), in_use.c_str()) != 0) {
+    const fs::path in_use = fs::path(path).replace_extension(".reading");
+    if (!is_ours() || rename(path.c_str(), in_use.c_str()) != 0) {
         return false;
     }
     bool is_set = false;
@@ -252,7 +267,7 @@ bool server_store::load(const entry & saved, server_prompt & prompt, const state
         return false;
     }
     set_time(in_use, fs::file_time_type::clock::now());
-    rename(in_use.c_str(), saved.path.c_str());
+    rename(in_use.c_str(), path.c_str());
     return is_set;
 }
 
@@ -265,7 +280,7 @@ bool server_store::save_one(const std::vector<source> & sources, bool is_urgent)
     std::vector<const entry *> listed;
     for (const source & state : sources) {
         server_prompt & prompt = *state.prompt;
-        const std::string scope = scope_of(prompt.origin.owner, prompt.lora);
+        const std::string scope = scope_of(prompt.owner, prompt.lora);
         const entry * nearest = nullptr;
         int32_t n_unsaved = prompt.n_tokens();
         if (std::exchange(listed_scope, scope) != scope) {
@@ -346,6 +361,9 @@ bool server_store::make_room(size_t size, fs::file_time_type t_used, const std::
     std::vector<std::tuple<fs::file_time_type, size_t, fs::path>> files;
     std::error_code error;
     for (const auto & sibling : fs::directory_iterator(folder.parent_path())) {
+        if (sibling.path() != folder && !is_a_store(sibling.path().filename())) {
+            continue;
+        }
         for (const auto & file : fs::directory_iterator(sibling.path(), error)) {
             const auto extension = file.path().extension();
             const auto time      = file.last_write_time(error);
@@ -376,7 +394,7 @@ bool server_store::make_room(size_t size, fs::file_time_type t_used, const std::
 
 bool server_store::write(const source & state) {
     const server_prompt & prompt = *state.prompt;
-    const std::string scope = scope_of(prompt.origin.owner, prompt.lora);
+    const std::string scope = scope_of(prompt.owner, prompt.lora);
     const auto packed = prompt.tokens.serialize();
 
     std::vector<fs::path> outdated;
@@ -438,7 +456,7 @@ bool server_store::write(const source & state) {
         fail();
     }
 
-    const uint64_t start[] = { FORMAT, head.size(), XXH3_64bits(head.data(), head.size()) };
+    const uint64_t start[] = { n_swa > 0 ? FORMAT_SWA : FORMAT, head.size(), XXH3_64bits(head.data(), head.size()) };
     append(start, sizeof(start));
     append(head.data(), head.size());
 
