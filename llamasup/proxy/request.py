@@ -21,13 +21,14 @@ UPLOAD_SECONDS = 600
 _TOO_MANY_BYTES = "Too many large requests are open. Try again soon."
 
 RESUME_HEADER = b"x-resume-tokens"  # Only with it does a worker take tokens back.
-OWNER_HEADER = b"x-prompt-owner"  # A worker restores a conversation only for the same owner.
+RESUME_TIME_HEADER = b"x-resume-micros"  # how long they took to generate, for its timings
+OWNER_HEADER = b"x-prompt-owner"  # A worker reuses a prompt only for the same owner.
 OWNER_IN_SCOPE = "llamasup.owner"  # Ray's ingress, which has seen the key, tells it to a replica.
 _STREAM_ID = b"x-conversation-id"
 # We have acted on these. Keys in particular must not reach a process that may log them.
 _NOT_FORWARDED = HOP_BY_HOP | {
     *(b"host", b"content-length", b"expect", b"authorization", b"x-api-key", b"origin"),
-    *(RESUME_HEADER, OWNER_HEADER, _STREAM_ID),
+    *(RESUME_HEADER, RESUME_TIME_HEADER, OWNER_HEADER, _STREAM_ID),
 }
 
 
@@ -77,9 +78,9 @@ class Request:
 
     @property
     def owner(self) -> bytes:
-        """Whose saved conversations it may use. Keys without a name are one owner."""
+        """Whose cached prompts and saved conversations it may use."""
         owner: bytes | None = self.scope.get(OWNER_IN_SCOPE)
-        return owner or b"key-" + (self.key.name or "").encode().hex().encode()
+        return owner or self.key.prompt_owner
 
     @property
     def conversation(self) -> str:

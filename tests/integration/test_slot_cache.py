@@ -9,6 +9,7 @@ import httpx
 import pytest
 
 import llamasup
+from other_servers import older_server
 from running import free_port, until
 from tiny_model import write_tiny_adapter, write_tiny_model
 
@@ -23,10 +24,9 @@ def store(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def without_a_store(server, wrapped, monkeypatch):
-    hidden = f'''[ "$1" != --help ] || {{ "{server}" --help | grep -v prompt-store; exit; }}'''
-    monkeypatch.setenv("LLAMASUP_SERVER", str(wrapped(hidden)))
-    return hidden
+def stock(monkeypatch):
+    monkeypatch.setenv("LLAMASUP_SERVER", str(binary := older_server("b9222")))
+    return binary
 
 
 def request(letter):
@@ -120,10 +120,8 @@ def test_a_bad_file_means_a_cold_start_and_a_log_line(launch, tiny, store, damag
     assert "was not restored: its checksum is wrong" in second.stderr
 
 
-def test_a_full_disk_means_a_cold_start_and_a_log_line(
-    launch, tiny, store, wrapped, without_a_store
-):
-    full = wrapped(f"{without_a_store}\ntrap '' XFSZ; ulimit -f 100")
+def test_a_full_disk_means_a_cold_start_and_a_log_line(launch, tiny, store, wrapped, stock):
+    full = wrapped(f'trap "" XFSZ; ulimit -f 100; exec "{stock}" "$@"')
     running = launch(tiny, *KEEP, "--server", full)
     cold = ask(running)
     until(lambda: "was not saved" in running.stderr)

@@ -12,6 +12,8 @@ from llamasup.plan.config.policy import model_names
 from llamasup.plan.config.tables import named_tables
 from llamasup.plan.keys import Key, Priority, digest_of
 
+MAX_GROUP_LENGTH = 100
+
 
 def read_keys(document: Document, names: Mapping[str, str], faults: list[Fault]) -> list[Key]:
     """`names` leads from each name that a request may give to its model's or preset's own."""
@@ -68,6 +70,12 @@ def _priority(value: object) -> Priority:
         raise ValueError(f'{value!r} is unknown. Write "low", "normal" or "high".') from None
 
 
+def _group(value: object) -> str:
+    if not (isinstance(value, str) and 0 < len(value.strip()) <= MAX_GROUP_LENGTH):
+        raise ValueError(f'is not a name of 1 to {MAX_GROUP_LENGTH} characters, such as "team".')
+    return value.strip()
+
+
 def _own_names(listed: tuple[str, ...], names: Mapping[str, str]) -> frozenset[str]:
     if not listed:
         raise ValueError("is empty. Name some, or leave it out to allow all.")
@@ -96,4 +104,5 @@ _READERS: dict[str, tuple[str, Callable[[object], object]]] = {
     "priority": ("priority", _priority),
     "max-running": ("max_running", readers.whole(1)),
     "requests-per-minute": ("requests_per_minute", readers.whole(1)),
+    "cache-group": ("cache_group", _group),
 }

@@ -12,11 +12,13 @@ PREFIX_LENGTHS = (4096, 1024, 256, 64)  # in characters; a shorter prefix is che
 def hint_for(asked: WorkerRequest) -> Hint:
     if asked.route.role in (Role.SLOTS, Role.SLOT_ACTION):
         return Hint((hash("slots"),), binding=True)  # A slot's number must always mean one slot.
-    marks = [hash(asked.client.conversation)] if asked.client.conversation else []
+    # Another owner's prefix is of no use to it, and the replica that it gets must not betray one.
+    owner, conversation = asked.client.owner, asked.client.conversation
+    marks = [hash((owner, conversation))] if conversation else []
     if asked.kind is Kind.CHAT:
         setting, opening = _opening(asked)
         lengths = [length for length in PREFIX_LENGTHS if length <= len(opening)] or [len(opening)]
-        marks += [hash((setting, opening[:length])) for length in lengths]
+        marks += [hash((owner, setting, opening[:length])) for length in lengths]
     return Hint(tuple(marks))
 
 

@@ -1,5 +1,6 @@
 """A request's way through the fleet: a ticket in the queue, then a connection to a worker."""
 
+import re
 import time
 from collections.abc import Sequence
 
@@ -9,10 +10,11 @@ from llamasup.plan.kinds import Kind
 from llamasup.proxy.backend.hints import hint_for
 from llamasup.proxy.backend.interface import Head, Report
 from llamasup.proxy.http.response import HTTPError
-from llamasup.proxy.request import OWNER_HEADER, RESUME_HEADER
+from llamasup.proxy.request import OWNER_HEADER, RESUME_HEADER, RESUME_TIME_HEADER
 from llamasup.proxy.routes.table import Role
 from llamasup.proxy.worker_request import RESUME_FIELD, WorkerRequest
 from llamasup.supervisor.fleet import Fleet
+from llamasup.supervisor.prompts.slot_owners import Claim
 from llamasup.supervisor.queue.affinity import NO_HINT
 from llamasup.supervisor.queue.fairness import Caller
 from llamasup.supervisor.state import Model, Ticket, Worker
@@ -21,6 +23,9 @@ from llamasup.supervisor.worker.health import COMPUTE_ERROR
 from llamasup.system import descriptors
 
 JOINED_BYTES = 64 << 10  # A smaller body is sent in one piece with its head.
+# With each token's id, a patched worker says how long the generation has taken.
+_TIME_COMMENT = b": micros "
+_TIME_SO_FAR = re.compile(_TIME_COMMENT + rb"(\d+)\n")
 
 
 class FleetUpstream:
@@ -45,6 +50,8 @@ class FleetUpstream:
         self._report = report
         self._weights: object = None  # those of every worker so far, or False if they differed
         self._connection: Connection | None = None
+        self._claim: Claim | None = None
+        self._generating_micros = b"0"
         is_a_post, prompts, slot = (
             asked.client.method == "POST",
             asked.prompts,
@@ -94,6 +101,7 @@ class FleetUpstream:
                 self._connection = connection = await self._open(fields, handed)
                 break
             except NotSent:
+                self._disconnect()
                 self._fleet.retry(self._model, self._ticket, after_a_death=False)
         connection.on_ahead = self._note_lag
         await connection.head()
@@ -108,6 +116,8 @@ class FleetUpstream:
         self._fleet.set_stalled(self._model, self._ticket, False)
         data = await connection.read()
         is_last = connection.is_complete
+        if found := _TIME_SO_FAR.match(data, data.rfind(_TIME_COMMENT)):
+            self._generating_micros = found[1]
         if not self._ticket.is_read_only:
             runner.check_weights()
             if runner.is_corrupt:
@@ -144,6 +154,7 @@ class FleetUpstream:
         request, connection = self._asked.client, self._connection
         if connection and answered and self._asked.kind and connection.status == 200:
             self._fleet.note_success(self._worker)
+            self._release_slots(answered=True)
         # llama-server reads a body only on a POST, and would take another for the next request.
         is_read = request.method == "POST" or (request.method == "GET" and not request.body)
         if connection and is_read:
@@ -179,7 +190,10 @@ class FleetUpstream:
         headers = [LOCALHOST, *asked.headers, (OWNER_HEADER, request.owner)]
         if tokens is not None:
             headers.append((RESUME_HEADER, b"%d" % len(tokens)))
-        body = asked.body(fields | {RESUME_FIELD: tokens} if tokens else fields)
+        if tokens:
+            headers.append((RESUME_TIME_HEADER, self._generating_micros))
+            fields = fields | {RESUME_FIELD: tokens}
+        body = asked.body(fields | self._claim_slots())
         head = request_head(request.method, request.target(asked.path), len(body), headers)
         try:
             pieces = [head, body] if len(body) > JOINED_BYTES else [head + body]
@@ -191,10 +205,28 @@ class FleetUpstream:
         except OSError:
             raise HTTPError(503, f"{descriptors.SHORTAGE}. Try again soon.") from None
 
+    def _claim_slots(self) -> Json:
+        """Return the fields that keep it from other owners' prompts, if the worker needs any."""
+        asked, runner, ticket = self._asked, self._worker.runner, self._ticket
+        if not (ticket.slots and (owners := runner.process.slot_owners)):
+            return {}
+        if asked.kind is Kind.CHAT and ticket.slots == 1:
+            marks = hint_for(asked).marks
+            self._claim = owners.claim_one(asked.client.owner, runner.slots, marks, ticket.id_slot)
+        else:
+            self._claim = owners.claim_any(asked.client.owner, runner.slots)
+        return self._claim.fields
+
+    def _release_slots(self, *, answered: bool) -> None:
+        if self._claim:
+            self._claim.release(answered=answered)
+        self._claim = None
+
     def _note_lag(self) -> None:
         self._fleet.set_stalled(self._model, self._ticket, True)
 
     def _disconnect(self) -> None:
+        self._release_slots(answered=False)
         if self._connection:
             self._connection.close()
         self._connection = None

@@ -27,6 +27,8 @@ class SlotCache:
     def __init__(
         self, use: Use, process: WorkerProcess, store: SlotFiles, listener: Listener
     ) -> None:
+        assert process.slot_owners is not None
+        self._owners = process.slot_owners
         self._use = use
         self._process = process
         self._store = store
@@ -42,6 +44,9 @@ class SlotCache:
             await asyncio.to_thread(self._store.open)
         for slot in range(self._slot_count):
             for path in self._store.files(slot)[:1]:
+                if not (owner := self._store.owner_of(path, self._owners.owners)):
+                    continue
+                self._owners.note_restored(slot, owner)
                 with self._survivable("restored"), self._staged() as staged:
                     try:
                         if not await asyncio.to_thread(self._store.is_whole, path):
@@ -92,13 +97,15 @@ class SlotCache:
 
     async def _save(self, slot: int) -> None:
         with self._staged() as staged:
+            owner = self._owners.sole_owner(slot)
             result = await self._act("save", slot, staged)
-            if not result["n_saved"]:
+            # Another owner's request may have reached the slot before the save did.
+            if not (result["n_saved"] and owner and owner == self._owners.sole_owner(slot)):
                 self._store.forget(slot)
             elif staged.stat().st_size != result["n_written"]:
                 raise OSError("the disk is full")
             else:
-                await asyncio.to_thread(self._store.put, slot, staged)
+                await asyncio.to_thread(self._store.put, slot, staged, owner)
 
     async def _slots(self) -> dict[int, Any]:
         """Return each slot's state, or nothing where /slots is off."""

@@ -1,19 +1,22 @@
 """The files of `SlotCache`, which are format 1. Blocking: call it from a thread.
 
 llama-server restores a damaged file and then answers wrongly, so a file is named after its hash.
-Its folder's name ends with its owner's, so that no two workers write to one.
+The name is SLOT-HASH-OWNER.bin, without the last part where there is no key or one without a name.
+Its folder's name ends with its server's, so that no two workers write to one.
 """
 
 import contextlib
 import itertools
 import os
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
 import filelock
 
 from llamasup.binary.manifest import file_hash
 from llamasup.plan.access import Access
+from llamasup.plan.keys import NO_KEY
 from llamasup.plan.worker_spec import WorkerSpec
 from llamasup.supervisor.prompts.files import evict, make_disk_root
 from llamasup.supervisor.prompts.identity import digest, slot_folder_prefix
@@ -72,15 +75,20 @@ class SlotFiles:
         return sorted(self._folder.glob(f"{slot}-*.bin"))
 
     def is_whole(self, path: Path) -> bool:
-        return path.stem.partition("-")[2] == file_hash(path)
+        return path.stem.split("-")[1] == file_hash(path)
 
-    def put(self, slot: int, staged: Path) -> None:
+    def owner_of(self, path: Path, owners: Iterable[bytes]) -> bytes | None:
+        """Return the one of these whose prompt the file holds."""
+        slot, checksum, *_ = path.stem.split("-")
+        return next((one for one in owners if _name(slot, checksum, one) == path.name), None)
+
+    def put(self, slot: int, staged: Path, prompt_owner: bytes) -> None:
         """Take over the file that the server wrote, in place of the slot's earlier one."""
         if (size := staged.stat().st_size) > self._limit:
             raise OSError(f"its {size:,} bytes are more than --keep-cache allows")
         self._folder.mkdir(mode=0o700, exist_ok=True)
         staged.chmod(0o600)
-        target = self._folder / f"{slot}-{file_hash(staged)}.bin"
+        target = self._folder / _name(str(slot), file_hash(staged), prompt_owner)
         partial = self._folder / f"{os.getpid()}.partial"
         try:
             shutil.move(staged, partial)  # a copy, if the user's folder is on another disk
@@ -94,3 +102,8 @@ class SlotFiles:
         for path in self.files(slot):
             if path != keep:
                 path.unlink(missing_ok=True)
+
+
+def _name(slot: str, checksum: str, prompt_owner: bytes) -> str:
+    suffix = "" if prompt_owner == NO_KEY.prompt_owner else f"-{digest(prompt_owner.decode(), 16)}"
+    return f"{slot}-{checksum}{suffix}.bin"

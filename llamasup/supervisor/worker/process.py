@@ -13,8 +13,10 @@ import psutil
 from llamasup.binary.capabilities import Capability
 from llamasup.events import Level, Listener, Notice
 from llamasup.plan.access import tools_in
+from llamasup.plan.keys import OWNERS_PATCH, prompt_owners
 from llamasup.plan.memory.layout import Layout
 from llamasup.plan.memory.needs import DEFAULT_CACHE_RAM, wants_a_cache_size
+from llamasup.supervisor.prompts.slot_owners import SlotOwners
 from llamasup.supervisor.worker import rpc_peers
 from llamasup.supervisor.worker.diagnosis import (
     NOT_STARTED,
@@ -62,6 +64,11 @@ class WorkerProcess:
         self._verdict: Diagnosis | None = None  # why we killed it
         self._folders: list[Path] = []
         self.note_out_of_memory_kills()
+        self.slot_owners: SlotOwners | None = None
+        if not spec.binary.has_patch(OWNERS_PATCH):
+            owners = prompt_owners(spec.access.keys, spec.access.named_keys)
+            has_ram_cache = "--cache-ram" in spec.binary.flags and spec.options.cache_ram != 0
+            self.slot_owners = SlotOwners(owners, has_ram_cache=has_ram_cache)
         self.slot_folder = spec.options.slot_save_path
         try:
             socket_file = self._private_folder(_socket_parent()) / "worker.sock"
