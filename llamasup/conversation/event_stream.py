@@ -6,6 +6,7 @@ from llamasup.conversation.decoding import Json
 
 MAX_LINE_BYTES = 64 << 20
 _TOKENS = b": tokens"  # A patched worker lists the ids of an event's tokens in this comment.
+_MICROS = b": micros "  # With them, it says how long the generation has taken.
 _decode = msgspec.json.Decoder().decode
 
 
@@ -15,6 +16,7 @@ class EventParser:
     def __init__(self) -> None:
         self.has_ended = False
         self.error: Json | None = None  # the event that ended it, if that was an error
+        self.micros = 0
         self._rest = bytearray()
         self._announced = b""  # These ids count only once their event has come too.
         self._tokens = bytearray()
@@ -36,6 +38,8 @@ class EventParser:
         for line in filter(None, lines):
             if line.startswith(_TOKENS):
                 self._announced += line[len(_TOKENS) :]
+            elif line.startswith(_MICROS):
+                self.micros = int(line[len(_MICROS) :])
             elif self.error or not line.startswith((b"data:", b"error:")):
                 continue
             elif (payload := line.partition(b":")[2].strip()) == b"[DONE]":

@@ -2,6 +2,7 @@
 
 import re
 
+from llamasup.conversation.decoding import InvalidRequest
 from llamasup.conversation.request import SYSTEM_ROLES, ChatRequest, text_part
 
 # Claude Code begins its system prompt with this line, whose stamp is new in each request.
@@ -54,3 +55,12 @@ def _suit_an_older_server(request: ChatRequest) -> None:
                 else one
                 for one in parts
             ]
+
+
+def refuse_unseen_tools(request: ChatRequest) -> None:
+    """For a template that has no place for tools, which the engine would drop in silence."""
+    if request.get("tools") and request.get("tool_choice") != "none":
+        raise InvalidRequest(
+            "This model would never see the request's tools: its chat template has no place for "
+            "tools. Use a model that was trained for them, or give one with --chat-template-file."
+        )

@@ -34,7 +34,7 @@ from llamasup.plan.checks.argv_check import parser_faults
 from llamasup.plan.checks.devices import NAME_DEVICES, Offload, choose_offload
 from llamasup.plan.checks.files import damage_warnings, file_faults, without_byte_order_marks
 from llamasup.plan.checks.launch import Severity, limits, stray_inputs
-from llamasup.plan.keys import Key
+from llamasup.plan.keys import OWNERS_PATCH, Key, prompt_owners
 from llamasup.plan.kinds import ranking_faults, suited_to_its_kind
 from llamasup.system.files import Stamp, stamp
 
@@ -143,8 +143,14 @@ def check_options(
     variables |= driver_stand_in(binary.path) | dict(env or {})
     access, access_faults = check_access(options, settings, named_keys)
     saves_slots = settings.keep_cache and not has_prompt_store(binary)
-    if saves_slots and options.cache_idle_slots is None and "--no-cache-idle-slots" in binary.flags:
-        # Otherwise each request moves idle slots to the RAM cache, which cannot be saved.
+    has_owners = len(prompt_owners(access.keys, access.named_keys)) > 1
+    may_mix_keys = has_owners and not binary.has_patch(OWNERS_PATCH)
+    if may_mix_keys and options.cache_ram is None and "--cache-ram" in binary.flags:
+        # Its RAM cache would give one key's prompt to another.
+        options = options.replace(cache_ram=0)
+    keeps_slots = saves_slots or (may_mix_keys and options.cache_ram == 0)
+    if keeps_slots and options.cache_idle_slots is None and "--no-cache-idle-slots" in binary.flags:
+        # Otherwise each request moves idle slots to the RAM cache, which cannot be saved or is off.
         options = options.replace(cache_idle_slots=False)
     sound, local_faults = _local_faults(options, binary.flags)
     if saves_slots and (options.lora or options.lora_scaled):

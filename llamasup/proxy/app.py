@@ -1,7 +1,6 @@
 """The ASGI application. It checks access, and then answers a request itself or forwards it."""
 
 import asyncio
-import functools
 import time
 from collections.abc import Callable
 from urllib.parse import unquote
@@ -173,9 +172,10 @@ class ProxyApp:
             await cancel_on(request.wait_for_disconnect(), self._relay(trace, asked, model))
 
     async def _relay(self, trace: Trace, asked: WorkerRequest, model: ModelInfo) -> None:
-        report = functools.partial(self._report_ignored, trace.writer, model)
-        report(asked.ignored)
-        await Forwarder(trace, self._backend, model, report).forward(asked)
+        for name, reason in asked.ignored.items():
+            shown = trace.writer.note_ignored(name)
+            self._of_fields.warn(f"A request's {shown} had no effect. {reason}", model.served_by)
+        await Forwarder(trace, self._backend, model).forward(asked)
 
     async def _relay_detached(
         self, trace: Trace, asked: WorkerRequest, model: ModelInfo, stream: DetachedStream
@@ -201,14 +201,6 @@ class ProxyApp:
                 await client.fail(error)
 
         await all_of(produce(), follow())
-
-    def _report_ignored(
-        self, writer: ResponseWriter, model: ModelInfo, reasons: dict[str, str]
-    ) -> None:
-        for name, reason in reasons.items():
-            shown = writer.note_ignored(name)
-            text = f"A request's {shown} had no effect. {reason}"
-            self._of_fields.warn(text, model.served_by)
 
     async def _unload(self, trace: Trace, model: ModelInfo) -> None:
         require_admin(trace.request.key, "unload a model")

@@ -2,7 +2,10 @@
 
 import asyncio
 import contextlib
+import gzip
+import io
 import time
+import zlib
 from urllib.parse import parse_qsl, quote, unquote
 
 from starlette.requests import ClientDisconnect
@@ -27,6 +30,7 @@ OWNER_IN_SCOPE = "llamasup.owner"  # Ray's ingress, which has seen the key, tell
 _STREAM_ID = b"x-conversation-id"
 # We have acted on these. Keys in particular must not reach a process that may log them.
 _NOT_FORWARDED = HOP_BY_HOP | {
+    b"content-encoding",
     *(b"host", b"content-length", b"expect", b"authorization", b"x-api-key", b"origin"),
     *(RESUME_HEADER, RESUME_TIME_HEADER, OWNER_HEADER, _STREAM_ID),
 }
@@ -111,10 +115,9 @@ class Request:
         Whatever it has `held` is the caller's to give back, even after an error.
         """
         _check_size(int(self.headers.get(b"content-length", 0)))
-        if self.headers.get(b"content-encoding", b"").lower() not in (b"", b"identity"):
-            raise HTTPError(
-                415, "The request's body is compressed (Content-Encoding). Send it as it is."
-            )
+        encoding = self.headers.get(b"content-encoding", b"").lower()
+        if encoding not in (b"", b"identity", b"gzip"):
+            raise HTTPError(415, "The body's Content-Encoding is not gzip. Use that, or none.")
         pieces: list[bytes] = []
         more, deadline = True, time.monotonic() + UPLOAD_SECONDS
         while more:
@@ -127,6 +130,10 @@ class Request:
             self._hold(budget, self.size)
             pieces.append(piece)
         body = b"".join(pieces)
+        if encoding == b"gzip":
+            self._hold(budget, self.size + MAX_BODY_BYTES)  # Its size is not known yet.
+            body = await asyncio.to_thread(_unzipped, body)
+            self.size = len(body)
         self._hold(budget, decoded_size(body))
         await self._decode(body)
 
@@ -163,6 +170,15 @@ class Request:
 def _check_size(size: int) -> None:
     if size > MAX_BODY_BYTES:
         raise HTTPError(413, f"The request is over {MAX_BODY_BYTES >> 20} MiB. Send less.")
+
+
+def _unzipped(body: bytes) -> bytes:
+    try:
+        data = gzip.GzipFile(fileobj=io.BytesIO(body)).read(MAX_BODY_BYTES + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise HTTPError(400, f"The body is not valid gzip ({error}). Send it again.") from None
+    _check_size(len(data))
+    return data
 
 
 def _raw_path(scope: Scope) -> str:

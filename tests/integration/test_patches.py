@@ -430,11 +430,9 @@ def test_a_quantized_model_computes(server, shaped):
 
 @pytest.mark.parametrize("patch", load_pin().patches, ids=lambda patch: patch.name)
 def test_each_patch_names_tests_that_exist(patch):
-    named = re.findall(
-        r"^Test: tests/integration/test_patches.py::(\w+)$", patch.read_text(), re.MULTILINE
-    )
+    named = re.findall(r"^Test: tests/integration/(\S+)::(\w+)$", patch.read_text(), re.MULTILINE)
     assert named
-    assert all(f"def {name}(" in Path(__file__).read_text() for name in named)
+    assert all(f"def {name}(" in Path(__file__).with_name(file).read_text() for file, name in named)
 
 
 def test_a_prompt_outlives_its_server(server, tiny, tmp_path):

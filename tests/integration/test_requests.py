@@ -84,10 +84,14 @@ def test_messages_obeys_a_seed(served):
     assert answer(1) == answer(1) != answer(2)
 
 
-def test_a_compressed_body_is_refused_with_the_reason(served):
+def test_a_gzip_body_is_read_within_the_limit(served):
+    def status(body, encoding="gzip"):
+        answer = served.http.post(CHAT, content=body, headers={"content-encoding": encoding})
+        return answer.status_code
+
     body = gzip.compress(json.dumps(chat(1)).encode())
-    refusal = served.http.post(CHAT, content=body, headers={"content-encoding": "gzip"})
-    assert (refusal.status_code, "compressed" in refusal.json()["error"]["message"]) == (415, True)
+    assert (status(body), status(body[:-5]), status(body, "br")) == (200, 400, 415)
+    assert status(gzip.compress(b" " * (1 << 20)) * 1000) == 413
 
 
 async def test_run_recognises_an_embedding_model(launch, embedder):

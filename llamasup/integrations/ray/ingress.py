@@ -17,7 +17,7 @@ from llamasup.plan.access import Access
 from llamasup.plan.keys import Key
 from llamasup.proxy import paths
 from llamasup.proxy.app import ProxyApp
-from llamasup.proxy.backend.interface import Handler, Head, Report
+from llamasup.proxy.backend.interface import Handler, Head, Progress
 from llamasup.proxy.http.response import HTTPError, ResponseWriter
 from llamasup.proxy.request import OWNER_IN_SCOPE, Request
 from llamasup.proxy.routes.table import OLLAMA_PREFIX
@@ -59,9 +59,7 @@ class RayBackend:
     def worker_handler(self, request: Request) -> Handler | None:
         return None
 
-    async def connect(
-        self, asked: WorkerRequest, model: ModelInfo, report: Report
-    ) -> "RayUpstream":
+    async def connect(self, asked: WorkerRequest, model: ModelInfo) -> "RayUpstream":
         return RayUpstream(asked, model.served_by, self._handles[model.served_by])
 
     async def unload(self, model: ModelInfo) -> None:
@@ -93,7 +91,7 @@ class RayUpstream:
         """The waits are at the replica, where we do not see them."""
         return "running", 0, 0
 
-    async def send(self, fields: Json, tokens: Sequence[int] | None) -> Head:
+    async def send(self, fields: Json, progress: Progress | None) -> Head:
         """There are never any tokens, since each replica's own proxy keeps those."""
         self.leased_at = self.leased_at or time.monotonic()
         self._batches = self._handle.answer.remote(self._scope, self._asked.body(fields))

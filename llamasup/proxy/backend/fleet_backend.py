@@ -15,7 +15,7 @@ from llamasup.plan.fleet import FleetSpec, ModelSpec
 from llamasup.plan.keys import Key
 from llamasup.plan.kinds import Kind, is_encoder
 from llamasup.proxy.backend import oversize
-from llamasup.proxy.backend.interface import Handler, Report
+from llamasup.proxy.backend.interface import Handler
 from llamasup.proxy.backend.upstream import FleetUpstream
 from llamasup.proxy.http.response import HTTPError, ResponseWriter
 from llamasup.proxy.relay.passthrough import Passthrough
@@ -106,9 +106,7 @@ class FleetBackend:
                 return _no_slots
         return None
 
-    async def connect(
-        self, asked: WorkerRequest, model: ModelInfo, report: Report
-    ) -> FleetUpstream:
+    async def connect(self, asked: WorkerRequest, model: ModelInfo) -> FleetUpstream:
         request = asked.client
         found = self._named(model.name, request.key)
         self._refuse_an_unwanted_load(request, found)
@@ -125,7 +123,7 @@ class FleetBackend:
             raise HTTPError(501, "This server does not support slot actions. Add --slot-save-path.")
         caller = self._caller(request)
         self._check_share(found, caller)
-        return FleetUpstream(self._fleet, found, asked, report, caller)
+        return FleetUpstream(self._fleet, found, asked, caller)
 
     async def unload(self, model: ModelInfo) -> None:
         try:

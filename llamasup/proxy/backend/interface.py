@@ -13,7 +13,13 @@ from llamasup.proxy.routing import Catalog, ModelInfo
 from llamasup.proxy.worker_request import WorkerRequest
 
 Handler = Callable[[Request, ResponseWriter], Awaitable[None]]
-Report = Callable[[dict[str, str]], None]  # It is told the fields that had no effect, and why.
+
+
+class Progress(NamedTuple):
+    """What an answer's earlier attempts have generated."""
+
+    tokens: Sequence[int]
+    micros: int  # how long that took
 
 
 class Head(NamedTuple):
@@ -33,11 +39,11 @@ class Upstream(Protocol):
     def waits(self) -> tuple[str, float, float]:
         """Return its phase, and its seconds so far of waiting for a slot and for a load."""
 
-    async def send(self, fields: Json, tokens: Sequence[int] | None) -> Head:
+    async def send(self, fields: Json, progress: Progress | None) -> Head:
         """Wait for a worker, and return the head of its answer. Raise `Cut` if none comes.
 
-        The `fields` are added to the request's own. With `tokens`, a worker that can is to resume
-        from those, and to put the ids of further ones into its stream.
+        The `fields` are added to the request's own. With `progress`, a worker that can is to resume
+        from its tokens, and to put the ids of further ones into its stream.
         """
 
     async def read(self) -> tuple[bytes, bool]:
@@ -75,7 +81,7 @@ class Backend(Protocol):
     def worker_handler(self, request: Request) -> Handler | None:
         """Return the handler of a worker's route that cannot simply be forwarded."""
 
-    async def connect(self, asked: WorkerRequest, model: ModelInfo, report: Report) -> Upstream:
+    async def connect(self, asked: WorkerRequest, model: ModelInfo) -> Upstream:
         """Raise HTTPError if the model cannot take the request."""
 
     async def unload(self, model: ModelInfo) -> None:

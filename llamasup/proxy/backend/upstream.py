@@ -1,14 +1,13 @@
 """A request's way through the fleet: a ticket in the queue, then a connection to a worker."""
 
-import re
 import time
 from collections.abc import Sequence
 
 from llamasup.conversation.decoding import Json
-from llamasup.conversation.ignored import unseen_tools
+from llamasup.conversation.normalise import refuse_unseen_tools
 from llamasup.plan.kinds import Kind
 from llamasup.proxy.backend.hints import hint_for
-from llamasup.proxy.backend.interface import Head, Report
+from llamasup.proxy.backend.interface import Head, Progress
 from llamasup.proxy.http.response import HTTPError
 from llamasup.proxy.request import OWNER_HEADER, RESUME_HEADER, RESUME_TIME_HEADER
 from llamasup.proxy.routes.table import Role
@@ -23,9 +22,6 @@ from llamasup.supervisor.worker.health import COMPUTE_ERROR
 from llamasup.system import descriptors
 
 JOINED_BYTES = 64 << 10  # A smaller body is sent in one piece with its head.
-# With each token's id, a patched worker says how long the generation has taken.
-_TIME_COMMENT = b": micros "
-_TIME_SO_FAR = re.compile(_TIME_COMMENT + rb"(\d+)\n")
 
 
 class FleetUpstream:
@@ -38,7 +34,6 @@ class FleetUpstream:
         fleet: Fleet,
         model: Model,
         asked: WorkerRequest,
-        report: Report,
         caller: Caller,
     ) -> None:
         self.leased_at: float | None = None
@@ -47,11 +42,9 @@ class FleetUpstream:
         self._fleet = fleet
         self._model = model
         self._asked = asked
-        self._report = report
         self._weights: object = None  # those of every worker so far, or False if they differed
         self._connection: Connection | None = None
         self._claim: Claim | None = None
-        self._generating_micros = b"0"
         is_a_post, prompts, slot = (
             asked.client.method == "POST",
             asked.prompts,
@@ -83,7 +76,7 @@ class FleetUpstream:
         phase = "queued" if ready else "loading"
         return phase, self._queued + now - loaded, self._loading + loaded - since
 
-    async def send(self, fields: Json, tokens: Sequence[int] | None) -> Head:
+    async def send(self, fields: Json, progress: Progress | None) -> Head:
         if self.leased_at:
             self._disconnect()
             self._fleet.retry(self._model, self._ticket, after_a_death=True)
@@ -95,8 +88,8 @@ class FleetUpstream:
                 and self._asked.kind
                 and not self._worker.runner.has_tools
             ):
-                self._report(unseen_tools(chat))
-            handed = self._resumable(tokens)
+                refuse_unseen_tools(chat)
+            handed = progress if progress and self._may_resume(progress.tokens) else None
             try:
                 self._connection = connection = await self._open(fields, handed)
                 break
@@ -106,7 +99,10 @@ class FleetUpstream:
         connection.on_ahead = self._note_lag
         await connection.head()
         return Head(
-            connection.status, connection.headers, self._worker.runner.defaults, bool(handed)
+            connection.status,
+            connection.headers,
+            self._worker.runner.defaults,
+            bool(handed and handed.tokens),
         )
 
     async def read(self) -> tuple[bytes, bool]:
@@ -116,8 +112,6 @@ class FleetUpstream:
         self._fleet.set_stalled(self._model, self._ticket, False)
         data = await connection.read()
         is_last = connection.is_complete
-        if found := _TIME_SO_FAR.match(data, data.rfind(_TIME_COMMENT)):
-            self._generating_micros = found[1]
         if not self._ticket.is_read_only:
             runner.check_weights()
             if runner.is_corrupt:
@@ -172,27 +166,25 @@ class FleetUpstream:
             _, self._queued, self._loading = self.waits()
             self._waiting_since = None
 
-    def _resumable(self, tokens: Sequence[int] | None) -> Sequence[int] | None:
+    def _may_resume(self, tokens: Sequence[int]) -> bool:
         """Tokens are never handed to other weights than made them. Such a worker starts anew."""
-        if tokens is None:
-            return None
         worker = self._worker
         weights = worker.runner.weights, worker.replica.spec.adapters, worker.adapter_scales
         is_the_same = self._weights == weights or not (tokens or self._weights is False)
         self._weights = is_the_same and weights
-        return tokens if is_the_same else None
+        return is_the_same
 
-    async def _open(self, fields: Json, tokens: Sequence[int] | None) -> Connection:
+    async def _open(self, fields: Json, progress: Progress | None) -> Connection:
         asked, request = self._asked, self._asked.client
         self._worker.runner.check_weights(own_leases=1)
         if self._worker.runner.is_stale:
             raise NotSent("the worker is being replaced")
         headers = [LOCALHOST, *asked.headers, (OWNER_HEADER, request.owner)]
-        if tokens is not None:
-            headers.append((RESUME_HEADER, b"%d" % len(tokens)))
-        if tokens:
-            headers.append((RESUME_TIME_HEADER, self._generating_micros))
-            fields = fields | {RESUME_FIELD: tokens}
+        if progress:
+            headers.append((RESUME_HEADER, b"%d" % len(progress.tokens)))
+        if progress and progress.tokens:
+            headers.append((RESUME_TIME_HEADER, b"%d" % progress.micros))
+            fields = fields | {RESUME_FIELD: progress.tokens}
         body = asked.body(fields | self._claim_slots())
         head = request_head(request.method, request.target(asked.path), len(body), headers)
         try:

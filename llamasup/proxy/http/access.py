@@ -7,7 +7,7 @@ import socket
 from collections.abc import Mapping
 
 from llamasup.plan.access import Access, is_ip_literal
-from llamasup.plan.keys import NO_KEY, Key, digest_of
+from llamasup.plan.keys import NO_KEY, Key, digest_of, keys_by_digest
 from llamasup.proxy.http.response import Headers, HTTPError
 from llamasup.proxy.paths import HEALTH, MODEL_PREFIXES, OWN_PREFIX, PAGES
 from llamasup.proxy.routes.chat_page import page_file
@@ -28,9 +28,8 @@ class ForeignRequest(HTTPError):
 class Guard:
     def __init__(self, access: Access) -> None:
         self.access = access
-        # By digest, so that the time of a look-up tells nothing of a key. A name's limits win.
-        unnamed = (Key(digest_of(key.encode())) for key in access.keys)
-        self._keys = {key.digest: key for key in (*unnamed, *access.named_keys)}
+        # By digest, so that the time of a look-up tells nothing of a key.
+        self._keys = keys_by_digest(access.keys, access.named_keys)
         self._origins = [
             re.compile(re.escape(origin).replace(r"\*", r"[\w.:-]*")) for origin in access.origins
         ]

@@ -46,8 +46,7 @@ class Trace:
                 note = cache_note(counts, attempts.asked.chat, request.size)
             if leased_at := attempts.upstream.leased_at:
                 working = max(time.monotonic() - self.arrived - queued - loading, 0)
-                # A worker's timings are only of its own attempt.
-                if counts.generating_seconds is not None and not attempts.resumes:
+                if counts.generating_seconds is not None:
                     generating = min(counts.generating_seconds, working)
                 elif attempts.asked.streams and writer.has_answer:
                     generating = max(working - (writer.answered_at - leased_at), 0)

@@ -11,6 +11,7 @@ from llamasup.conversation.events import as_events, choice_of, is_final
 from llamasup.conversation.promises import Claims
 from llamasup.conversation.transcript import Diverged, Transcript
 from llamasup.conversation.usage import Counts, Tally
+from llamasup.proxy.backend.interface import Progress
 from llamasup.proxy.http.response import (
     Headers,
     HTTPError,
@@ -47,7 +48,7 @@ class Answer:
         self._choices = asked.choices
         self._promises = asked.promises if asked.kind else None
         self._transcript = Transcript() if asked.streams and may_resume else None
-        self._earlier_tokens: list[int] = []
+        self._earlier = Progress([], 0)
         self._parser, self._tally = EventParser(), Tally(self._choices)
         self.encoder = writer.encoder = new_encoder(
             asked.fields
@@ -58,8 +59,9 @@ class Answer:
         return self._tally.counts
 
     @property
-    def tokens(self) -> list[int]:
-        return self._earlier_tokens + self._parser.tokens
+    def progress(self) -> Progress:
+        earlier, parser = self._earlier, self._parser
+        return Progress([*earlier.tokens, *parser.tokens], parser.micros or earlier.micros)
 
     @property
     def can_go_on(self) -> bool:
@@ -74,7 +76,7 @@ class Answer:
         else:
             self.encoder = self._writer.encoder = self._new_encoder(defaults | self._fields)
             self._claims = self._promises and Claims(self._promises)
-        self._earlier_tokens = self.tokens
+        self._earlier = self.progress
         self._parser, self._tally = EventParser(), Tally(self._choices)
         self._status = status
         self.headers = [one for one in passed_on(headers) if not one[0].startswith(_FRAMING)]

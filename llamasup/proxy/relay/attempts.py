@@ -5,7 +5,7 @@ import random
 from llamasup.conversation.decoding import Json
 from llamasup.events import Level, Listener, Notice
 from llamasup.plan.kinds import Kind
-from llamasup.proxy.backend.interface import Upstream
+from llamasup.proxy.backend.interface import Progress, Upstream
 from llamasup.proxy.http.response import HTTPError, ResponseWriter, WorkerRefusal
 from llamasup.proxy.relay.answer import Answer
 from llamasup.proxy.relay.keepalive import PING_SECONDS, Keepalive
@@ -68,14 +68,14 @@ class Attempts:
             self.upstream.close(answered=answered)
             if keepalive:
                 keepalive.close()
-            if not answered:
-                self.sent_tokens = len(self._tokens() or ()) or None
+            if not answered and (progress := self._progress()):
+                self.sent_tokens = len(progress.tokens) or None
 
     async def _attempt(self) -> bool:
         """Return whether the answer is now whole."""
         upstream, sink = self.upstream, self.sink
         try:
-            head = await upstream.send(self._seed, self._tokens())
+            head = await upstream.send(self._seed, self._progress())
             if isinstance(sink, Answer):
                 sink.start(head.status, head.headers, head.defaults, is_resumed=head.is_resumed)
             else:
@@ -94,13 +94,13 @@ class Attempts:
             raise
         return True
 
-    def _tokens(self) -> list[int] | None:
-        """Return the tokens to resume from, or None if this answer is never resumed."""
+    def _progress(self) -> Progress | None:
+        """Return what to resume from, or None if this answer is never resumed."""
         asked = self.asked
         # An answer that is not streamed is folded anew, and resumed tokens have no probabilities.
         is_plain_text = not (asked.fields.get("logprobs") or asked.fields.get("n_probs"))
         may_resume = self._model.replay and (asked.streams or (asked.is_folded and is_plain_text))
-        return self.sink.tokens if may_resume and isinstance(self.sink, Answer) else None
+        return self.sink.progress if may_resume and isinstance(self.sink, Answer) else None
 
     def _seed_for_a_replay(self) -> Json:
         asked = self.asked

@@ -5,7 +5,7 @@ from typing import cast
 
 from llamasup.conversation.decoding import Json
 from llamasup.conversation.dialects.base import COUNT_TOKENS, Encoder, Rewriter, encode
-from llamasup.proxy.backend.interface import Backend, Report
+from llamasup.proxy.backend.interface import Backend
 from llamasup.proxy.http.response import HTTPError, WorkerRefusal
 from llamasup.proxy.records.history import Trace
 from llamasup.proxy.relay.answer import Answer
@@ -16,11 +16,10 @@ from llamasup.proxy.worker_request import WorkerRequest
 
 
 class Forwarder:
-    def __init__(self, trace: Trace, backend: Backend, model: ModelInfo, report: Report) -> None:
+    def __init__(self, trace: Trace, backend: Backend, model: ModelInfo) -> None:
         self._trace = trace
         self._backend = backend
         self._model = model
-        self._report = report
 
     async def forward(self, asked: WorkerRequest) -> None:
         try:
@@ -37,7 +36,7 @@ class Forwarder:
 
     async def _ask(self, asked: WorkerRequest) -> Answer | None:
         trace, backend = self._trace, self._backend
-        upstream = await backend.connect(asked, self._model, self._report)
+        upstream = await backend.connect(asked, self._model)
         trace.attempts = attempts = Attempts(
             asked, trace.writer, self._model, upstream, backend.emit
         )
