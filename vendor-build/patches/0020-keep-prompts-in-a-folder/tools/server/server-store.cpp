@@ -90,7 +90,7 @@ std::string scope_of(const std::string & owner, const std::vector<common_adapter
     return string_format("%016" PRIx64 "%016" PRIx64 "-", (uint64_t) sum.high64, (uint64_t) sum.low64);
 }
 
-void read_head(server_store::entry & saved, const mapping & file, bool has_mtmd, int32_t n_swa) {
+void read_head(server_store::entry & saved, const mapping & file, bool has_mtmd, bool has_window) {
     reader in { file.data, file.data + file.size };
     const auto format = in.get<uint64_t>();
     const auto n_head = in.get<uint64_t>();
@@ -120,9 +120,9 @@ void read_head(server_store::entry & saved, const mapping & file, bool has_mtmd,
     std::memcpy(packed.data(), head.at, packed.size() * sizeof(llama_token));
     saved.prompt.tokens = server_tokens::deserialize(packed, has_mtmd);
 
-    // servers that wrote a window as FORMAT could resume a checkpoint with a part of its window missing.
-    // nothing in a file shows whether that happened, unless it has no checkpoint or has lost no position
-    if (n_swa > 0 && format == FORMAT && !saved.prompt.checkpoints.empty() && saved.prompt.origin.pos_min > 0) {
+    // servers that wrote a window as FORMAT could compute with a part of that window missing.
+    // nothing in a file shows whether that happened, unless it still has its first position
+    if (has_window && format == FORMAT && saved.prompt.origin.pos_min > 0) {
         throw std::runtime_error("an earlier release may have computed its sliding window wrongly");
     }
 }
@@ -174,7 +174,7 @@ std::vector<const server_store::entry *> server_store::entries(const std::string
                 entry saved;
                 saved.path = it->path();
                 if (file.data) {
-                    read_head(saved, file, has_mtmd, n_swa);
+                    read_head(saved, file, has_mtmd, has_window);
                     present.emplace(name, std::move(saved));
                 }
             } catch (const std::exception & e) {
@@ -456,7 +456,7 @@ bool server_store::write(const source & state) {
         fail();
     }
 
-    const uint64_t start[] = { n_swa > 0 ? FORMAT_SWA : FORMAT, head.size(), XXH3_64bits(head.data(), head.size()) };
+    const uint64_t start[] = { has_window ? FORMAT_SWA : FORMAT, head.size(), XXH3_64bits(head.data(), head.size()) };
     append(start, sizeof(start));
     append(head.data(), head.size());
 

@@ -31,9 +31,10 @@ struct server_store {
 
     server_store(const std::string & folder, std::atomic<uint64_t> & heartbeat);
 
-    bool    has_mtmd = false;
-    int32_t n_swa    = 0;
-    double  t_token  = 0; // the seconds to evaluate a prompt token, 0 until known
+    bool    has_mtmd   = false;
+    bool    has_window = false;
+    int32_t n_swa      = 0; // for get_reuse(), so 0 for a hybrid model with a window
+    double  t_token    = 0; // the seconds to evaluate a prompt token, 0 until known
 
     // whether saving is within its share of the time again
     bool is_due() const { return ggml_time_us() >= t_next; }
