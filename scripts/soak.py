@@ -1,4 +1,4 @@
-"""Many clients against a worker that is killed, stopped, frozen and reloaded at seeded moments.
+"""Many clients against a worker that is killed, frozen and reloaded at seeded random moments.
 
 Every answer is compared with the one that the same request got before any fault. With
 --real, SmolLM2 samples its answers, and each is checked against its grammar. Linux only.
@@ -15,6 +15,7 @@ import re
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -49,7 +50,7 @@ HANG_SECONDS = 2
 PATIENCE_SECONDS = 120
 LEAVING_SECONDS = 0.02  # between two clients that leave
 MEMORY_GROWTH_BYTES = 8 << 20  # what still counts as flat
-FAULTS = ("kill", "kill", "stop", "freeze", "freeze inference", "reload")
+FAULTS = ("kill", "kill", "kill", "freeze", "freeze inference", "reload")
 
 
 @dataclass
@@ -71,6 +72,7 @@ def main(
     seed: int = 1,
     draft: Annotated[bool, typer.Option("--draft", help="Use a draft model too.")] = False,
     real: Annotated[bool, typer.Option("--real", help="Use SmolLM2, sampling and tools.")] = False,
+    sigterm: Annotated[bool, typer.Option("--sigterm", help="Cause only this fault.")] = False,
 ) -> None:
     """Exit 1 if any guarantee was broken."""
     with tempfile.TemporaryDirectory() as name:
@@ -103,7 +105,8 @@ def main(
         host = context.Process(target=_host, args=(options, loads, theirs), daemon=True)
         host.start()
         theirs.close()
-        soak = Soak(psutil.Process(host.pid), ours, random.Random(seed), real)
+        kinds = ("sigterm",) if sigterm else FAULTS
+        soak = Soak(psutil.Process(host.pid), ours, random.Random(seed), kinds, real)
         uvloop.run(soak.run(clients, requests, faults, loads))
         host.join(PATIENCE_SECONDS)
         if left := [*(folder / "sockets").iterdir(), *filter(psutil.Process.is_running, soak.seen)]:
@@ -115,12 +118,17 @@ def main(
 
 class Soak:
     def __init__(
-        self, host: psutil.Process, pipe: Connection, chance: random.Random, is_real: bool
+        self,
+        host: psutil.Process,
+        pipe: Connection,
+        chance: random.Random,
+        faults: Sequence[str],
+        is_real: bool,
     ) -> None:
         self.tally = Tally()
         self._is_real = is_real
         # A reload cuts no stream, and two real workers would starve each other of cores.
-        self._faults = [one for one in FAULTS if not (is_real and one == "reload")]
+        self._faults = [one for one in faults if not (is_real and one == "reload")]
         self.seen: set[psutil.Process] = set()
         self._host, self._pipe, self._chance = host, pipe, chance
 
@@ -211,7 +219,7 @@ class Soak:
         with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
             if fault == "kill":
                 worker.kill()
-            elif fault == "stop":
+            elif fault == "sigterm":
                 worker.terminate()
             elif fault == "freeze":
                 worker.suspend()
