@@ -7,6 +7,8 @@ from llamasup.conversation.request import SYSTEM_ROLES, ChatRequest, text_part
 
 # Claude Code begins its system prompt with this line, whose stamp is new in each request.
 _ATTRIBUTION = re.compile(r"^(x-anthropic-billing-header:.{0,500}?cch=).{5};", re.MULTILINE)
+# The chat page offers these to every model, without its user having asked for them.
+_OF_THE_CHAT_PAGE = {"get_datetime", "get_info", "read_media", "run_javascript", "search_chats"}
 
 
 def normalise(request: ChatRequest, *, is_patched: bool) -> None:
@@ -59,7 +61,9 @@ def _suit_an_older_server(request: ChatRequest) -> None:
 
 def refuse_unseen_tools(request: ChatRequest) -> None:
     """For a template that has no place for tools, which the engine would drop in silence."""
-    if request.get("tools") and request.get("tool_choice") != "none":
+    names = {tool["function"]["name"] for tool in request.get("tools", ())}
+    choice = request.get("tool_choice", "auto")
+    if names and choice != "none" and not (choice == "auto" and names <= _OF_THE_CHAT_PAGE):
         raise InvalidRequest(
             "This model would never see the request's tools: its chat template has no place for "
             "tools. Use a model that was trained for them, or give one with --chat-template-file."

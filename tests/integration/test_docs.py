@@ -14,7 +14,7 @@ from llamasup.plan.config.command import plan_serve_command
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 READERS_CONFIG = """
-    models.chat = { model = "model.gguf", n-predict = 20 }
+    models.chat = { model = "model.gguf", n-predict = 20, chat-template-file = "tools.jinja" }
     models.embed.model = "embed.gguf"
 """
 
@@ -24,9 +24,10 @@ def blocks(page, language):
 
 
 @pytest.fixture
-def readers_folder(tmp_path, monkeypatch, tiny, embedder, reranker):
+def readers_folder(tmp_path, monkeypatch, tiny, embedder, reranker, templates):
     for name, model in {"model": tiny, "embed": embedder, "rerank": reranker}.items():
         (tmp_path / f"{name}.gguf").symlink_to(model)
+    (tmp_path / "tools.jinja").symlink_to(templates / "Qwen-Qwen2.5-7B-Instruct.jinja")
     monkeypatch.chdir(tmp_path)
 
 

@@ -138,7 +138,10 @@ def test_a_format_a_stop_string_and_probabilities(client, raw):
 
     answer = ask(format=WORD)
     assert (json.loads(answer.response), answer.done_reason) == ("sea", "stop")
-    assert ask(format=WORD, options={"stop": ["a"]}).response.strip() == '"se'
+    with pytest.raises(ollama.ResponseError, match="no valid JSON"):
+        ask(format=WORD, options={"stop": ["a"]})
+    whole = ask(options=FEW | {"temperature": 0}).response
+    assert ask(options=FEW | {"temperature": 0, "stop": ["e"]}).response == whole.partition("e")[0]
     tokens = ask(options=FEW, logprobs=True, top_logprobs=2).logprobs
     assert [len(one.top_logprobs) for one in tokens] == [2] * 5
     assert [one.top_logprobs for one in ask(options=FEW, logprobs=True).logprobs] == [[]] * 5

@@ -92,19 +92,23 @@ def test_a_call_keeps_to_its_schema_on_every_template(launch, model, templates, 
         return http.post("/apply-template", json=asked).json()["prompt"]
 
     # The model is made to say a call that breaks the schema, in the template's own words.
-    wrong = json.dumps({"action": "wipe", "mode": "slow", "code": "red"})
+    wrong = json.dumps({"action": "wipe", "mode": "slow", "code": "bad"})
     made = {"id": "a", "type": "function", "function": {"name": "f", "arguments": wrong}}
     later = prompt(
         {"role": "assistant", "tool_calls": [made]}, {"role": "tool", "content": "RESULT"}
     )
-    said = later[len(commonprefix([prompt(), later])) :].partition("wipe")[0]  # noqa: RUF071
-    asked = body | recital(f"{said}wipe") | {"max_tokens": 900, "verbose": True}
-    asked["logit_bias"] += [[3 + byte, -100] for byte in b" \t\n"]
-    reply = http.post(CHAT, json=asked).raise_for_status().json()
-    (made,) = reply["choices"][0]["message"]["tool_calls"]
-    arguments = json.loads(made["function"]["arguments"])
-    assert jsonschema_rs.is_valid(offered["function"]["parameters"], arguments), arguments
-    assert "gbnf" not in reply["__verbose"]["prompt"]
+    said = later[len(commonprefix([prompt(), later])) :].partition("bad")[0] + "bad"  # noqa: RUF071
+
+    def arguments(text):
+        asked = body | recital(text) | {"max_tokens": 900, "verbose": True}
+        asked["logit_bias"] += [[3 + byte, -100] for byte in b" \t\n"]
+        reply = http.post(CHAT, json=asked).json()
+        assert "error" not in reply and "gbnf" not in reply["__verbose"]["prompt"]
+        return json.loads(reply["choices"][0]["message"]["tool_calls"][0]["function"]["arguments"])
+
+    assert jsonschema_rs.is_valid(offered["function"]["parameters"], arguments(said))
+    with_null = said.replace("wipe", "read").replace("slow", "null").replace("bad", "123")
+    assert arguments(with_null) == {"action": "read", "mode": None, "code": "123"}
 
 
 @pytest.mark.parametrize(
@@ -169,8 +173,11 @@ def test_the_check_fetches_nothing_and_ends(served):
     assert (refusal.status_code, "$ref" in refusal.text) == (422, True)
     assert "/v1/models" not in served.http.get("/llamasup/requests").text
     # Each level of the value is tried twice, and fails at the bottom.
-    level = {"type": "array", "items": {"$ref": "#/if"}}
-    twice = {"if": {"anyOf": [level, level | {"minItems": 1}]}, "else": False}
+    level = {"items": {"$ref": "#/then"}}
+    twice = {
+        "if": True,
+        "then": {"anyOf": [level, level], "unevaluatedItems": False, "type": "array"},
+    }
     deep = json.loads("[" * 60 + "1" + "]" * 60)
     answer = served.http.post(CHAT, json=formatted(twice | {"const": deep}))
     assert (answer.status_code, "could not be checked" in answer.text) == (422, True)

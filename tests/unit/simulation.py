@@ -97,7 +97,10 @@ def model(name, size=1, *, version=0, load="works", gpu=0, **policy):
 def config(*models, memory=None, **settings):
     settings = Settings(memory={"host": memory} if memory else {}, **settings)
     return FleetSpec(
-        models, Options(), settings, SimpleNamespace(keys=(), named_keys=(), hosts=(), port=0)
+        models,
+        Options(),
+        settings,
+        SimpleNamespace(keys=(), named_keys=(), hosts=(), port=0, tls=None),
     )
 
 
