@@ -75,9 +75,8 @@ def _check_schemas(body: Json) -> None:
             if isinstance(properties := schema.get("properties"), dict):
                 _check(len(properties), MAX_PROPERTIES, "An object's schema has", " properties")
             # The engine copies the rest of the schema for each.
-            if isinstance(kinds := schema.get("type"), list) and len({*map(str, kinds)}) < len(
-                kinds
-            ):
+            kinds = schema.get("type")
+            if isinstance(kinds, list) and len({*map(str, kinds)}) < len(kinds):
                 raise InvalidRequest('A JSON schema repeats a name in its "type". Give each once.')
 
 

@@ -7,12 +7,8 @@ from urllib.parse import unquote
 from llamasup.conversation.decoding import InvalidRequest, Json
 
 MAX_ALTERNATIVES = 1024  # for one value, with every $ref followed
-_OF_NAMES = (
-    "properties",
-    "patternProperties",
-    "$defs",
-    "definitions",
-)  # Their keys are no keywords.
+# The keys of these are no keywords.
+_OF_NAMES = ("properties", "patternProperties", "$defs", "definitions")
 _MAY_BE_NULL = ("const", "default")
 _OF_VALUES = (*_MAY_BE_NULL, "enum", "examples")
 _BRANCHES = ("anyOf", "oneOf", "allOf")

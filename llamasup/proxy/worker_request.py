@@ -9,11 +9,11 @@ from llamasup.conversation.bounds import check_bounds
 from llamasup.conversation.decoding import InvalidRequest, Json, take, without_nulls
 from llamasup.conversation.defaults import add_defaults, add_system_prompt
 from llamasup.conversation.dialects.base import Encoder, Translation, encode
-from llamasup.conversation.grammar.hints import add_grammars
+from llamasup.conversation.expected import Expected, expected_of
+from llamasup.conversation.grammar.annotate import add_grammars
 from llamasup.conversation.normalise import normalise
-from llamasup.conversation.promises import Promises, make_promises
 from llamasup.conversation.request import ChatRequest, as_chat
-from llamasup.conversation.schemas import places_of
+from llamasup.conversation.schemas import answer_schema, places_of
 from llamasup.plan.kinds import Kind
 from llamasup.proxy.http.response import Headers, HTTPError
 from llamasup.proxy.request import Request
@@ -33,7 +33,8 @@ class WorkerRequest:
     fields: Json  # An opaque body or a form is sent instead of these.
     encoder: Callable[[Json], Encoder] | None = None
     ignored: dict[str, str] = field(default_factory=dict)
-    promises: Promises | None = None
+    expected: Expected | None = None
+    awaits_a_call: bool = False  # It is asked without its format; see call_or_format.py.
     is_folded: bool = False  # The worker streams it, though its client wants one answer.
 
     @property
@@ -136,14 +137,16 @@ def _complete(asked: WorkerRequest, model: ModelInfo, *, wants_thinking: bool) -
         chat = as_chat(fields)
         if preset and preset.system:
             add_system_prompt(chat, preset.system)
-        asked.promises = make_promises(fields, is_chat=True)
         normalise(chat, is_patched=model.is_patched)
         # A stock server's stream lacks things that its plain answer has.
         asked.is_folded = model.is_patched and bool(asked.kind) and not asked.streams
-    elif asked.kind is Kind.CHAT:
-        asked.promises = make_promises(fields, is_chat=False)
-    if model.is_patched and asked.kind is Kind.CHAT:
-        add_grammars(places_of(fields))
+    elif asked.kind is Kind.CHAT and (schema := answer_schema(fields)):
+        fields["json_schema"] = schema  # The engine reads no response_format on these routes.
+        fields.pop("response_format", None)
+    if asked.kind is Kind.CHAT:
+        asked.expected = expected_of(fields, is_chat=asked.route.takes_messages)
+        if model.is_patched:
+            add_grammars(places_of(fields))
 
 
 def _count(value: object) -> int:

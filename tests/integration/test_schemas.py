@@ -3,16 +3,16 @@
 import json
 import re
 from os.path import commonprefix
+from typing import Literal
 
 import jsonschema_rs
 import openai
 import pydantic
 import pytest
 
-from llamasup.conversation.answer_tool import ARGUMENT, NAME
 from running import CHAT, MESSAGES, Running
 from sdk_types import MESSAGES as MESSAGES_PATH
-from sdk_types import OLLAMA, RESPONSES, valid_events
+from sdk_types import OLLAMA, RESPONSES
 from tiny_model import recital, write_tiny_model
 
 # Every token is about as likely as any other, so only the grammar shapes the answer.
@@ -26,9 +26,9 @@ ENFORCED = [
             *(r"^(?<year>\d\d)/é\u00e9$", r"^.{2,5}$"),
         )
     ),
-    *({"type": "string", "format": one} for one in ("ipv4", "duration", "uuid", "date-time")),
+    *({"type": "string", "format": one} for one in ("ipv4", "uuid", "date-time")),
     {"type": "number", "minimum": 100, "exclusiveMaximum": 100.5},
-    {"type": ["number", "null"], "minimum": -0.25, "maximum": 7, "multipleOf": 0.05},
+    {"type": ["number", "null"], "exclusiveMinimum": -0.25, "maximum": 70},
     {"type": "integer", "multipleOf": 7, "minimum": 1, "maximum": 999},
     {"type": "array", "items": {"type": "number", "minimum": 0, "maximum": 1}, "maxItems": 2},
 ]
@@ -183,38 +183,56 @@ def test_the_check_fetches_nothing_and_ends(served):
     assert (answer.status_code, "could not be checked" in answer.text) == (422, True)
 
 
-class Verdict(pydantic.BaseModel):
-    class Reason(pydantic.BaseModel):
-        text: str
+@pytest.mark.parametrize(
+    ("schema", "text"),
+    [
+        *(({"type": "number", "minimum": 0}, one) for one in ("3e-4", "6.022e+23", "1E5")),
+        *(
+            ({"type": "number", "minimum": 1e-8, "maximum": 0.005}, one)
+            for one in ("1e-08", "5e-3")
+        ),
+        ({"type": "number", "multipleOf": 0.05}, "-1.15"),
+        ({"type": "string", "format": "email"}, '"o\'brien%a@example.com"'),
+        ({"type": "string", "format": "duration"}, '"PT1H0.5S"'),
+    ],
+)
+def test_a_value_that_fits_is_left_as_the_model_wants_it(served, schema, text):
+    wanted = {"type": "json_schema", "json_schema": {"schema": schema}}
+    body = {"prompt": "a", "response_format": wanted} | recital(text)
+    assert served.http.post("/v1/completions", json=body).json()["choices"][0]["text"] == text
 
-    reason: Reason
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("prefill", "rest"), [([{"type": "text", "text": '{"a":'}], "1}"), ("```json\n", '{"a":1}```')]
+)
+def test_a_prefill_counts_towards_the_format(served, prefill, rest, stream):
+    body = formatted({"type": "object"}, stream=stream, max_tokens=99) | recital(rest)
+    body["messages"] = [*MESSAGES, {"role": "assistant", "content": prefill}]
+    assert '"finish_reason":"stop"' in served.http.post(CHAT, json=body).text
+
+
+class Verdict(pydantic.BaseModel):
+    word: Literal["yes"]
 
 
 def test_with_tools_and_a_format_it_calls_or_answers_in_the_format(served):
     gpt = openai.OpenAI(base_url=f"{served.url}/v1", api_key="none", max_retries=0)
-    verdict, tools = {"reason": {"text": "é"}}, [tool({}, strict=True)]
 
-    def ask(said, **more):
-        asked = {"tools": tools, "response_format": Verdict, "extra_body": recital(said), **more}
-        plain = gpt.chat.completions.parse(model="a", messages=MESSAGES, **asked).choices[0]
-        with gpt.chat.completions.stream(model="a", messages=MESSAGES, **asked) as stream:
-            streamed = stream.get_final_completion().choices[0]
-        first, second = (
-            (
-                one.finish_reason,
-                one.message.parsed,
-                [c.function.name for c in one.message.tool_calls or ()],
-            )
-            for one in (plain, streamed)
-        )
-        assert first == second
-        return first
+    def essence(choice):
+        calls = [one.function.name for one in choice.message.tool_calls or ()]
+        return choice.finish_reason, choice.message.parsed, calls
 
-    assert ask(f"Sure{call('f', {})}") == ("tool_calls", None, ["f"])
-    assert ask(call("f", {}), tool_choice="required") == ("tool_calls", None, ["f"])
-    assert ask(call(NAME, {ARGUMENT: verdict})) == ("stop", Verdict(**verdict), [])
-    body = {"input": "a", "tools": [{"type": "function"} | tools[0]["function"]], "stream": True}
-    body["text"] = {"format": {"type": "json_schema", "name": "a", "schema": {"type": "object"}}}
-    text = served.http.post(RESPONSES, json=body | recital(call(NAME, {ARGUMENT: verdict}))).text
-    (item,) = valid_events(RESPONSES, text)[-1]["response"]["output"]
-    assert json.loads(item["content"][0]["text"]) == verdict
+    def ask(steering, **more):
+        steering = steering | {"chat_template_kwargs": {"enable_thinking": False}}
+        asked = {"model": "a", "messages": MESSAGES, "tools": [tool({}, strict=True)], **more}
+        asked |= {"response_format": Verdict, "extra_body": steering}
+        plain = essence(gpt.chat.completions.parse(**asked).choices[0])
+        with gpt.chat.completions.stream(**asked) as stream:
+            assert essence(stream.get_final_completion().choices[0]) == plain
+        return plain
+
+    assert ask(recital(f"Sure{call('f', {})}")) == ("tool_calls", None, ["f"])
+    assert ask(recital(call("f", {})), tool_choice="required") == ("tool_calls", None, ["f"])
+    for prose in (recital("Yes."), {}):  # Left to itself, this model never stops.
+        assert ask(prose) == ("stop", Verdict(word="yes"), [])

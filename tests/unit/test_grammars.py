@@ -1,19 +1,22 @@
 """The automaton of a number's grammar accepts exactly the numbers that its schema does."""
 
+import json
 import random
 import re
 from decimal import Decimal
 
 import pytest
 
+from llamasup.conversation.grammar.annotate import MAX_BYTES, add_grammars
 from llamasup.conversation.grammar.numbers import Bound, number_grammar
 from llamasup.conversation.grammar.patterns import pattern_grammar
+from llamasup.conversation.schemas import places_of
 
 
 def accepts(grammar, text):
     start, *lines = grammar.split("\n")
     rules = dict(line.split(" ::= ") for line in lines)
-    state = re.search(r"\w+m0" if text.startswith("-") else r"\w+p0", start)
+    state = re.search(r"\w+m0\b" if text.startswith("-") else r"\w+p0\b", start)
     for character in text.removeprefix("-"):
         state = state and re.search(
             rf"\[[^\]]*{re.escape(character)}[^\]]*\] (\w+)", rules[state[state.lastindex or 0]]
@@ -53,3 +56,18 @@ def test_a_number_is_accepted_only_within_its_bounds_and_steps(seed):
 )
 def test_a_pattern_that_has_no_grammar_is_left_to_the_check(pattern):
     assert pattern_grammar(pattern, is_raw=False) is None
+
+
+@pytest.mark.parametrize(
+    "argument", [{"$ref": "#/$defs/words"}, {"type": "string", "pattern": "^" + r"\S" * 150 + "$"}]
+)
+def test_a_requests_grammars_are_bounded_together(argument):
+    words = {"enum": [f"{number} " * 50 for number in range(200)]}
+    schema = {
+        "properties": dict.fromkeys(map(str, range(1000)), argument),
+        "$defs": {"words": words},
+    }
+    body = {"tools": [{"function": {"name": "f", "parameters": schema}}]}
+    before = len(json.dumps(body))
+    add_grammars(places_of(body))
+    assert before < len(json.dumps(body)) < before + 2 * MAX_BYTES

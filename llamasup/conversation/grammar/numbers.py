@@ -1,7 +1,8 @@
 """The numbers within bounds, or the multiples of one, as GBNF rules.
 
 The rules are the states of an automaton that reads one digit at a time. It knows how the digits so
-far compare with those of each bound, and their remainder. No number has an exponent.
+far compare with those of each bound, and their remainder.
+A number with an exponent has such an automaton for its mantissa.
 """
 
 import functools
@@ -12,6 +13,7 @@ from decimal import Decimal
 from typing import NamedTuple
 
 MAX_STATES = 300
+MAX_EXPONENT = 300
 MAX_DIGITS = 16  # of a bound, on either side of the point; a float holds no more
 
 
@@ -27,7 +29,7 @@ class _State(NamedTuple):
     remainder: int
 
 
-@functools.lru_cache(1024)
+@functools.lru_cache(128)
 def number_grammar(
     low: Bound | None, high: Bound | None, step: Decimal | None, *, is_integer: bool
 ) -> str | None:
@@ -49,7 +51,39 @@ def number_grammar(
         if found:
             choices.append(f"{sign}{prefix}0")
             rules += found
+        for number, (mantissas, exponents) in enumerate(
+            () if is_integer else _decades(least, most)
+        ):
+            if found := _Magnitudes(*mantissas, None, False).rules(f"{prefix}{number}e"):
+                choices.append(f"{sign}{prefix}{number}e0 [eE] ({_exponents(exponents)})")
+                rules += found
     return "\n".join([" | ".join(choices), *rules]) if choices else None
+
+
+def _decades(low: Bound, high: Bound | None) -> list[tuple[tuple[Bound, Bound], list[int]]]:
+    """Group the exponents that the magnitudes may have by the bounds of their mantissas."""
+    if high and not high.value:
+        return []
+    first = low.value.adjusted() if low.value else -MAX_EXPONENT
+    last = high.value.adjusted() if high else MAX_EXPONENT
+    groups = defaultdict(list)
+    for exponent in range(first, last + 1):
+        least, most = Bound(Decimal(1)), Bound(Decimal(10), True)
+        if low.value and exponent == first:
+            least = low._replace(value=low.value.scaleb(-exponent))
+        if high and exponent == last:
+            most = high._replace(value=high.value.scaleb(-exponent))
+        groups[least, most].append(exponent)
+    return list(groups.items())
+
+
+def _exponents(exponents: list[int]) -> str:
+    units: dict[str, str] = defaultdict(str)
+    for exponent in exponents:
+        tens, unit = divmod(abs(exponent), 10)
+        sign = '"-"' if exponent < 0 else '"+"?'
+        units[f'{sign} "{tens}"' if tens else f'{sign} "0"?'] += str(unit)
+    return " | ".join(f"{start} [{digits}]" for start, digits in units.items())
 
 
 class _Magnitudes:

@@ -4,7 +4,7 @@ import functools
 import re
 from typing import NamedTuple
 
-MAX_LENGTH = 1024
+MAX_LENGTH = 400
 MAX_DEPTH = 20
 MAX_WEIGHT = 1000  # The engine refuses a repetition that would make over 2,000 rules.
 
@@ -38,7 +38,7 @@ class _Expression(NamedTuple):
     weight: int
 
 
-@functools.lru_cache(1024)
+@functools.lru_cache(128)
 def pattern_grammar(pattern: str, *, is_raw: bool) -> str | None:
     """Return None for what has no grammar here, such as a lookahead or a match at any place.
 

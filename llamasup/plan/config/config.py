@@ -137,8 +137,10 @@ def _refuse_a_misnamed_config(folder: Path) -> None:
     for path in sorted(folder.glob("*")):
         words = re.findall(r"[a-z]+", re.sub(r"(?<=llama)[-_ ]", "", path.name.casefold()))
         is_ours = difflib.get_close_matches("llamasup", words, cutoff=0.85)
+        # A file such as llamasup-status.json is about llamasup, but no config.
+        is_bare = "toml" in words or _CONFIG_ENDINGS.issuperset({*words} - {*is_ours, "config"})
         is_a_model = classify(path) is Word.GGUF or path.is_dir()
-        if is_ours and _CONFIG_ENDINGS.intersection(words) and not is_a_model:
+        if is_ours and is_bare and _CONFIG_ENDINGS.intersection(words) and not is_a_model:
             raise InputError(
                 f"{str(path)!r} looks like a config, but only the name {FILE_NAME} is read. "
                 "Rename it, name it in the command, or move it out of the folder."

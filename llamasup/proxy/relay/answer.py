@@ -1,14 +1,12 @@
 """A generated answer on its way: from the worker's bytes to events, and on to the client."""
 
-from collections.abc import Callable
-
 import msgspec
 
+from llamasup.conversation.call_or_format import UntilACall, must_call
 from llamasup.conversation.decoding import Json
-from llamasup.conversation.dialects.base import Encoder
 from llamasup.conversation.event_stream import EventParser
 from llamasup.conversation.events import as_events, choice_of, is_final
-from llamasup.conversation.promises import Claims
+from llamasup.conversation.expected import Outputs
 from llamasup.conversation.transcript import Diverged, Transcript
 from llamasup.conversation.usage import Counts, Tally
 from llamasup.proxy.backend.interface import Progress
@@ -20,7 +18,7 @@ from llamasup.proxy.http.response import (
     is_event_stream,
     passed_on,
 )
-from llamasup.proxy.relay.schema_check import check_claims
+from llamasup.proxy.relay.schema_check import check_outputs
 from llamasup.proxy.worker_request import WorkerRequest
 from llamasup.supervisor.worker.connection import Cut
 
@@ -34,7 +32,6 @@ class Answer:
     def __init__(
         self,
         writer: ResponseWriter,
-        new_encoder: Callable[[Json], Encoder],
         asked: WorkerRequest,
         *,
         may_resume: bool,
@@ -42,17 +39,15 @@ class Answer:
         self.id: str | None = None  # the one that the first worker gave it
         self.headers: Headers = []
         self._writer = writer
-        self._new_encoder = new_encoder
-        self._fields = asked.fields
+        assert asked.encoder is not None
+        self._new_encoder = asked.encoder
         self._streams = asked.streams
-        self._choices = asked.choices
-        self._promises = asked.promises if asked.kind else None
+        self._asked = asked
+        self._outputs: Outputs | None = None
         self._transcript = Transcript() if asked.streams and may_resume else None
         self._earlier = Progress([], 0)
-        self._parser, self._tally = EventParser(), Tally(self._choices)
-        self.encoder = writer.encoder = new_encoder(
-            asked.fields
-        )  # Pings and errors may come first.
+        self._parser, self._tally = EventParser(), Tally(self._asked.choices)
+        self.encoder = writer.encoder = asked.encoder(asked.fields)  # A ping may come first.
 
     @property
     def counts(self) -> Counts:
@@ -74,10 +69,14 @@ class Answer:
         if self._is_a_repeat and self._transcript:
             self._transcript.rewind(is_resumed=is_resumed)
         else:
-            self.encoder = self._writer.encoder = self._new_encoder(defaults | self._fields)
-            self._claims = self._promises and Claims(self._promises)
+            self.encoder = self._writer.encoder = self._new_encoder(defaults | self._asked.fields)
+            self._outputs = self._asked.expected and Outputs(self._asked.expected)
         self._earlier = self.progress
-        self._parser, self._tally = EventParser(), Tally(self._choices)
+        self._parser, self._tally = EventParser(), Tally(self._asked.choices)
+        self._until_a_call = None
+        if self._asked.awaits_a_call:
+            is_certain = self._is_a_repeat or must_call(self._asked.fields)
+            self._until_a_call = UntilACall(is_certain=is_certain)
         self._status = status
         self.headers = [one for one in passed_on(headers) if not one[0].startswith(_FRAMING)]
         self._held = None if is_event_stream(headers) else bytearray()
@@ -88,11 +87,14 @@ class Answer:
     async def write(self, data: bytes, *, last: bool) -> None:
         pieces: list[bytes] = []
         try:
-            for event in self._events(data, last=last):
+            events = self._events(data, last=last)
+            if self._until_a_call:
+                events = [one for event in events for one in self._until_a_call.add(event)]
+            for event in events:
                 if not self._is_to_be_sent(event):
                     continue
-                if self._claims and (claims := self._claims.add(event)):
-                    await check_claims(claims)
+                if self._outputs and (outputs := self._outputs.add(event)):
+                    await check_outputs(outputs)
                 pieces.append(self.encoder.add(event))
             if error := self._parser.error:
                 raise WorkerRefusal(None, error)

@@ -39,7 +39,7 @@ class Attempts:
         self._seed = self._seed_for_a_replay()
         self.sink: Answer | Passthrough
         if asked.encoder:
-            self.sink = Answer(writer, asked.encoder, asked, may_resume=model.replay)
+            self.sink = Answer(writer, asked, may_resume=model.replay)
         else:
             has_usage = asked.route.uses_a_slot or asked.kind in (Kind.EMBEDDING, Kind.RERANK)
             self.sink = Passthrough(writer, has_usage=has_usage)

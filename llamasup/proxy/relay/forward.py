@@ -1,8 +1,10 @@
 """Sending a prepared request to its model, and the answer to its client."""
 
+import contextlib
 import dataclasses
 from typing import cast
 
+from llamasup.conversation.call_or_format import NoCall, may_call, without_the_format
 from llamasup.conversation.decoding import Json
 from llamasup.conversation.dialects.base import COUNT_TOKENS, Encoder, Rewriter, encode
 from llamasup.proxy.backend.interface import Backend
@@ -23,7 +25,7 @@ class Forwarder:
 
     async def forward(self, asked: WorkerRequest) -> None:
         try:
-            answer = await self._ask(asked)
+            answer = await self._call_or_answer(asked)
         except WorkerRefusal as error:
             if not (error.status == 404 and asked.path == COUNT_TOKENS and asked.encoder):
                 raise
@@ -33,6 +35,15 @@ class Forwarder:
             return
         if answer and not asked.streams:
             await self._trace.writer.whole(200, _whole(answer.encoder), answer.headers)
+
+    async def _call_or_answer(self, asked: WorkerRequest) -> Answer | None:
+        if asked.chat and asked.expected and asked.expected.answer and may_call(asked.fields):
+            fields = without_the_format(asked.fields)
+            with contextlib.suppress(NoCall):
+                return await self._ask(
+                    dataclasses.replace(asked, fields=fields, awaits_a_call=True)
+                )
+        return await self._ask(asked)
 
     async def _ask(self, asked: WorkerRequest) -> Answer | None:
         trace, backend = self._trace, self._backend

@@ -8,27 +8,32 @@ import msgspec
 
 from llamasup.conversation.decoding import Json, to_json
 from llamasup.conversation.grammar.numbers import MAX_DIGITS, Bound, number_grammar
-from llamasup.conversation.grammar.patterns import pattern_grammar
+from llamasup.conversation.grammar.patterns import MAX_LENGTH, pattern_grammar
 from llamasup.conversation.schemas import Place, alternatives, schemas_in
 
-MAX_CONSTRAINTS = 64  # different patterns and ranges of one request; each may take milliseconds
+# One request's grammars may have this many bytes. Working one out counts as bytes too.
+MAX_BYTES = 1 << 20
+BYTES_FOR_A_RANGE, BYTES_FOR_A_CHARACTER = 16 << 10, 100
 AS_JSON, AS_RAW = "x-gbnf", "x-gbnf-raw"
 
 _OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
 _HOST = r"[A-Za-z0-9]+(-[A-Za-z0-9]+)*(\.[A-Za-z0-9]+(-[A-Za-z0-9]+)*)*"
 _TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,9})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
 _DATE = r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|[12]\d)|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
-_CLOCK = r"T(\d+H(\d+M(\d+S)?)?|\d+M(\d+S)?|\d+S)"
+_ATOM = r"[\w!#$%&'*+/=?^`{|}~-]+"
+_SECONDS = r"\d+(\.\d+)?S"
+_CLOCK = rf"T(\d+H(\d+M)?({_SECONDS})?|\d+M({_SECONDS})?|{_SECONDS})"
 _FORMATS = {
     "date": _DATE,
     "time": _TIME,
     "date-time": f"{_DATE}T{_TIME}",
-    "duration": rf"P((\d+Y(\d+M(\d+D)?)?|\d+M(\d+D)?|\d+D)({_CLOCK})?|{_CLOCK}|\d+W)",
-    "email": rf"[\w+-]+(\.[\w+-]+)*@{_HOST}",
+    "duration": rf"-?P((\d+Y(\d+M)?(\d+D)?|\d+M(\d+D)?|\d+[DW])({_CLOCK})?|{_CLOCK})",
+    "email": rf"{_ATOM}(\.{_ATOM})*@{_HOST}",
     "hostname": _HOST,
     "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
     "uuid": r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
 }
+_ESCAPES = {code: f"\\x{code:02x}" for code in (*range(32), *b'"\\')}
 _CONSTANTS = {"null": '"null"', "boolean": '"true" | "false"'}
 _CONSTRAINTS = (
     *("pattern", "format", "multipleOf"),
@@ -39,21 +44,22 @@ _COMBINED = ("enum", "const", "$ref", "anyOf", "oneOf", "allOf")
 
 def add_grammars(places: list[Place]) -> None:
     """Each schema is replaced by a copy, since an answer may repeat the client's own."""
-    hints = _Hints()
+    grammars = _Grammars()
     for place in places:
         root = place.holder[place.key] = msgspec.json.decode(to_json(place.schema))
         for schema in list(schemas_in(root)):
-            if grammar := hints.as_json(schema):
+            if grammar := grammars.as_json(schema):
                 schema[AS_JSON] = grammar
         if place.tool is not None and isinstance(arguments := root.get("properties"), dict):
             for argument in arguments.values():
-                if isinstance(argument, dict) and (grammar := hints.as_raw(argument, root)):
+                if isinstance(argument, dict) and (grammar := grammars.as_raw(argument, root)):
                     argument[AS_RAW] = grammar
 
 
-class _Hints:
+class _Grammars:
     def __init__(self) -> None:
         self._seen: set[str] = set()
+        self._bytes_left = MAX_BYTES
 
     def as_json(self, schema: Json) -> str | None:
         if schema.keys().isdisjoint(_CONSTRAINTS) or not schema.keys().isdisjoint(_COMBINED):
@@ -69,7 +75,8 @@ class _Hints:
 
     def as_raw(self, argument: Json, root: Json) -> str | None:
         """Some templates write a string without quotes, and the engine then allows any text."""
-        leaves = alternatives(argument, root)
+        leaves = alternatives(argument, root) if self._bytes_left > 0 else []
+        self._bytes_left -= sum(len(_values(one)) for one in leaves)
         if not any("string" in _kinds(one) or _has_texts(one) for one in leaves):
             return None
         choices = [choice for leaf in leaves for choice in self._raw_choices(leaf)]
@@ -77,17 +84,21 @@ class _Hints:
 
     def _raw_choices(self, schema: Json) -> Iterator[str | None]:
         if values := _values(schema):
-            yield from (_literal(one if isinstance(one, str) else to_json(one)) for one in values)
+            texts = (one if isinstance(one, str) else to_json(one) for one in values)
+            yield self._counted(" | ".join(map(_literal, texts))) if self._bytes_left > 0 else None
             return
         for kind in _kinds(schema) or [""]:
             yield self._string(schema, is_raw=True) if kind == "string" else _CONSTANTS.get(kind)
 
     def _string(self, schema: Json, *, is_raw: bool) -> str | None:
-        known = _FORMATS.get(str(schema.get("format")))
+        has_a_length = "minLength" in schema or "maxLength" in schema  # The engine keeps to that.
+        known = None if has_a_length else _FORMATS.get(str(schema.get("format")))
         pattern = schema.get("pattern") or (known and f"^{known}$")
-        if isinstance(pattern, str) and self._can_afford(pattern):
-            return pattern_grammar(pattern, is_raw=is_raw)
-        return None
+        if not isinstance(pattern, str):
+            return None
+        size = BYTES_FOR_A_CHARACTER * min(len(pattern), MAX_LENGTH)
+        is_affordable = self._may_work_out(pattern, size)
+        return self._counted(pattern_grammar(pattern, is_raw=is_raw)) if is_affordable else None
 
     def _number(self, schema: Json, kinds: list[str]) -> str | None:
         lows = _bounds(schema, "minimum", "exclusiveMinimum")
@@ -97,16 +108,21 @@ class _Hints:
         step = step if step and step > 0 else None
         # The engine keeps to an integer's bounds itself.
         is_needed = (low or high or step) if kinds == ["number"] else kinds == ["integer"] and step
-        if not (is_needed and self._can_afford(repr((low, high, step)))):
+        if not (is_needed and self._may_work_out(repr((low, high, step)), BYTES_FOR_A_RANGE)):
             return None
         is_integer = kinds == ["integer"]
         exact = number_grammar(low, high, step, is_integer=is_integer)
-        return exact or number_grammar(low, high, None, is_integer=is_integer)
+        return self._counted(exact or number_grammar(low, high, None, is_integer=is_integer))
 
-    def _can_afford(self, constraint: str) -> bool:
-        if len(self._seen) < MAX_CONSTRAINTS:
+    def _may_work_out(self, constraint: str, size: int) -> bool:
+        if constraint not in self._seen:
             self._seen.add(constraint)
-        return constraint in self._seen
+            self._bytes_left -= size
+        return self._bytes_left > 0
+
+    def _counted(self, grammar: str | None) -> str | None:
+        self._bytes_left -= len(grammar or "")
+        return grammar if self._bytes_left > 0 else None
 
 
 def _kinds(schema: Json) -> list[str]:
@@ -138,4 +154,4 @@ def _decimal(value: object) -> Decimal | None:
 
 
 def _literal(text: str) -> str:
-    return '"' + "".join(c if c.isalnum() else f"\\U{ord(c):08x}" for c in text) + '"'
+    return f'"{text.translate(_ESCAPES)}"'
