@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import inspect
 import logging
 import os
@@ -29,6 +30,7 @@ from llamasup.plan.fleet import FleetSpec
 from llamasup.plan.planner import Planner, plan_fleet, plan_fleet_of_one
 from llamasup.plan.worker_spec import WorkerSpec, make_spec
 from llamasup.runtime import Service, serving
+from llamasup.system.addresses import check_hub_address
 from llamasup.system.tasks import all_of, in_thread
 
 LAST_ERRORS_SECONDS = 1  # for the client to read why its requests were cut
@@ -42,10 +44,17 @@ class Server:
     def __init__(self, service: Service, settings: dict[str, Any], client: Client) -> None:
         self.url = service.url
         self.client = client
-        self.app: ASGIApp = service.app(_for_a_host)
-        """The same routes, to be mounted in an application that runs on this event loop."""
         self._service = service
         self._settings = settings
+
+    @functools.cached_property
+    def app(self) -> ASGIApp:
+        """The same routes, to be mounted in an application that runs on this event loop.
+
+        From its first use on, `url` answers only `client`, so nobody gets around that application.
+        """
+        self._service.gate.close()
+        return self._service.app(_for_a_host)
 
     async def wait(self) -> NoReturn:
         """Raise ServerError once it has given up on its only model, or has been stopped."""
@@ -76,6 +85,7 @@ async def serve(
     allow_cpu: bool = False,
     require_gpu: bool = False,
     allowed_hosts: Sequence[str] = (),
+    no_key: bool = False,
     drain_timeout: float | None = None,
     hang_timeout: float | None = None,
     keep_cache: int | str | None = None,
@@ -93,6 +103,7 @@ async def serve(
         "allow_cpu": allow_cpu or None,
         "require_gpu": require_gpu or None,
         "allowed_hosts": allowed_hosts if isinstance(allowed_hosts, str) else list(allowed_hosts),
+        "no_key": no_key or None,
         "drain_timeout": drain_timeout,
         "hang_timeout": hang_timeout,
         "keep_cache": keep_cache,
@@ -108,6 +119,7 @@ async def serve(
         raise InputError(
             "on_event is never awaited. Make it a plain function; it may start a task."
         )
+    check_hub_address()
     planner, listener = _planner(_as_options(options), settings), _listener(on_event)
     spec = await in_thread(lambda emit: planner(emit, None), listener)
     async with contextlib.AsyncExitStack() as at_last, serving(spec, planner, listener) as service:

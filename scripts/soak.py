@@ -15,6 +15,7 @@ import re
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -71,6 +72,7 @@ def main(
     seed: int = 1,
     draft: Annotated[bool, typer.Option("--draft", help="Use a draft model too.")] = False,
     real: Annotated[bool, typer.Option("--real", help="Use SmolLM2, sampling and tools.")] = False,
+    sigterm: Annotated[bool, typer.Option("--sigterm", help="Cause only this fault.")] = False,
 ) -> None:
     """Exit 1 if any guarantee was broken."""
     with tempfile.TemporaryDirectory() as name:
@@ -103,7 +105,8 @@ def main(
         host = context.Process(target=_host, args=(options, loads, theirs), daemon=True)
         host.start()
         theirs.close()
-        soak = Soak(psutil.Process(host.pid), ours, random.Random(seed), real)
+        kinds = ("sigterm",) if sigterm else FAULTS
+        soak = Soak(psutil.Process(host.pid), ours, random.Random(seed), kinds, real)
         uvloop.run(soak.run(clients, requests, faults, loads))
         host.join(PATIENCE_SECONDS)
         if left := [*(folder / "sockets").iterdir(), *filter(psutil.Process.is_running, soak.seen)]:
@@ -115,12 +118,17 @@ def main(
 
 class Soak:
     def __init__(
-        self, host: psutil.Process, pipe: Connection, chance: random.Random, is_real: bool
+        self,
+        host: psutil.Process,
+        pipe: Connection,
+        chance: random.Random,
+        faults: Sequence[str],
+        is_real: bool,
     ) -> None:
         self.tally = Tally()
         self._is_real = is_real
         # A reload cuts no stream, and two real workers would starve each other of cores.
-        self._faults = [one for one in FAULTS if not (is_real and one == "reload")]
+        self._faults = [one for one in faults if not (is_real and one == "reload")]
         self.seen: set[psutil.Process] = set()
         self._host, self._pipe, self._chance = host, pipe, chance
 
@@ -211,6 +219,8 @@ class Soak:
         with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
             if fault == "kill":
                 worker.kill()
+            elif fault == "sigterm":
+                worker.terminate()
             elif fault == "freeze":
                 worker.suspend()
             else:

@@ -13,6 +13,7 @@ from llamasup.binary.probe import driver_stand_in
 from llamasup.errors import Fault, InputError, ServerError
 from llamasup.events import Level, Listener, Notice
 from llamasup.models.gguf import Header, file_version, read_header
+from llamasup.models.modelfile import Modelfile
 from llamasup.models.names import with_stored_models
 from llamasup.models.resolve import fetch_models
 from llamasup.models.revision import Revisions
@@ -31,10 +32,10 @@ from llamasup.plan.card import Card, read_card
 from llamasup.plan.checks.architecture import model_faults, model_warnings
 from llamasup.plan.checks.argv_check import parser_faults
 from llamasup.plan.checks.devices import NAME_DEVICES, Offload, choose_offload
-from llamasup.plan.checks.files import file_faults, without_byte_order_marks
+from llamasup.plan.checks.files import damage_warnings, file_faults, without_byte_order_marks
 from llamasup.plan.checks.launch import Severity, limits, stray_inputs
-from llamasup.plan.keys import Key
-from llamasup.plan.kinds import suited_to_its_kind
+from llamasup.plan.keys import OWNERS_PATCH, Key, prompt_owners
+from llamasup.plan.kinds import ranking_faults, suited_to_its_kind
 from llamasup.system.files import Stamp, stamp
 
 SHORTEST_SECRET = 8  # shorter strings of a secret setting are words such as "stdio"
@@ -58,6 +59,7 @@ class WorkerSpec:
     access: Access
     files: tuple[object, ...]  # the version of each file that the worker reads, when it was checked
     weights: Mapping[Path, Stamp | None]  # the GGUF files, which the worker may map
+    modelfile: Modelfile | None = None  # The proxy applies it, so it needs no new worker.
 
     @property
     def adapters(self) -> object:
@@ -87,6 +89,7 @@ class CheckedOptions:
     offload: Offload
     access: Access
     warnings: Sequence[str]
+    modelfile: Modelfile | None
 
 
 def has_prompt_store(binary: Binary) -> bool:
@@ -134,14 +137,20 @@ def check_options(
     env: Mapping[str, str] | None = None,
     named_keys: Sequence[Key] = (),
 ) -> CheckedOptions:
-    options, name_faults, warnings = with_stored_models(options)
+    options, name_faults, stored = with_stored_models(options)
     earlier_faults = [*earlier_faults, *name_faults]
     variables = environment.server_environment(binary.variables) | _secret_variables(options)
     variables |= driver_stand_in(binary.path) | dict(env or {})
-    access, access_faults = check_access(options, settings.allowed_hosts, named_keys)
+    access, access_faults = check_access(options, settings, named_keys)
     saves_slots = settings.keep_cache and not has_prompt_store(binary)
-    if saves_slots and options.cache_idle_slots is None and "--no-cache-idle-slots" in binary.flags:
-        # Otherwise each request moves idle slots to the RAM cache, which cannot be saved.
+    has_owners = len(prompt_owners(access.keys, access.named_keys)) > 1
+    may_mix_keys = has_owners and not binary.has_patch(OWNERS_PATCH)
+    if may_mix_keys and options.cache_ram is None and "--cache-ram" in binary.flags:
+        # Its RAM cache would give one key's prompt to another.
+        options = options.replace(cache_ram=0)
+    keeps_slots = saves_slots or (may_mix_keys and options.cache_ram == 0)
+    if keeps_slots and options.cache_idle_slots is None and "--no-cache-idle-slots" in binary.flags:
+        # Otherwise each request moves idle slots to the RAM cache, which cannot be saved or is off.
         options = options.replace(cache_idle_slots=False)
     sound, local_faults = _local_faults(options, binary.flags)
     if saves_slots and (options.lora or options.lora_scaled):
@@ -167,7 +176,10 @@ def check_options(
     _raise([*faults, *parser_faults(binary.path, arguments, variables)])
     if missing_gpu:
         raise missing_gpu
-    return CheckedOptions(sound, settings, binary, variables, env or {}, offload, access, warnings)
+    warnings, modelfile = (stored.warnings, stored.modelfile) if stored else ((), None)
+    return CheckedOptions(
+        sound, settings, binary, variables, env or {}, offload, access, warnings, modelfile
+    )
 
 
 def complete(
@@ -185,11 +197,12 @@ def complete(
     model, header = options.model, read_header(options.model)
     options = suited_to_its_kind(options, header)
     arguments, faults = render(options, binary.flags)
-    _raise(faults + rule_faults(options, binary.flags))
+    _raise([*faults, *rule_faults(options, binary.flags), *ranking_faults(options, model)])
     for warning in (
         *checked.warnings,
         *_warnings(options, binary, checked.offload, checked.access),
         *model_warnings(options, header),
+        *damage_warnings(_gguf_files(options)),
     ):
         listener(Notice(warning, Level.WARNING))
     argv = [word for argument in arguments for word in argument.words]
@@ -210,6 +223,7 @@ def complete(
         access=checked.access,
         files=tuple(map(file_version, files_in_use(binary, model, read))),
         weights={path: stamp(path) for path in _gguf_files(options)},
+        modelfile=checked.modelfile and checked.modelfile.without(options),
     )
 
 
@@ -278,8 +292,6 @@ def _warnings(options: Options, binary: Binary, offload: Offload, access: Access
     if offload.warning:
         yield offload.warning
     yield from access.warnings
-    if access.open_hosts and not access.has_keys:
-        yield f"Anyone who can reach {access.open_hosts[0]} can use the model. Set LLAMA_API_KEY."
     yield from rule_warnings(options)
     if options.ui and binary.manifest and not options.path:
         yield "--ui has no page to show: the pinned build has none. Serve one with --path."

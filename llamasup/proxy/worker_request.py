@@ -5,12 +5,15 @@ from dataclasses import dataclass, field
 from typing import cast
 from urllib.parse import unquote
 
+from llamasup.conversation.bounds import check_bounds
 from llamasup.conversation.decoding import InvalidRequest, Json, take, without_nulls
 from llamasup.conversation.defaults import add_defaults, add_system_prompt
 from llamasup.conversation.dialects.base import Encoder, Translation, encode
-from llamasup.conversation.ignored import unenforced_keywords
+from llamasup.conversation.expected import Expected, expected_of
+from llamasup.conversation.grammar.annotate import add_grammars
 from llamasup.conversation.normalise import normalise
 from llamasup.conversation.request import ChatRequest, as_chat
+from llamasup.conversation.schemas import answer_schema, places_of
 from llamasup.plan.kinds import Kind
 from llamasup.proxy.http.response import Headers, HTTPError
 from llamasup.proxy.request import Request
@@ -30,6 +33,8 @@ class WorkerRequest:
     fields: Json  # An opaque body or a form is sent instead of these.
     encoder: Callable[[Json], Encoder] | None = None
     ignored: dict[str, str] = field(default_factory=dict)
+    expected: Expected | None = None
+    awaits_a_call: bool = False  # It is asked without its format; see call_or_format.py.
     is_folded: bool = False  # The worker streams it, though its client wants one answer.
 
     @property
@@ -114,6 +119,8 @@ def prepare(request: Request, model: ModelInfo) -> WorkerRequest:
         asked.ignored[translation.thinking_field] = _CANNOT_THINK
     if asked.kind or asked.route.takes_messages:
         _complete(asked, model, wants_thinking=bool(translation.thinking_field))
+    else:
+        check_bounds(asked.fields, prompts=1, inputs=1)
     return asked
 
 
@@ -125,7 +132,7 @@ def _complete(asked: WorkerRequest, model: ModelInfo, *, wants_thinking: bool) -
         fields["stream"] = True
     if preset:
         add_defaults(fields, preset.defaults, wants_thinking=wants_thinking)
-    asked.ignored |= unenforced_keywords(fields)
+    check_bounds(fields, prompts=asked.prompts * asked.choices, inputs=asked.inputs)
     if asked.route.takes_messages:
         chat = as_chat(fields)
         if preset and preset.system:
@@ -133,6 +140,13 @@ def _complete(asked: WorkerRequest, model: ModelInfo, *, wants_thinking: bool) -
         normalise(chat, is_patched=model.is_patched)
         # A stock server's stream lacks things that its plain answer has.
         asked.is_folded = model.is_patched and bool(asked.kind) and not asked.streams
+    elif asked.kind is Kind.CHAT and (schema := answer_schema(fields)):
+        fields["json_schema"] = schema  # The engine reads no response_format on these routes.
+        fields.pop("response_format", None)
+    if asked.kind is Kind.CHAT:
+        asked.expected = expected_of(fields, is_chat=asked.route.takes_messages)
+        if model.is_patched:
+            add_grammars(places_of(fields))
 
 
 def _count(value: object) -> int:

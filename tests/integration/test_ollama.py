@@ -138,7 +138,10 @@ def test_a_format_a_stop_string_and_probabilities(client, raw):
 
     answer = ask(format=WORD)
     assert (json.loads(answer.response), answer.done_reason) == ("sea", "stop")
-    assert ask(format=WORD, options={"stop": ["a"]}).response.strip() == '"se'
+    with pytest.raises(ollama.ResponseError, match="no valid JSON"):
+        ask(format=WORD, options={"stop": ["a"]})
+    whole = ask(options=FEW | {"temperature": 0}).response
+    assert ask(options=FEW | {"temperature": 0, "stop": ["e"]}).response == whole.partition("e")[0]
     tokens = ask(options=FEW, logprobs=True, top_logprobs=2).logprobs
     assert [len(one.top_logprobs) for one in tokens] == [2] * 5
     assert [one.top_logprobs for one in ask(options=FEW, logprobs=True).logprobs] == [[]] * 5
@@ -220,13 +223,13 @@ def test_nothing_is_truncated_unless_that_is_asked_for(client):
 
 def test_what_is_not_honoured_is_reported(running):
     options = FEW | {"num_ctx": 512, "tfs_z": 1, "a\r\nb": 1}
-    more = {"keep_alive": 0, "truncate": True, "shift": False, "think": True, "tools": [SAY]}
+    more = {"keep_alive": 0, "truncate": True, "shift": False, "think": True}
     messages = [{"role": "user", "content": "Hello", "audio": ["a"], "empty": ""}]
     body = {"model": "plain", "messages": messages, "options": options, **more}
     named = running.http.post("/api/chat", json=body).headers["x-llamasup-ignored"].split(", ")
     assert named == [
         *("keep_alive", "truncate", "messages.audio", "num_ctx"),
-        *("tfs_z", "a%0D%0Ab", "think", "tools"),
+        *("tfs_z", "a%0D%0Ab", "think"),
     ]
     assert until(lambda: "num_ctx had no effect" in running.stderr)
     model = running.models()["plain"]

@@ -9,7 +9,7 @@ import openai
 import pytest
 
 import llamasup
-from running import CHAT, ENDLESS, MESSAGES, Running, chat, until
+from running import CHAT, ENDLESS, MESSAGES, Running, chat
 
 TOOL = {"type": "function", "name": "say", "parameters": {"type": "object"}}
 WITH_TOOLS = {
@@ -23,17 +23,13 @@ WITH_TOOLS = {
 IGNORED = "x-llamasup-ignored"
 
 
-def test_tools_that_the_model_never_sees_are_refused_or_reported(launch, tiny):
-    running = launch(tiny)
+def test_tools_that_the_model_would_never_see_are_refused(served):
     for path, (body, demand) in WITH_TOOLS.items():
-        body = body | {"max_tokens": 1}
-        refusal = running.http.post(path, json=body | {"tool_choice": demand})
-        assert (refusal.status_code, "no place for tools" in refusal.text) == (400, True)
-        for stream in (False, True):
-            answer = running.http.post(path, json=body | {"stream": stream})
-            assert (answer.status_code, answer.headers[IGNORED]) == (200, "tools")
-    assert IGNORED not in running.http.post(CHAT, json=chat(1, tools=[])).headers
-    assert until(lambda: running.stderr.count("no place for tools")) == 1
+        for more in ({}, {"stream": True}, {"tool_choice": demand}):
+            refusal = served.http.post(path, json=body | more | {"max_tokens": 1})
+            assert (refusal.status_code, "no place for tools" in refusal.text) == (400, True)
+    for harmless in (chat(1, tools=[]), WITH_TOOLS[CHAT][0] | chat(1, tool_choice="none")):
+        assert IGNORED not in served.http.post(CHAT, json=harmless).raise_for_status().headers
 
 
 def test_only_built_in_tools_are_reported_where_the_template_has_tools(launch, tiny, templates):
@@ -74,12 +70,6 @@ def test_a_hint_that_has_no_effect_is_reported(served):
     assert answer.headers[IGNORED] == "text.verbosity, truncation"
 
 
-def test_a_keyword_that_the_grammar_leaves_out_is_reported(served):
-    wanted = {"format": {"type": "json_schema", "schema": {"type": "number", "minimum": 100}}}
-    answer = served.http.post("/v1/messages", json=chat(1, output_config=wanted))
-    assert answer.headers[IGNORED] == "schema.minimum"
-
-
 def test_run_refuses_a_route_that_an_encoder_cannot_answer(launch, embedder, reranker):
     for model, path in ((embedder, CHAT), (reranker, "/v1/embeddings")):
         answer = launch(model).http.post(path, json=chat(1, input="a"))
@@ -94,10 +84,14 @@ def test_messages_obeys_a_seed(served):
     assert answer(1) == answer(1) != answer(2)
 
 
-def test_a_compressed_body_is_refused_with_the_reason(served):
+def test_a_gzip_body_is_read_within_the_limit(served):
+    def status(body, encoding="gzip"):
+        answer = served.http.post(CHAT, content=body, headers={"content-encoding": encoding})
+        return answer.status_code
+
     body = gzip.compress(json.dumps(chat(1)).encode())
-    refusal = served.http.post(CHAT, content=body, headers={"content-encoding": "gzip"})
-    assert (refusal.status_code, "compressed" in refusal.json()["error"]["message"]) == (415, True)
+    assert (status(body), status(body[:-5]), status(body, "br")) == (200, 400, 415)
+    assert status(gzip.compress(b" " * (1 << 20)) * 1000) == 413
 
 
 async def test_run_recognises_an_embedding_model(launch, embedder):

@@ -4,15 +4,16 @@ import time
 from collections.abc import Sequence
 
 from llamasup.conversation.decoding import Json
-from llamasup.conversation.ignored import unseen_tools
+from llamasup.conversation.normalise import refuse_unseen_tools
 from llamasup.plan.kinds import Kind
 from llamasup.proxy.backend.hints import hint_for
-from llamasup.proxy.backend.interface import Head, Report
+from llamasup.proxy.backend.interface import Head, Progress
 from llamasup.proxy.http.response import HTTPError
-from llamasup.proxy.request import OWNER_HEADER, RESUME_HEADER
+from llamasup.proxy.request import OWNER_HEADER, RESUME_HEADER, RESUME_TIME_HEADER
 from llamasup.proxy.routes.table import Role
 from llamasup.proxy.worker_request import RESUME_FIELD, WorkerRequest
 from llamasup.supervisor.fleet import Fleet
+from llamasup.supervisor.prompts.slot_owners import Claim
 from llamasup.supervisor.queue.affinity import NO_HINT
 from llamasup.supervisor.queue.fairness import Caller
 from llamasup.supervisor.state import Model, Ticket, Worker
@@ -33,7 +34,6 @@ class FleetUpstream:
         fleet: Fleet,
         model: Model,
         asked: WorkerRequest,
-        report: Report,
         caller: Caller,
     ) -> None:
         self.leased_at: float | None = None
@@ -42,9 +42,9 @@ class FleetUpstream:
         self._fleet = fleet
         self._model = model
         self._asked = asked
-        self._report = report
         self._weights: object = None  # those of every worker so far, or False if they differed
         self._connection: Connection | None = None
+        self._claim: Claim | None = None
         is_a_post, prompts, slot = (
             asked.client.method == "POST",
             asked.prompts,
@@ -76,7 +76,7 @@ class FleetUpstream:
         phase = "queued" if ready else "loading"
         return phase, self._queued + now - loaded, self._loading + loaded - since
 
-    async def send(self, fields: Json, tokens: Sequence[int] | None) -> Head:
+    async def send(self, fields: Json, progress: Progress | None) -> Head:
         if self.leased_at:
             self._disconnect()
             self._fleet.retry(self._model, self._ticket, after_a_death=True)
@@ -88,17 +88,21 @@ class FleetUpstream:
                 and self._asked.kind
                 and not self._worker.runner.has_tools
             ):
-                self._report(unseen_tools(chat))
-            handed = self._resumable(tokens)
+                refuse_unseen_tools(chat)
+            handed = progress if progress and self._may_resume(progress.tokens) else None
             try:
                 self._connection = connection = await self._open(fields, handed)
                 break
             except NotSent:
+                self._disconnect()
                 self._fleet.retry(self._model, self._ticket, after_a_death=False)
         connection.on_ahead = self._note_lag
         await connection.head()
         return Head(
-            connection.status, connection.headers, self._worker.runner.defaults, bool(handed)
+            connection.status,
+            connection.headers,
+            self._worker.runner.defaults,
+            bool(handed and handed.tokens),
         )
 
     async def read(self) -> tuple[bytes, bool]:
@@ -144,6 +148,7 @@ class FleetUpstream:
         request, connection = self._asked.client, self._connection
         if connection and answered and self._asked.kind and connection.status == 200:
             self._fleet.note_success(self._worker)
+            self._release_slots(answered=True)
         # llama-server reads a body only on a POST, and would take another for the next request.
         is_read = request.method == "POST" or (request.method == "GET" and not request.body)
         if connection and is_read:
@@ -161,25 +166,26 @@ class FleetUpstream:
             _, self._queued, self._loading = self.waits()
             self._waiting_since = None
 
-    def _resumable(self, tokens: Sequence[int] | None) -> Sequence[int] | None:
+    def _may_resume(self, tokens: Sequence[int]) -> bool:
         """Tokens are never handed to other weights than made them. Such a worker starts anew."""
-        if tokens is None:
-            return None
         worker = self._worker
         weights = worker.runner.weights, worker.replica.spec.adapters, worker.adapter_scales
         is_the_same = self._weights == weights or not (tokens or self._weights is False)
         self._weights = is_the_same and weights
-        return tokens if is_the_same else None
+        return is_the_same
 
-    async def _open(self, fields: Json, tokens: Sequence[int] | None) -> Connection:
+    async def _open(self, fields: Json, progress: Progress | None) -> Connection:
         asked, request = self._asked, self._asked.client
         self._worker.runner.check_weights(own_leases=1)
         if self._worker.runner.is_stale:
             raise NotSent("the worker is being replaced")
         headers = [LOCALHOST, *asked.headers, (OWNER_HEADER, request.owner)]
-        if tokens is not None:
-            headers.append((RESUME_HEADER, b"%d" % len(tokens)))
-        body = asked.body(fields | {RESUME_FIELD: tokens} if tokens else fields)
+        if progress:
+            headers.append((RESUME_HEADER, b"%d" % len(progress.tokens)))
+        if progress and progress.tokens:
+            headers.append((RESUME_TIME_HEADER, b"%d" % progress.micros))
+            fields = fields | {RESUME_FIELD: progress.tokens}
+        body = asked.body(fields | self._claim_slots())
         head = request_head(request.method, request.target(asked.path), len(body), headers)
         try:
             pieces = [head, body] if len(body) > JOINED_BYTES else [head + body]
@@ -191,10 +197,28 @@ class FleetUpstream:
         except OSError:
             raise HTTPError(503, f"{descriptors.SHORTAGE}. Try again soon.") from None
 
+    def _claim_slots(self) -> Json:
+        """Return the fields that keep it from other owners' prompts, if the worker needs any."""
+        asked, runner, ticket = self._asked, self._worker.runner, self._ticket
+        if not (ticket.slots and (owners := runner.process.slot_owners)):
+            return {}
+        if asked.kind is Kind.CHAT and ticket.slots == 1:
+            marks = hint_for(asked).marks
+            self._claim = owners.claim_one(asked.client.owner, runner.slots, marks, ticket.id_slot)
+        else:
+            self._claim = owners.claim_any(asked.client.owner, runner.slots)
+        return self._claim.fields
+
+    def _release_slots(self, *, answered: bool) -> None:
+        if self._claim:
+            self._claim.release(answered=answered)
+        self._claim = None
+
     def _note_lag(self) -> None:
         self._fleet.set_stalled(self._model, self._ticket, True)
 
     def _disconnect(self) -> None:
+        self._release_slots(answered=False)
         if self._connection:
             self._connection.close()
         self._connection = None

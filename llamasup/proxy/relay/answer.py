@@ -1,15 +1,15 @@
 """A generated answer on its way: from the worker's bytes to events, and on to the client."""
 
-from collections.abc import Callable
-
 import msgspec
 
+from llamasup.conversation.call_or_format import UntilACall, must_call
 from llamasup.conversation.decoding import Json
-from llamasup.conversation.dialects.base import Encoder
 from llamasup.conversation.event_stream import EventParser
 from llamasup.conversation.events import as_events, choice_of, is_final
+from llamasup.conversation.expected import Outputs
 from llamasup.conversation.transcript import Diverged, Transcript
 from llamasup.conversation.usage import Counts, Tally
+from llamasup.proxy.backend.interface import Progress
 from llamasup.proxy.http.response import (
     Headers,
     HTTPError,
@@ -18,6 +18,8 @@ from llamasup.proxy.http.response import (
     is_event_stream,
     passed_on,
 )
+from llamasup.proxy.relay.schema_check import check_outputs
+from llamasup.proxy.worker_request import WorkerRequest
 from llamasup.supervisor.worker.connection import Cut
 
 MAX_ANSWER_BYTES = 256 << 20  # of one that is not streamed; some 12,000 embeddings of 1,024 values
@@ -30,30 +32,31 @@ class Answer:
     def __init__(
         self,
         writer: ResponseWriter,
-        new_encoder: Callable[[Json], Encoder],
-        fields: Json,
+        asked: WorkerRequest,
         *,
-        streams: bool,
         may_resume: bool,
     ) -> None:
         self.id: str | None = None  # the one that the first worker gave it
         self.headers: Headers = []
         self._writer = writer
-        self._new_encoder = new_encoder
-        self._fields = fields
-        self._streams = streams
-        self._transcript = Transcript() if streams and may_resume else None
-        self._earlier_tokens: list[int] = []
-        self._parser, self._tally = EventParser(), Tally()
-        self.encoder = writer.encoder = new_encoder(fields)  # Pings and errors may come first.
+        assert asked.encoder is not None
+        self._new_encoder = asked.encoder
+        self._streams = asked.streams
+        self._asked = asked
+        self._outputs: Outputs | None = None
+        self._transcript = Transcript() if asked.streams and may_resume else None
+        self._earlier = Progress([], 0)
+        self._parser, self._tally = EventParser(), Tally(self._asked.choices)
+        self.encoder = writer.encoder = asked.encoder(asked.fields)  # A ping may come first.
 
     @property
     def counts(self) -> Counts:
         return self._tally.counts
 
     @property
-    def tokens(self) -> list[int]:
-        return self._earlier_tokens + self._parser.tokens
+    def progress(self) -> Progress:
+        earlier, parser = self._earlier, self._parser
+        return Progress([*earlier.tokens, *parser.tokens], parser.micros or earlier.micros)
 
     @property
     def can_go_on(self) -> bool:
@@ -66,9 +69,14 @@ class Answer:
         if self._is_a_repeat and self._transcript:
             self._transcript.rewind(is_resumed=is_resumed)
         else:
-            self.encoder = self._writer.encoder = self._new_encoder(defaults | self._fields)
-        self._earlier_tokens = self.tokens
-        self._parser, self._tally = EventParser(), Tally()
+            self.encoder = self._writer.encoder = self._new_encoder(defaults | self._asked.fields)
+            self._outputs = self._asked.expected and Outputs(self._asked.expected)
+        self._earlier = self.progress
+        self._parser, self._tally = EventParser(), Tally(self._asked.choices)
+        self._until_a_call = None
+        if self._asked.awaits_a_call:
+            is_certain = self._is_a_repeat or must_call(self._asked.fields)
+            self._until_a_call = UntilACall(is_certain=is_certain)
         self._status = status
         self.headers = [one for one in passed_on(headers) if not one[0].startswith(_FRAMING)]
         self._held = None if is_event_stream(headers) else bytearray()
@@ -79,9 +87,15 @@ class Answer:
     async def write(self, data: bytes, *, last: bool) -> None:
         pieces: list[bytes] = []
         try:
-            for event in self._events(data, last=last):
-                if self._is_to_be_sent(event):
-                    pieces.append(self.encoder.add(event))
+            events = self._events(data, last=last)
+            if self._until_a_call:
+                events = [one for event in events for one in self._until_a_call.add(event)]
+            for event in events:
+                if not self._is_to_be_sent(event):
+                    continue
+                if self._outputs and (outputs := self._outputs.add(event)):
+                    await check_outputs(outputs)
+                pieces.append(self.encoder.add(event))
             if error := self._parser.error:
                 raise WorkerRefusal(None, error)
             if last:

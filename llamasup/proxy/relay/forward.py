@@ -1,11 +1,13 @@
 """Sending a prepared request to its model, and the answer to its client."""
 
+import contextlib
 import dataclasses
 from typing import cast
 
+from llamasup.conversation.call_or_format import NoCall, may_call, without_the_format
 from llamasup.conversation.decoding import Json
 from llamasup.conversation.dialects.base import COUNT_TOKENS, Encoder, Rewriter, encode
-from llamasup.proxy.backend.interface import Backend, Report
+from llamasup.proxy.backend.interface import Backend
 from llamasup.proxy.http.response import HTTPError, WorkerRefusal
 from llamasup.proxy.records.history import Trace
 from llamasup.proxy.relay.answer import Answer
@@ -16,15 +18,14 @@ from llamasup.proxy.worker_request import WorkerRequest
 
 
 class Forwarder:
-    def __init__(self, trace: Trace, backend: Backend, model: ModelInfo, report: Report) -> None:
+    def __init__(self, trace: Trace, backend: Backend, model: ModelInfo) -> None:
         self._trace = trace
         self._backend = backend
         self._model = model
-        self._report = report
 
     async def forward(self, asked: WorkerRequest) -> None:
         try:
-            answer = await self._ask(asked)
+            answer = await self._call_or_answer(asked)
         except WorkerRefusal as error:
             if not (error.status == 404 and asked.path == COUNT_TOKENS and asked.encoder):
                 raise
@@ -35,9 +36,18 @@ class Forwarder:
         if answer and not asked.streams:
             await self._trace.writer.whole(200, _whole(answer.encoder), answer.headers)
 
+    async def _call_or_answer(self, asked: WorkerRequest) -> Answer | None:
+        if asked.chat and asked.expected and asked.expected.answer and may_call(asked.fields):
+            fields = without_the_format(asked.fields)
+            with contextlib.suppress(NoCall):
+                return await self._ask(
+                    dataclasses.replace(asked, fields=fields, awaits_a_call=True)
+                )
+        return await self._ask(asked)
+
     async def _ask(self, asked: WorkerRequest) -> Answer | None:
         trace, backend = self._trace, self._backend
-        upstream = await backend.connect(asked, self._model, self._report)
+        upstream = await backend.connect(asked, self._model)
         trace.attempts = attempts = Attempts(
             asked, trace.writer, self._model, upstream, backend.emit
         )

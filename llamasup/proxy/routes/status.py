@@ -7,6 +7,7 @@ from llamasup.plan.fleet import ModelSpec
 from llamasup.plan.memory.budget import MODELS, in_bytes, total
 from llamasup.plan.memory.needs import Memory, is_in_host_memory
 from llamasup.proxy.routing import Catalog
+from llamasup.safe_text import shown_variables
 from llamasup.supervisor.fleet import Fleet
 from llamasup.supervisor.log_buffer import Entry
 from llamasup.supervisor.state import Deployment, Model, Worker
@@ -32,7 +33,7 @@ def status(fleet: Fleet, catalog: Catalog, *, is_admin: bool) -> Json:
     names = dict.fromkeys(one.served_by for one in catalog.models)
     keepings = fleet.prompts.describe([fleet.models[name].spec.replicas[0] for name in names])
     for name, keeping in zip(names, keepings, strict=True):
-        presets = [one.name for one in catalog.models if one.preset and one.served_by == name]
+        presets = [one.name for one in catalog.models if one.is_preset and one.served_by == name]
         model = model_status(fleet, fleet.models[name]) | {"presets": presets}
         model["conversations"] = vars(keeping)
         model["allowed"] = catalog.find(name) is not None  # or else only through its presets
@@ -99,7 +100,7 @@ def log_entry(entry: Entry) -> Json:
 
 
 def _without_secrets(model: Json) -> Json:
-    """Commands and variables may hold secrets, and a diagnosis quotes the log."""
+    """Commands and variables tell of the machine, and a diagnosis quotes the log."""
     workers = [one | {"command": [], "env": {}} for one in model["workers"]]
     return model | {"command": [], "last_error": None, "last_error_at": None, "workers": workers}
 
@@ -113,6 +114,6 @@ def _worker(worker: Worker) -> Json:
         "placement": vars(worker.runner.placement),
         "requests": len(worker.leases),
         "cache_ram": worker.replica.cache_ram,
-        "env": worker.replica.spec.env,
+        "env": shown_variables(worker.replica.spec.env),
         "command": worker.runner.process.argv,
     }
