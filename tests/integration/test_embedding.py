@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 
 import anyio
 import fastapi
@@ -20,6 +21,7 @@ import uvloop
 
 import llamasup
 from llamasup import Client, State
+from llamasup.system.memory_folder import MemoryFolder
 from running import MESSAGES, eventually, workers
 
 
@@ -93,6 +95,22 @@ async def test_cancelling_at_any_moment_reaps_everything(options, moment, insist
     scope, task = anyio.CancelScope(), asyncio.create_task(host())
     await asyncio.wait([task])
     assert task.cancelled() or scope.cancelled_caught
+
+
+async def test_cancelling_while_the_folder_of_prompts_is_made_removes_it(options, monkeypatch):
+    def open_slowly(folder):
+        folders.append(folder.path)
+        time.sleep(0.3)
+        open_at_once(folder)
+
+    folders, open_at_once = [], MemoryFolder.open
+    monkeypatch.setattr(MemoryFolder, "open", open_slowly)
+    task = asyncio.create_task(llamasup.serve(options).__aenter__())
+    await eventually(lambda: folders)
+    task.cancel()
+    await asyncio.wait([task])
+    await asyncio.get_running_loop().shutdown_default_executor()
+    assert not folders[0].exists()
 
 
 async def test_cancelling_during_the_checks_reaps_them(options, wrapped):

@@ -20,6 +20,7 @@ from llamasup.supervisor.prompts.identity import former_folder_names, store_fold
 from llamasup.supervisor.state import FleetState
 from llamasup.system import machine
 from llamasup.system.memory_folder import MemoryFolder
+from llamasup.system.tasks import shielded
 
 MOST_BYTES = 16 << 30
 FEWEST_BYTES = 1 << 20
@@ -126,7 +127,9 @@ class PromptStore:
             self._folders = {(name, model) for name, model in self._folders if model in users}
             if self._upkeep:
                 names = {name for name, _ in self._folders}
-                await asyncio.to_thread(self._fit_in_memory, self._room(), names, empty)
+                fitting = asyncio.to_thread(self._fit_in_memory, self._room(), names, empty)
+                # The thread may be making the folder, so `close` has to wait for it.
+                await shielded(fitting, lambda: None)
 
     def _room(self) -> int:
         """Return three quarters of the budget that the loaded models and their own caches leave."""
