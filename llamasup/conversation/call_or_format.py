@@ -4,6 +4,8 @@ So the model is first asked without the format. If it makes no call, that answer
 is asked again with the format. The prompt is the same, and so comes from the cache.
 """
 
+from collections.abc import Mapping
+
 from llamasup.conversation.decoding import Json
 from llamasup.conversation.events import choice_of
 
@@ -18,7 +20,7 @@ def without_the_format(body: Json) -> Json:
     return {key: one for key, one in body.items() if key not in ("response_format", "json_schema")}
 
 
-def may_call(body: Json) -> bool:
+def may_call(body: Mapping[str, object]) -> bool:
     return bool(body.get("tools")) and body.get("tool_choice") != "none"
 
 

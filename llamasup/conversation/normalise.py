@@ -2,6 +2,7 @@
 
 import re
 
+from llamasup.conversation.call_or_format import may_call
 from llamasup.conversation.decoding import InvalidRequest
 from llamasup.conversation.request import SYSTEM_ROLES, ChatRequest, text_part
 
@@ -62,8 +63,8 @@ def _suit_an_older_server(request: ChatRequest) -> None:
 def refuse_unseen_tools(request: ChatRequest) -> None:
     """For a template that has no place for tools, which the engine would drop in silence."""
     names = {tool["function"]["name"] for tool in request.get("tools", ())}
-    choice = request.get("tool_choice", "auto")
-    if names and choice != "none" and not (choice == "auto" and names <= _OF_THE_CHAT_PAGE):
+    is_the_pages = request.get("tool_choice", "auto") == "auto" and names <= _OF_THE_CHAT_PAGE
+    if may_call(request) and not is_the_pages:
         raise InvalidRequest(
             "This model would never see the request's tools: its chat template has no place for "
             "tools. Use a model that was trained for them, or give one with --chat-template-file."

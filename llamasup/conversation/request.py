@@ -68,3 +68,8 @@ def text_part(text: str) -> Part:
 
 def image_part(url: str) -> Part:
     return {"type": "image_url", "image_url": {"url": url}}
+
+
+def call_id_for(number: int) -> str:
+    """Make an id for a call that came without one. Mistral's templates want nine characters."""
+    return f"call{number:05}"

@@ -1,5 +1,6 @@
 """What a worker is asked for a client's request: decoded, with its preset, and normalised."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import cast
@@ -62,11 +63,11 @@ class WorkerRequest:
     def choices(self) -> int:
         return max(self.number("n_cmpl") or self.number("n") or 1, 1)
 
-    @property
+    @functools.cached_property
     def prompts(self) -> int:
         return _count(self.fields.get("prompt")) if self.route.takes_prompts else 1
 
-    @property
+    @functools.cached_property
     def inputs(self) -> int:
         """Count what is to be embedded or ranked."""
         names = ("input", "content", "documents", "texts")

@@ -1,7 +1,7 @@
 """What each dialect provides, and the parts that several of them share."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgspec
@@ -88,6 +88,15 @@ def check_lacks(body: Json, lacks: Iterable[Lack]) -> dict[str, str]:
         if lack.is_refused:
             raise unsupported(lack.name, lack.advice)
     return {one.name: one.advice for one in asked}
+
+
+def as_count(translation: Translation, fields: Json) -> Translation:
+    """Only count a conversation's tokens. The answer has these `fields` before the count."""
+    return replace(
+        translation,
+        encoder=lambda _: Rewriter(lambda reply: fields | {"input_tokens": reply["input_tokens"]}),
+        path=COUNT_TOKENS,
+    )
 
 
 def with_extra_params(body: Json) -> Json:

@@ -8,7 +8,7 @@ from llamasup.conversation.dialects.base import Encoder, Lack, Translation, chec
 from llamasup.conversation.dialects.files import file_parts
 from llamasup.conversation.events import ChatEvent
 from llamasup.conversation.fold import Fold
-from llamasup.conversation.request import text_part
+from llamasup.conversation.request import call_id_for, text_part
 
 ERROR_TYPES = {
     401: "authentication_error",
@@ -94,16 +94,12 @@ def _message(given: Json, number: int) -> Json:
         message["content"] = refusal
     # These two are the form that calls and results had before they had ids.
     if function := message.pop("function_call", None):
-        message.setdefault("tool_calls", [{"id": _id_at(number), "function": function}])
+        message.setdefault("tool_calls", [{"id": call_id_for(number), "function": function}])
     if message.get("role") == "function":
-        message |= {"role": "tool", "tool_call_id": _id_at(number - 1)}
+        message |= {"role": "tool", "tool_call_id": call_id_for(number - 1)}
     if isinstance(calls := message.get("tool_calls"), list):
         message["tool_calls"] = [*map(_call, calls)]
     return message
-
-
-def _id_at(number: int) -> str:
-    return f"call{number:05}"  # Mistral's templates want nine letters or digits.
 
 
 def _parts(part: object, at: str) -> list[object]:

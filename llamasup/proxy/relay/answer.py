@@ -136,9 +136,8 @@ class Answer:
         if "timings" in event or "usage" in event:
             self._tally.add(self._index, event)
             if event.get("choices") == []:
-                self._usage_event = (
-                    event  # Each choice has such an event, and the client gets their total.
-                )
+                # Each choice has such an event, and the client gets their total.
+                self._usage_event = event
                 return False
         self._has_finished = self._has_finished or is_final(choice)
         return self._transcript is None or self._transcript.take(self._index, event)

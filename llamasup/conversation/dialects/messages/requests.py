@@ -8,10 +8,9 @@ from llamasup.conversation.decoding import InvalidRequest, Json, read, take, wit
 from llamasup.conversation.dialects.base import (
     BUILT_IN_TOOLS,
     CHAT,
-    COUNT_TOKENS,
     Lack,
-    Rewriter,
     Translation,
+    as_count,
     check_lacks,
     with_extra_params,
 )
@@ -61,14 +60,7 @@ def decode(body: Json) -> Translation:
 
 
 def decode_count(body: Json) -> Translation:
-    translation = decode(body | {"stream": False})
-    return Translation(
-        translation.body,
-        lambda _: Rewriter(lambda reply: {"input_tokens": reply["input_tokens"]}),
-        COUNT_TOKENS,
-        translation.ignored,
-        translation.thinking_field,
-    )
+    return as_count(decode(body | {"stream": False}), {})
 
 
 def translate_parameters(body: Json) -> None:

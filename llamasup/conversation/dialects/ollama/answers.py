@@ -9,6 +9,7 @@ from llamasup.conversation.decoding import Json
 from llamasup.conversation.dialects.base import Encoder, encode
 from llamasup.conversation.events import ChatEvent, probabilities
 from llamasup.conversation.fold import Fold
+from llamasup.conversation.usage import counts_of
 
 Shape = Callable[[str, str, list[Json]], Json]  # from the text, the thinking and the tool calls
 
@@ -75,15 +76,16 @@ class Text(Encoder):
     def _ending(self) -> Json:
         timings, total = self._timings, time.monotonic_ns() - self._began
         prompt, answer = (int(timings.get(key, 0) * 1e6) for key in ("prompt_ms", "predicted_ms"))
+        counts = counts_of({}, timings)
         return {
             "done": True,
             "done_reason": self._reason,
             "total_duration": total,
             "load_duration": max(total - prompt - answer, 0),  # Ollama's too includes the queue.
-            "prompt_eval_count": timings.get("cache_n", 0) + timings.get("prompt_n", 0),
-            "prompt_eval_cached_count": timings.get("cache_n", 0),
+            "prompt_eval_count": counts.input or 0,
+            "prompt_eval_cached_count": counts.cached or 0,
             "prompt_eval_duration": prompt,
-            "eval_count": timings.get("predicted_n", 0),
+            "eval_count": counts.output or 0,
             "eval_duration": answer,
         }
 

@@ -15,6 +15,7 @@ from llamasup.conversation.bounds import LONGEST_WINDOW
 from llamasup.conversation.decoding import InvalidRequest, Json, take, unsupported, without_nulls
 from llamasup.conversation.dialects.base import CHAT, UNLOAD, Encoder, Rewriter, Translation
 from llamasup.conversation.dialects.ollama import answers
+from llamasup.conversation.request import Part, call_id_for, image_part, text_part
 from llamasup.conversation.schemas import drop_null_keywords
 
 _SAMPLING = {
@@ -239,8 +240,7 @@ def _messages(messages: list[_Message]) -> list[Json]:
         if message.thinking:
             turn["reasoning_content"] = message.thinking
         if message.tool_calls:
-            # Mistral's templates want nine letters or digits.
-            calls = [(one.id or f"call{next(numbers):05}", one) for one in message.tool_calls]
+            calls = [(one.id or call_id_for(next(numbers)), one) for one in message.tool_calls]
             turn["tool_calls"] = [_call(*pair) for pair in calls]
             unanswered = {call_id: one.function.name for call_id, one in calls}
         if role == "tool":
@@ -254,13 +254,12 @@ def _messages(messages: list[_Message]) -> list[Json]:
     return result
 
 
-def _content(message: _Message) -> str | list[Json]:
+def _content(message: _Message) -> str | list[Part]:
     if not message.images:
         return message.content or ""
     # The worker tells the format from the data.
-    urls = ({"url": f"data:image/*;base64,{image}"} for image in message.images)
-    images: list[Json] = [{"type": "image_url", "image_url": url} for url in urls]
-    return [*images, {"type": "text", "text": message.content or ""}]
+    images = (image_part(f"data:image/*;base64,{image}") for image in message.images)
+    return [*images, text_part(message.content or "")]
 
 
 def _call(call_id: str, call: _Call) -> Json:

@@ -9,10 +9,9 @@ from llamasup.conversation.decoding import Json, read, take, unsupported, withou
 from llamasup.conversation.dialects.base import (
     BUILT_IN_TOOLS,
     CHAT,
-    COUNT_TOKENS,
     Lack,
-    Rewriter,
     Translation,
+    as_count,
     check_lacks,
     with_extra_params,
 )
@@ -72,13 +71,7 @@ def decode(body: Json) -> Translation:
 
 
 def decode_count(body: Json) -> Translation:
-    def count(reply: Json) -> Json:
-        return {"object": "response.input_tokens", "input_tokens": reply["input_tokens"]}
-
-    translation = decode(body | {"stream": False})
-    return Translation(
-        translation.body, lambda _: Rewriter(count), COUNT_TOKENS, translation.ignored
-    )
+    return as_count(decode(body | {"stream": False}), {"object": "response.input_tokens"})
 
 
 def translate_parameters(body: Json) -> None:
